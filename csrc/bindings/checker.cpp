@@ -1,0 +1,54 @@
+#include "bindings/checker.h"
+
+#include <algorithm>
+
+#include "bindings/overlap.h"
+
+namespace fusedops {
+
+std::ostream& operator<<(std::ostream& stream, const Shape& shape) {
+  stream << '[';
+  for (size_t d = 0; d < shape.size(); ++d) stream << (d ? ", " : "") << shape[d];
+  return stream << ']';
+}
+
+std::ostream& operator<<(std::ostream& stream, const Tensor& tensor) { return stream << shape_of(tensor); }
+
+void Checker::rank(const char* name, const Tensor& tensor, int64_t rank, const char* layout) const {
+  that(tensor.dim() == rank, name, " must have shape ", layout, ", got ", tensor);
+}
+
+void Checker::shape(const char* name, const Tensor& tensor, const Shape& expected, const char* why) const {
+  that(std::ranges::equal(tensor.sizes(), expected), name, " must have shape ", expected, " (", why, "), got ",
+       tensor);
+}
+
+Dtype Checker::dtype(const char* name, torch::headeronly::ScalarType type, Dtypes allowed) const {
+  const Dtype given = dtype_of(type);
+  if (std::ranges::find(allowed, given) != allowed.end()) return given;
+  std::string choices;
+  for (const Dtype* choice = allowed.begin(); choice != allowed.end(); ++choice) {
+    if (std::find(allowed.begin(), choice, *choice) != choice) continue;
+    choices += (choices.empty() ? "" : " or ") + name_of(*choice);
+  }
+  fail(name, " must be ", choices, ", got ", name_of(type));
+}
+
+void Checker::tensor(const char* name, const OptionalTensor& tensor, const Shape& expected, const char* why,
+                     Dtypes allowed) const {
+  if (!tensor) return;
+  shape(name, *tensor, expected, why);
+  dtype(name, *tensor, allowed);
+}
+
+void Checker::writable(const char* name, const Tensor& tensor) const {
+  if (!overlaps_itself(tensor)) return;
+  fail(name, " must not overlap itself, got shape ", tensor, " with strides ", tensor.strides().vec());
+}
+
+void Checker::apart(const char* name, const Tensor& tensor, const char* other_name,
+                    const OptionalTensor& other) const {
+  that(!other || !overlaps(tensor, *other), name, " must not overlap ", other_name, ", but they share memory");
+}
+
+}  // namespace fusedops

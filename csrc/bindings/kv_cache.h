@@ -1,0 +1,31 @@
+// The check of a KV cache, for the ops that read one and the op that writes one.
+#pragma once
+
+#include "bindings/checker.h"
+
+namespace fusedops {
+
+inline KvCache check_kv_cache(const Checker& check, const Tensor& k_cache, const Tensor& v_cache,
+                              const OptionalTensor& k_scale, const OptionalTensor& v_scale, int64_t head_dim,
+                              Dtypes allowed) {
+  check.rank("k_cache", k_cache, 4, "[B, Hkv, S, D] or [pages, Hkv, page_size, D]");
+  const Shape shape = shape_of(k_cache);
+  check.shape("k_cache", k_cache, with_last(shape, head_dim), "D is that of q");
+  const Dtype dtype = check.dtype("k_cache", k_cache, allowed);
+  check.tensor("v_cache", v_cache, shape, "that of k_cache", {dtype});
+
+  const auto check_side = [&](const char* side, const Tensor& cache, const OptionalTensor& scale) {
+    check.that(head_dim <= 1 || cache.numel() == 0 || cache.stride(3) == 1, side,
+               "_cache must have stride 1 in its last dimension, got ", cache.stride(3));
+    if (!scale) return;
+    check.that(dtype == Dtype::kFloat8, side, "_scale must be None unless the cache is float8_e4m3fn, got a cache of ",
+               name_of(dtype));
+    check.that(scale->numel() == 1 && dtype_of(*scale) == Dtype::kFloat32, side,
+               "_scale must be one float32 value, got shape ", *scale, " of ", name_of(scale->scalar_type()));
+  };
+  check_side("k", k_cache, k_scale);
+  check_side("v", v_cache, v_scale);
+  return {view_of(k_cache), view_of(v_cache), view_of(k_scale), view_of(v_scale), shape[1], shape[2], head_dim};
+}
+
+}  // namespace fusedops

@@ -1,0 +1,33 @@
+// rms_norm
+#include "bindings/checker.h"
+#include "cpu/runtime.h"
+
+namespace fusedops {
+
+namespace {
+
+Tensor rms_norm(const Tensor& x, const OptionalTensor& weight, double eps, OptionalScalarType out_dtype) {
+  const Checker check("rms_norm");
+  check.that(x.dim() >= 1, "x must have shape [..., H], got []");
+  const Dtype dtype = check.dtype("x", x, kFloatDtypes);
+  const int64_t width = x.sizes().back();
+  check.tensor("weight", weight, {width}, "the features of x", kFloatDtypes);
+  check.that(eps >= 0, "eps must be at least 0, got ", eps);
+
+  const Tensor out = allocate(x, shape_of(x), check.out_dtype(out_dtype, dtype));
+  if (x.numel() == 0) return out;
+  Inputs inputs;
+  cpu::kernels().rms_norm({.rows = row_count(x),
+                           .width = width,
+                           .x = inputs.rows(x),
+                           .weight = inputs.vectors(weight),
+                           .out = *rows_in_place(out),
+                           .eps = static_cast<float>(eps)});
+  return out;
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(fusedops, CPU, m) { m.impl("rms_norm", TORCH_BOX(&rms_norm)); }
+
+}  // namespace fusedops

@@ -1,0 +1,40 @@
+// Lends torch's threads to the CPU kernels, and shows Python their choice of instruction set and their probes.
+#include "cpu/runtime.h"
+
+#include "bindings/checker.h"
+
+namespace fusedops {
+
+int64_t cpu::thread_count() { return torch::stable::get_num_threads(); }
+
+void cpu::run_on_threads(int64_t threads, void (*work)(void*), void* context) {
+  torch::stable::parallel_for(0, threads, 1, [&](int64_t, int64_t) { work(context); });
+}
+
+namespace {
+
+std::string select_cpu_isa() { return cpu::select_kernels().isa; }
+
+int64_t read_probe(const Tensor& buffer, int64_t streams) {
+  Checker("read_probe").that(buffer.is_cpu() && buffer.is_contiguous() && streams > 0,
+                             "needs a contiguous CPU buffer and at least one stream");
+  return cpu::kernels().read_probe(view_of(buffer).data, buffer.numel() * buffer.element_size(), streams);
+}
+
+int64_t fma_probe(int64_t rounds) { return cpu::kernels().fma_probe(rounds); }
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY(fusedops_runtime, m) {
+  m.def("select_cpu_isa() -> str");
+  m.def("read_probe(Tensor buffer, int streams) -> int");
+  m.def("fma_probe(int rounds) -> int");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(fusedops_runtime, CompositeExplicitAutograd, m) {
+  m.impl("select_cpu_isa", TORCH_BOX(&select_cpu_isa));
+  m.impl("read_probe", TORCH_BOX(&read_probe));
+  m.impl("fma_probe", TORCH_BOX(&fma_probe));
+}
+
+}  // namespace fusedops

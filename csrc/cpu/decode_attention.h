@@ -1,0 +1,217 @@
+// One query per row against its cached keys. A task takes one split of one KV head's keys, for all the
+// query heads of the group, and a second pass merges the splits.
+//
+// Splits are counted from the start of a row's range and have a fixed length, so a row's result depends on
+// neither the batch around it nor the thread count.
+
+constexpr int64_t kSplitKeys = 512;
+constexpr int64_t kValueBlock = 16;  // Values that stay in L1 while each slice of their features is summed.
+constexpr int64_t kKeyLookahead = 8;
+
+// Where the keys and values of a split lie. Masked positions are left out, so they are never read.
+struct KeyList {
+  int64_t count = 0;
+  // Past `count`, entries repeat the last one, for whole tiles of keys and for prefetching.
+  const std::byte* keys[kSplitKeys + kValueBlock];
+  const std::byte* values[kSplitKeys + kValueBlock];
+
+  KeyList(const DecodeAttentionParams& p, int64_t row, int64_t kv_head, int64_t begin, int64_t end) {
+    // The four quarters are interleaved, to read four streams at once. Softmax ignores the order.
+    const int64_t quarter = ceil_div(end - begin, 4);
+    for (int64_t i = 0; i < quarter; ++i) {
+      for (int64_t position = begin + i; position < end; position += quarter) {
+        if (!p.attends(row, position)) continue;
+        const int64_t page = p.block_table ? p.block_table.index(row, position / p.cache.page_size) : row;
+        const int64_t offset = p.block_table ? position % p.cache.page_size : position;
+        keys[count] = p.cache.k.at(page, kv_head, offset).data;
+        values[count++] = p.cache.v.at(page, kv_head, offset).data;
+      }
+    }
+    if (count == 0) return;
+    std::fill_n(keys + count, kValueBlock, keys[count - 1]);
+    std::fill_n(values + count, kValueBlock, values[count - 1]);
+  }
+};
+
+// One query head's result over one split: an unnormalised output, then the softmax's maximum and sum.
+struct Partial {
+  float* output;
+  int64_t width;
+
+  static int64_t size(int64_t width) { return width + kCacheLine / sizeof(float); }
+  float& peak() const { return output[width]; }
+  float& total() const { return output[width + 1]; }
+};
+
+// scores[head][0..4) = dot(queries[head], keys[0..4))
+template <typename T, int Heads>
+FUSEDOPS_INLINE void score_keys(const float* queries, int64_t width, const std::byte* const* keys,
+                                int64_t head_dim, float* scores) {
+  Vec sums[Heads][4] = {};
+  for_each_vector(head_dim, [&](int64_t d, int lanes) FUSEDOPS_INLINE_LAMBDA {
+    FUSEDOPS_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const Vec key = load(reinterpret_cast<const T*>(keys[i]) + d, lanes);
+      FUSEDOPS_UNROLL
+      for (int h = 0; h < Heads; ++h) sums[h][i] = fma(key, load(queries + h * width + d), sums[h][i]);
+    }
+  });
+  FUSEDOPS_UNROLL
+  for (int h = 0; h < Heads; ++h) {
+    store_bits(scores + h * kSplitKeys, sum_each(sums[h][0], sums[h][1], sums[h][2], sums[h][3]));
+  }
+}
+
+// Replaces scores by exp(score - peak).
+inline void exponentiate(float* scores, int64_t count, const Partial& partial) {
+  const int64_t padded = round_up(count, kLanes);
+  std::fill(scores + count, scores + padded, -kInfinity);
+  Vec peaks = splat(std::numeric_limits<float>::lowest()), totals = {};
+  for (int64_t i = 0; i < padded; i += kLanes) peaks = max(peaks, load(scores + i));
+  const float peak = max_lanes(peaks);
+  for (int64_t i = 0; i < padded; i += kLanes) {
+    const Vec weights = exp(load(scores + i) - peak);
+    store(scores + i, weights);
+    totals += weights;
+  }
+  partial.peak() = peak;
+  partial.total() = sum_lanes(totals);
+}
+
+// outputs[head][d..] += weights[head][i] * values[i][d..], for a slice of Vectors vectors.
+template <typename T, int Heads, int Vectors>
+FUSEDOPS_INLINE void sum_value_slice(const float* weights, const std::byte* const* values, int64_t count,
+                                     int64_t d, int lanes, float* outputs, int64_t output_stride) {
+  Vec sums[Heads][Vectors] = {};
+  for (int64_t i = 0; i < count; ++i) {
+    prefetch(reinterpret_cast<const T*>(values[i + kValueBlock]) + d);
+    FUSEDOPS_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      const Vec value = load(reinterpret_cast<const T*>(values[i]) + d + v * kLanes, lanes);
+      FUSEDOPS_UNROLL
+      for (int h = 0; h < Heads; ++h) sums[h][v] = fma(value, splat(weights[h * kSplitKeys + i]), sums[h][v]);
+    }
+  }
+  FUSEDOPS_UNROLL
+  for (int h = 0; h < Heads; ++h) {
+    FUSEDOPS_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      float* output = outputs + h * output_stride + d + v * kLanes;
+      store(output, load(output) + sums[h][v]);
+    }
+  }
+}
+
+template <typename T, int Heads>
+void sum_values(const float* weights, const std::byte* const* values, int64_t count, int64_t head_dim,
+                float* outputs, int64_t output_stride) {
+  int64_t d = 0;
+  for (; d + 4 * kLanes <= head_dim; d += 4 * kLanes) {
+    sum_value_slice<T, Heads, 4>(weights, values, count, d, kLanes, outputs, output_stride);
+  }
+  for_each_vector(head_dim - d, [&](int64_t i, int lanes) FUSEDOPS_INLINE_LAMBDA {
+    sum_value_slice<T, Heads, 1>(weights, values, count, d + i, lanes, outputs, output_stride);
+  });
+}
+
+// Fills the group's Partials, which lie one after another from `partials`.
+template <typename T>
+void attend_split(const DecodeAttentionParams& p, int64_t row, int64_t kv_head, const KeyList& list,
+                  float* partials) {
+  const int64_t group = p.heads / p.cache.kv_heads, head_dim = p.cache.head_dim;
+  const int64_t width = round_up(head_dim, kLanes), stride = Partial::size(width);
+  const int64_t key_bytes = head_dim * sizeof(T);
+  float* const scores = task_scratch(group * (kSplitKeys + width));
+  float* const queries = scores + group * kSplitKeys;
+
+  std::fill_n(partials, group * stride, 0.0f);
+  std::fill_n(queries, group * width, 0.0f);
+  for (int64_t h = 0; h < group; ++h) {
+    load_row(queries + h * width, p.q.at(row, kv_head * group + h), head_dim);
+    scale_row(queries + h * width, p.scale * p.cache.k_scale.scalar_or(1), head_dim);
+  }
+
+  for (int64_t i = 0; i < list.count; i += 4) {
+    for (int64_t ahead = i + kKeyLookahead; ahead < i + kKeyLookahead + 4; ++ahead) {
+      prefetch_bytes(ahead < list.count ? list.keys[ahead] : list.values[ahead - list.count], key_bytes);
+    }
+    int64_t h = 0;
+    for (; h + 2 <= group; h += 2) {
+      score_keys<T, 2>(queries + h * width, width, list.keys + i, head_dim, scores + h * kSplitKeys + i);
+    }
+    if (h < group) {
+      score_keys<T, 1>(queries + h * width, width, list.keys + i, head_dim, scores + h * kSplitKeys + i);
+    }
+  }
+
+  for (int64_t h = 0; h < group; ++h) {
+    exponentiate(scores + h * kSplitKeys, list.count, {partials + h * stride, width});
+  }
+
+  for (int64_t i = 0; i < list.count; i += kValueBlock) {
+    const int64_t count = std::min(kValueBlock, list.count - i);
+    for (int64_t h = 0; h < group; h += 2) {
+      const auto sum = h + 2 <= group ? sum_values<T, 2> : sum_values<T, 1>;
+      sum(scores + h * kSplitKeys + i, list.values + i, count, head_dim, partials + h * stride, stride);
+    }
+  }
+}
+
+// Merges one query head's splits, which lie `stride` apart.
+inline void merge_splits(const DecodeAttentionParams& p, int64_t row, int64_t head, float* partials,
+                         int64_t splits, int64_t stride) {
+  const int64_t width = round_up(p.cache.head_dim, kLanes);
+  float peak = -kInfinity, total = 0;
+  for (int64_t s = 0; s < splits; ++s) peak = std::max(peak, Partial{partials + s * stride, width}.peak());
+
+  alignas(kCacheLine) float output[kMaxHeadDim];
+  std::fill_n(output, width, 0.0f);
+  for (int64_t s = 0; s < splits; ++s) {
+    const Partial partial = {partials + s * stride, width};
+    const Vec weight = exp(splat(partial.peak() - peak));
+    total += weight[0] * partial.total();
+    for (int64_t d = 0; d < width; d += kLanes) {
+      store(output + d, fma(load(partial.output + d), weight, load(output + d)));
+    }
+  }
+  if (total != 0) scale_row(output, p.cache.v_scale.scalar_or(1) / total, width);
+  store_row(p.out.at(row, head), output, p.cache.head_dim);
+  p.lse.get<float>(row, head) = peak + std::log(total);
+}
+
+inline void decode_attention(const DecodeAttentionParams& p) {
+  const int64_t kv_heads = p.cache.kv_heads, group = p.heads / kv_heads;
+  const int64_t head_floats = Partial::size(round_up(p.cache.head_dim, kLanes));
+  const int64_t task_floats = group * head_floats;
+
+  // Tasks are numbered by row, then KV head, then split.
+  std::vector<int64_t> first_task(p.batch + 1);
+  for (int64_t row = 0; row < p.batch; ++row) {
+    const int64_t keys = std::max<int64_t>(p.end(row) - p.begin(row), 0);
+    first_task[row + 1] = first_task[row] + kv_heads * ceil_div(keys, kSplitKeys);
+  }
+  const auto splits_of = [&](int64_t row) { return (first_task[row + 1] - first_task[row]) / kv_heads; };
+  float* const partials = call_scratch(first_task.back() * task_floats);
+
+  parallel_for(first_task.back(), 1, [&](int64_t first, int64_t last) {
+    for (int64_t task = first; task < last; ++task) {
+      const int64_t row = std::upper_bound(first_task.begin(), first_task.end(), task) - first_task.begin() - 1;
+      const int64_t index = task - first_task[row], kv_head = index / splits_of(row);
+      const int64_t begin = p.begin(row) + index % splits_of(row) * kSplitKeys;
+      const KeyList list(p, row, kv_head, begin, std::min(begin + kSplitKeys, p.end(row)));
+      visit_floats_or_fp8(p.cache.k.at(), [&]<typename T>(T*) {
+        attend_split<T>(p, row, kv_head, list, partials + task * task_floats);
+      });
+    }
+  });
+
+  const int64_t mean_splits = first_task.back() / (p.batch * kv_heads);
+  parallel_for(p.batch * p.heads, grain_for(mean_splits * head_floats), [&](int64_t first, int64_t last) {
+    for (int64_t i = first; i < last; ++i) {
+      const int64_t row = i / p.heads, head = i % p.heads;
+      const int64_t task = first_task[row] + head / group * splits_of(row);
+      float* const head_partials = partials + task * task_floats + head % group * head_floats;
+      merge_splits(p, row, head, head_partials, splits_of(row), task_floats);
+    }
+  });
+}

@@ -1,0 +1,136 @@
+// Walks packed weights: as long streams when x has few rows, and in cache blocks when it has many.
+
+// A weight format's inner loops. The arrays are indexed by the number of rows, less one.
+struct PackedKernel {
+  int64_t line_depth;  // Inputs in one cache line of a panel.
+  std::array<TileFunction, kTileRows> one_panel, streams;
+  // Set where widening is dear enough to do once per block, into L1, rather than in every tile.
+  void (*widen)(float*, const std::byte*, int64_t);
+
+  int64_t bytes(int64_t depth) const { return depth / line_depth * kCacheLine; }
+};
+
+template <typename T, int... I>
+constexpr PackedKernel float_kernel(std::integer_sequence<int, I...>) {
+  return {Panel<T>::kLineDepth,
+          {multiply_tile<T, I + 1, 1>...},
+          {multiply_tile<T, I + 1, streams_for(I + 1)>...},
+          sizeof(T) == 1 ? widen_panel<T> : nullptr};
+}
+
+template <int... I>
+constexpr PackedKernel int4_kernel(std::integer_sequence<int, I...>) {
+  return {8, {multiply_int4_tile<I + 1, 1>...}, {multiply_int4_tile<I + 1, streams_for(I + 1)>...}, nullptr};
+}
+
+inline const PackedKernel& packed_kernel(WeightFormat format) {
+  constexpr std::make_integer_sequence<int, kTileRows> rows;
+  static constexpr PackedKernel kByFormat[] = {
+      float_kernel<BFloat16>(rows), float_kernel<Float16>(rows), float_kernel<float>(rows),
+      float_kernel<Float8>(rows),   float_kernel<int8_t>(rows),  int4_kernel(rows)};
+  return kByFormat[static_cast<int>(format) - static_cast<int>(WeightFormat::kBFloat16)];
+}
+
+// A tile over one panel and all of K, with x, sums and prefetching still to be filled in.
+inline Tile tile_at(const GemmParams& p, const WideRows& x, int64_t panel) {
+  Tile tile = {};
+  tile.x_stride = x.stride;
+  tile.weights = p.weight.at(panel).data;
+  tile.scales = p.weight_scale.at(panel);
+  tile.k_end = round_up(p.k, kDepthAlignment);
+  tile.group = p.weight_group ? p.weight_group : tile.k_end;
+  return tile;
+}
+
+constexpr int64_t kStreamLookahead = 512;  // bytes
+
+// All of x fits one tile, so each weight is read once and memory sets the pace. The panels are cut into
+// equal runs that are read side by side, since one core cannot fill the bus from a single stream.
+inline void stream_panels(const GemmParams& p, const WideRows& x, int64_t first, int64_t count) {
+  const PackedKernel& kernel = packed_kernel(p.format);
+  const int64_t streams = streams_for(x.count), run = count / streams;
+
+  const auto multiply = [&](TileFunction function, int64_t panel, int64_t panels) {
+    alignas(kCacheLine) float sums[kTileRows * kPanelWidth] = {};
+    Tile tile = tile_at(p, x, panel);
+    tile.x = x.data;
+    tile.panel_bytes = run * p.weight.byte_strides[0];
+    tile.scale_panel_bytes = run * p.weight_scale.byte_strides[0];
+    tile.sums = sums;
+    tile.sums_stride = panels * kPanelWidth;
+    tile.upcoming = tile.weights + kStreamLookahead;
+    tile.upcoming_step = kCacheLine;
+    function(tile);
+    for (int64_t r = 0; r < x.count; ++r) {
+      for (int64_t s = 0; s < panels; ++s) {
+        float* outputs = sums + (r * panels + s) * kPanelWidth;
+        finish_outputs(p, x.first + r, (panel + s * run) * kPanelWidth, outputs, kPanelWidth);
+      }
+    }
+  };
+  for (int64_t i = 0; i < run; ++i) multiply(kernel.streams[x.count - 1], first + i, streams);
+  for (int64_t i = run * streams; i < count; ++i) multiply(kernel.one_panel[x.count - 1], first + i, 1);
+}
+
+// A segment of a panel stays in L1 while the rows pass, and the same segment of those rows (192 KiB) stays
+// in L2 while the panels pass.
+constexpr int64_t kBlockRows = 96;
+constexpr int64_t kBlockPanels = 16;
+
+inline void multiply_block(const GemmParams& p, const WideRows& x, int64_t first_row, int64_t rows,
+                           int64_t first_panel, int64_t panels) {
+  const PackedKernel& kernel = packed_kernel(p.format);
+  const int64_t depth = round_up(p.k, kDepthAlignment), tiles = ceil_div(rows, kTileRows);
+  const int64_t sums_stride = (panels + 1) * kPanelWidth;  // The spare line spreads rows over cache sets.
+  float* const widened = task_scratch(kSegmentDepth * kPanelWidth + rows * sums_stride);
+  float* const sums = widened + kSegmentDepth * kPanelWidth;
+  std::fill_n(sums, rows * sums_stride, 0.0f);
+  const PackedKernel& tile_kernel = kernel.widen ? packed_kernel(WeightFormat::kFloat32) : kernel;
+
+  for (int64_t k = 0; k < depth; k += kSegmentDepth) {
+    const int64_t k_end = std::min(depth, k + kSegmentDepth);
+    const auto segment = [&](int64_t panel, int64_t from) {
+      return p.weight.at(first_panel + panel).data + kernel.bytes(from);
+    };
+    for (int64_t panel = 0; panel < panels; ++panel) {
+      Tile tile = tile_at(p, x, first_panel + panel);
+      tile.k_begin = k;
+      tile.k_end = k_end;
+      tile.weights = segment(panel, k);
+      tile.sums_stride = sums_stride;
+      if (kernel.widen) {
+        kernel.widen(widened, tile.weights, k_end - k);
+        tile.weights = reinterpret_cast<const std::byte*>(widened);
+      }
+      // Each tile prefetches its share of the next segment, so memory is busy for the whole of this one.
+      const std::byte* next = panel + 1 < panels ? segment(panel + 1, k)
+                              : k_end < depth    ? segment(0, k_end)
+                                                 : segment(panels, 0);
+      const int64_t lines = (k_end - k) / tile_kernel.line_depth;
+      tile.upcoming_step = ceil_div(kernel.bytes(k_end - k), lines * tiles);
+      for (int64_t i = 0; i < tiles; ++i) {
+        const Share share(rows, tiles, i);
+        tile.x = x.row(first_row + share.begin);
+        tile.sums = sums + share.begin * sums_stride + panel * kPanelWidth;
+        tile.upcoming = next + i * lines * tile.upcoming_step;
+        tile_kernel.one_panel[share.size - 1](tile);
+      }
+    }
+  }
+  for (int64_t r = 0; r < rows; ++r) {
+    finish_outputs(p, x.first + first_row + r, first_panel * kPanelWidth, sums + r * sums_stride,
+                   panels * kPanelWidth);
+  }
+}
+
+inline void multiply_packed(const GemmParams& p, const WideRows& x) {
+  if (x.count <= kTileRows) {
+    for_each_block(p, x, kTileRows, p.n, [&](int64_t, int64_t, int64_t panel, int64_t panels) {
+      stream_panels(p, x, panel, panels);
+    });
+  } else {
+    for_each_block(p, x, kBlockRows, kBlockPanels, [&](int64_t row, int64_t rows, int64_t panel, int64_t panels) {
+      multiply_block(p, x, row, rows, panel, panels);
+    });
+  }
+}

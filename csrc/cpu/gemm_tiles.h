@@ -1,0 +1,117 @@
+// The inner loops on packed weights. A panel holds 16 outputs side by side for each k, so a tile
+// broadcasts x and needs no horizontal sums.
+
+// On AVX2, 6 rows x 16 columns: 12 accumulators, 2 weight vectors, 1 broadcast and bf16's mask.
+constexpr int kAccumulators = kRegisters * 3 / 4;
+constexpr int kTileRows = kAccumulators / kPanelVectors;
+
+// With few rows, the spare accumulators go to more panels: each is a stream for the memory system.
+constexpr int streams_for(int rows) { return std::min(4, kTileRows / rows); }
+
+// sums[row][panel * 16 + column] += x[row][k] * weight[panel][k][column], for k_begin <= k < k_end.
+struct Tile {
+  const float* x;
+  int64_t x_stride;
+  const std::byte* weights;  // The first panel, at k_begin.
+  int64_t panel_bytes;       // From one panel of the tile to the next.
+  Span scales;               // The first panel's, for all of K. Null for unquantised weights.
+  int64_t scale_panel_bytes;
+  int64_t group;  // Inputs that share a scale.
+  int64_t k_begin, k_end;
+  float* sums;
+  int64_t sums_stride;
+  const std::byte* upcoming;  // Weights to prefetch, advancing by upcoming_step for each line read.
+  int64_t upcoming_step;
+};
+
+using TileFunction = void (*)(const Tile&);
+
+// Reads a panel of T: widen(line, k, panel) gives the 16 weights for the k-th input of a cache line.
+template <typename T>
+struct Panel {
+  static constexpr int kLineDepth = kCacheLine / (kPanelWidth * sizeof(T));
+  static constexpr float kUnit = std::is_same_v<T, Float8> ? 256.0f : 1.0f;  // What a widened 1 stands for.
+
+  static FUSEDOPS_INLINE void widen(const std::byte* line, int k, Vec (&panel)[kPanelVectors]) {
+    const T* values = reinterpret_cast<const T*>(line) + k * kPanelWidth;
+    if constexpr (std::is_same_v<T, Float8>) return load_panel_over_256(values, panel);
+    FUSEDOPS_UNROLL
+    for (int v = 0; v < kPanelVectors; ++v) {
+      if constexpr (std::is_same_v<T, BFloat16>) {
+        // Two inputs share a lane: a shift widens the first and a mask the second.
+        const Words pairs = load_bits<Words>(line + v * sizeof(Vec));
+        panel[v] = (Vec)(k == 0 ? pairs << 16 : pairs & 0xffff0000);
+      } else {
+        panel[v] = load(values + v * kLanes);
+      }
+    }
+  }
+};
+
+// Partial sums restart at multiples of this, which keeps the rounding error of a long K small.
+constexpr int64_t kSegmentDepth = 512;
+
+template <typename T, int Rows, int Panels>
+void multiply_tile(const Tile& t) {
+  const std::byte *line = t.weights, *upcoming = t.upcoming;
+  const int64_t x_stride = t.x_stride, panel_bytes = t.panel_bytes, upcoming_step = t.upcoming_step;
+  for (int64_t k = t.k_begin; k < t.k_end;) {
+    const int64_t group = k / t.group;
+    const int64_t segment_end = std::min({t.k_end, (group + 1) * t.group, round_up(k + 1, kSegmentDepth)});
+    Vec sums[Rows][Panels][kPanelVectors] = {};
+    for (const float *x = t.x + k, *x_end = t.x + segment_end; x < x_end; x += Panel<T>::kLineDepth) {
+      FUSEDOPS_UNROLL
+      for (int p = 0; p < Panels; ++p) prefetch(upcoming + p * panel_bytes);
+      FUSEDOPS_UNROLL
+      for (int i = 0; i < Panel<T>::kLineDepth; ++i) {
+        FUSEDOPS_UNROLL
+        for (int p = 0; p < Panels; ++p) {
+          Vec weights[kPanelVectors];
+          Panel<T>::widen(line + p * panel_bytes, i, weights);
+          FUSEDOPS_UNROLL
+          for (int r = 0; r < Rows; ++r) {
+            const Vec input = splat(x[r * x_stride + i]);
+            FUSEDOPS_UNROLL
+            for (int v = 0; v < kPanelVectors; ++v) sums[r][p][v] = fma(weights[v], input, sums[r][p][v]);
+          }
+        }
+      }
+      line += kCacheLine;
+      upcoming += upcoming_step;
+    }
+    k = segment_end;
+
+    FUSEDOPS_UNROLL
+    for (int p = 0; p < Panels; ++p) {
+      FUSEDOPS_UNROLL
+      for (int v = 0; v < kPanelVectors; ++v) {
+        Vec scale = splat(Panel<T>::kUnit);
+        if (t.scales.data) {
+          const auto* scales = reinterpret_cast<const float*>(t.scales.data + p * t.scale_panel_bytes);
+          scale *= load(scales + group * kPanelWidth + v * kLanes);
+        }
+        FUSEDOPS_UNROLL
+        for (int r = 0; r < Rows; ++r) {
+          float* total = t.sums + r * t.sums_stride + p * kPanelWidth + v * kLanes;
+          store(total, fma(sums[r][p][v], scale, load(total)));
+        }
+      }
+    }
+  }
+}
+
+// Rewrites `depth` inputs of a panel as an fp32 panel.
+template <typename T>
+void widen_panel(float* target, const std::byte* line, int64_t depth) {
+  for (int64_t k = 0; k < depth; k += Panel<T>::kLineDepth, line += kCacheLine) {
+    FUSEDOPS_UNROLL
+    for (int i = 0; i < Panel<T>::kLineDepth; ++i) {
+      Vec weights[kPanelVectors];
+      Panel<T>::widen(line, i, weights);
+      FUSEDOPS_UNROLL
+      for (int v = 0; v < kPanelVectors; ++v) {
+        store(target + (k + i) * kPanelWidth + v * kLanes, weights[v] * Panel<T>::kUnit);
+      }
+    }
+  }
+}

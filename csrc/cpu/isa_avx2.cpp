@@ -1,0 +1,34 @@
+// The kernels for AVX2, FMA and F16C. A pragma sets the target, rather than a flag, because a first-use
+// build compiles all sources as one file.
+#ifdef __x86_64__
+
+#include <immintrin.h>
+
+#include "cpu/runtime.h"
+
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
+#else
+#pragma GCC push_options
+#pragma GCC target("avx2,fma,f16c")
+#endif
+
+namespace fusedops::cpu::avx2 {
+
+constexpr char kIsa[] = "avx2";
+constexpr int kLanes = 8;
+constexpr int kRegisters = 16;
+
+#include "cpu/simd_types.h"
+#include "cpu/simd_avx2.h"
+#include "cpu/kernels.h"
+
+}  // namespace fusedops::cpu::avx2
+
+#ifdef __clang__
+#pragma clang attribute pop
+#else
+#pragma GCC pop_options
+#endif
+
+#endif

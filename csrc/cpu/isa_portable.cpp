@@ -1,0 +1,22 @@
+// The kernels in compiler vector code: SSE2 on x86-64, NEON on Arm.
+#include "cpu/runtime.h"
+
+#ifdef __aarch64__
+#include <arm_neon.h>
+#endif
+
+namespace fusedops::cpu::portable {
+
+constexpr char kIsa[] = "portable";
+constexpr int kLanes = 4;
+#ifdef __aarch64__
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = 16;
+#endif
+
+#include "cpu/simd_types.h"
+#include "cpu/simd_portable.h"
+#include "cpu/kernels.h"
+
+}  // namespace fusedops::cpu::portable

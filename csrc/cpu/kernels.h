@@ -1,0 +1,37 @@
+// Every kernel body, in dependency order. An isa_*.cpp file includes this inside its own namespace, once
+// per instruction set, so none of these headers has an include guard or includes of its own.
+
+#include "cpu/simd.h"
+#include "cpu/convert.h"
+
+#include "cpu/gemm_common.h"
+#include "cpu/gemm_tiles.h"
+#include "cpu/gemm_int4.h"
+#include "cpu/gemm_packed.h"
+#include "cpu/gemm_plain.h"
+#include "cpu/gemm.h"
+
+#include "cpu/decode_attention.h"
+#include "cpu/causal_attention.h"
+#include "cpu/rms_norm.h"
+#include "cpu/rope.h"
+#include "cpu/cache_write.h"
+#include "cpu/fp8_quant.h"
+#include "cpu/swiglu.h"
+#include "cpu/probes.h"
+
+extern const Kernels kKernels = {
+    .isa = kIsa,
+    .gemm = gemm,
+    .decode_attention = decode_attention,
+    .causal_attention = causal_attention,
+    .rope_repeat = rope_repeat,
+    .rope_repeat_backward = rope_repeat_backward,
+    .cache_write = cache_write,
+    .rms_norm = rms_norm,
+    .swiglu = swiglu,
+    .swiglu_backward = swiglu_backward,
+    .fp8_quant = fp8_quant,
+    .read_probe = read_probe,
+    .fma_probe = fma_probe,
+};

@@ -1,0 +1,66 @@
+// Arithmetic and loops built on an instruction set's primitives.
+
+FUSEDOPS_INLINE Vec abs(Vec v) { return (Vec)((Words)v & 0x7fffffff); }
+
+FUSEDOPS_INLINE Ints lane_numbers() {
+  Ints numbers;
+  FUSEDOPS_UNROLL
+  for (int i = 0; i < kLanes; ++i) numbers[i] = i;
+  return numbers;
+}
+
+FUSEDOPS_INLINE float sum_lanes(Vec v) { return sum_each(v, Vec{}, Vec{}, Vec{})[0]; }
+
+template <typename Vector>
+FUSEDOPS_INLINE auto max_lanes(Vector v) {
+  auto largest = v[0];
+  FUSEDOPS_UNROLL
+  for (int i = 1; i < kLanes; ++i) largest = largest > v[i] ? largest : v[i];
+  return largest;
+}
+
+// The largest |value| seen, or NaN if any was NaN: as integers, NaNs order above infinity.
+struct PeakMagnitude {
+  Ints bits = {};
+
+  FUSEDOPS_INLINE void add(Vec v) {
+    const Ints magnitude = (Ints)abs(v);
+    bits = bits > magnitude ? bits : magnitude;
+  }
+
+  FUSEDOPS_INLINE float value() const { return __builtin_bit_cast(float, max_lanes(bits)); }
+};
+
+// Adding this to a float below 2^22 leaves it, rounded to the nearest integer, in the low bits.
+constexpr float kRoundingShifter = 0x1.8p23f;
+
+// Within 3 ulp. Gives 0 below -87.7 and infinity above 88.4, and keeps NaN.
+FUSEDOPS_INLINE Vec exp(Vec x) {
+  x = min(splat(89.0f), max(splat(-88.0f), x));
+  const Vec shifted = fma(x, splat(1.44269504f), splat(kRoundingShifter + 127));
+  const Vec n = shifted - (kRoundingShifter + 127);
+  // x - n ln 2, with ln 2 in two parts so that the first product is exact.
+  const Vec r = fma(n, splat(-1.42860682e-6f), fma(n, splat(-0x1.62e4p-1f), x));
+  Vec series = splat(1.0f / 720);
+  FUSEDOPS_UNROLL
+  for (const float coefficient : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+    series = fma(series, r, splat(coefficient));
+  }
+  return series * (Vec)((Words)shifted << 23);
+}
+
+// Calls body(i, lanes) for each vector of `count` elements. In all calls but the last, `lanes` is a constant
+// and the handling of a partial vector compiles away.
+template <typename Body>
+FUSEDOPS_INLINE void for_each_vector(int64_t count, const Body& body) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) body(i, kLanes);
+  if (i < count) body(i, static_cast<int>(count - i));
+}
+
+// Asking for an address outside any allocation is harmless.
+FUSEDOPS_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 3); }
+
+FUSEDOPS_INLINE void prefetch_bytes(const void* start, int64_t bytes) {
+  for (int64_t i = 0; i < bytes; i += kCacheLine) prefetch(static_cast<const std::byte*>(start) + i);
+}

@@ -1,0 +1,185 @@
+// What a binding hands to a kernel: checked sizes and raw pointers, with no torch types.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace fusedops {
+
+enum class Dtype { kFloat32, kBFloat16, kFloat16, kFloat8, kInt8, kInt16, kInt32, kInt64, kBool, kOther };
+
+constexpr int64_t size_of(Dtype dtype) {
+  switch (dtype) {
+    case Dtype::kInt64: return 8;
+    case Dtype::kFloat32:
+    case Dtype::kInt32: return 4;
+    case Dtype::kBFloat16:
+    case Dtype::kFloat16:
+    case Dtype::kInt16: return 2;
+    default: return 1;
+  }
+}
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// Adjacent elements of one dtype.
+struct Span {
+  std::byte* data;
+  Dtype dtype;
+
+  Span operator+(int64_t elements) const { return {data + elements * size_of(dtype), dtype}; }
+};
+
+// A strided tensor. It is false when the argument is absent or has no elements.
+struct View {
+  std::byte* data = nullptr;
+  Dtype dtype = Dtype::kOther;
+  int64_t byte_strides[3] = {};  // A fourth dimension is always contiguous.
+
+  explicit operator bool() const { return data != nullptr; }
+
+  Span at(int64_t i = 0, int64_t j = 0, int64_t k = 0) const {
+    return {data + i * byte_strides[0] + j * byte_strides[1] + k * byte_strides[2], dtype};
+  }
+
+  template <typename T>
+  T& get(int64_t i = 0, int64_t j = 0) const {
+    return *reinterpret_cast<T*>(at(i, j).data);
+  }
+
+  int64_t index(int64_t i, int64_t j = 0) const {
+    return dtype == Dtype::kInt64 ? get<int64_t>(i, j) : get<int32_t>(i, j);
+  }
+
+  float scalar_or(float absent) const { return data ? get<float>() : absent; }
+};
+
+// Mirrors WeightFormat in fusedops/ops/layout.py, which describes each layout.
+enum class WeightFormat { kPlain, kBFloat16, kFloat16, kFloat32, kFloat8, kInt8, kInt4 };
+
+constexpr int64_t kPanelWidth = 16;      // Outputs that a packed weight interleaves.
+constexpr int64_t kDepthAlignment = 32;  // A packed weight's K is padded with zeros to a multiple of this.
+
+struct GemmParams {
+  int64_t m, n, k;
+  View x;        // [m, k]
+  View x_scale;  // [m, groups], for 8-bit x
+  int64_t x_group;
+  WeightFormat format;
+  View weight;        // [n, k] with any strides if plain, else [panels, ...]
+  View weight_scale;  // [panels, groups, kPanelWidth], for quantised weights
+  int64_t weight_group;
+  View bias;      // [n]
+  View residual;  // [m, n]; may be `out` itself
+  View out;       // [m, n]
+};
+
+constexpr int64_t kMaxHeadDim = 256;
+
+struct KvCache {
+  View k, v;              // [pages, kv_heads, page_size, head_dim]
+  View k_scale, v_scale;  // One fp32 each, for an FP8 cache.
+  int64_t kv_heads, page_size, head_dim;
+};
+
+struct DecodeAttentionParams {
+  int64_t batch, heads;
+  int64_t capacity;  // Positions that a row can address.
+  View q;            // [batch, heads, head_dim]
+  KvCache cache;
+  View seq_lens, seq_starts;  // [batch]
+  View mask;                  // [batch, capacity]
+  View block_table;           // [batch, blocks]; without it, row b is page b
+  float scale;
+  View out;  // [batch, heads, head_dim]
+  View lse;  // [batch, heads]
+
+  int64_t begin(int64_t row) const { return seq_starts ? seq_starts.index(row) : 0; }
+  int64_t end(int64_t row) const { return seq_lens ? seq_lens.index(row) : capacity; }
+  bool attends(int64_t row, int64_t position) const { return !mask || mask.get<bool>(row, position); }
+};
+
+// The queries are positions start, start + 1, ... of the sequence in one page of the cache.
+struct CausalAttentionParams {
+  int64_t tokens, heads;
+  View q, out;  // [tokens, heads, head_dim]
+  KvCache cache;
+  int64_t page, start;
+  int64_t window;  // Keys that a query sees, its own included.
+  float scale;
+};
+
+struct Rotary {
+  View cos, sin;  // [batch, positions, width]; the batch stride is 0 for a shared table
+  int64_t dim;
+  bool per_pair;  // The width is dim / 2 rather than dim.
+  bool interleaved;
+};
+
+// Forward, k and v are stored `copies` times. Backward, their `copies` gradients are summed.
+struct RopeRepeatParams {
+  int64_t batch, heads, kv_heads, copies, positions, head_dim;
+  View q, k, v;              // [batch, heads, positions, head_dim]
+  View q_out, k_out, v_out;  // Likewise, and contiguous.
+  Rotary rotary;
+};
+
+struct CacheWriteParams {
+  int64_t tokens, heads;
+  View q, k, v;  // [tokens, heads, head_dim]
+  View q_weight, k_weight;
+  float eps;
+  Rotary rotary;
+  View positions, slots;  // [tokens]
+  KvCache cache;
+  View q_out;
+};
+
+struct RmsNormParams {
+  int64_t rows, width;
+  View x, weight, out;
+  float eps;
+};
+
+// Where rows quantised to e4m3 in groups go.
+struct Fp8Output {
+  View codes;   // [rows, width]
+  View scales;  // [rows, groups] of fp32, or [rows, groups / 4] of int32 for packed exponents
+  int64_t group;
+  bool round_scale;
+};
+
+struct Fp8QuantParams {
+  int64_t rows, width;
+  View x;
+  Fp8Output out;
+};
+
+struct SwigluInputs {
+  int64_t rows, width;
+  View gate, up;  // [rows, width]
+  float clamp;    // Infinity if there is none.
+  View weights;   // [rows]
+  float routed_scale;
+  View expert_ends;  // [experts], contiguous
+  int64_t experts;   // -1 if no row is padding.
+  int64_t expert_alignment;
+};
+
+// Has either `out` or `quantised`.
+struct SwigluParams : SwigluInputs {
+  View out;
+  Fp8Output quantised;
+  View clamp_counts;  // [4]
+};
+
+struct SwigluBackwardParams : SwigluInputs {
+  View x_scales;  // [rows, 2 * width / quantised.group], if gate and up are FP8
+  View grad;      // [rows, width]
+  View x_grad;    // [rows, 2 * width]
+  Fp8Output quantised;
+  View weights_grad, y;
+};
+
+}  // namespace fusedops

@@ -1,0 +1,38 @@
+"""Fused LLM operators for PyTorch.
+
+The public API is what `__all__` lists here, in `fusedops.nn` and in `fusedops.models`. Importing builds nothing.
+"""
+
+from fusedops import models, nn
+from fusedops.ops.attention import flash_decode_attention
+from fusedops.ops.cache_write import qk_norm_rope_cache
+from fusedops.ops.fp8 import fp8_quant
+from fusedops.ops.gemm import down_proj_writeback, out_proj_residual, preshuffle_gemm
+from fusedops.ops.norm import rms_norm
+from fusedops.ops.packed_weight import PackedWeight, preshuffle
+from fusedops.ops.registry import FallbackWarning
+from fusedops.ops.rope import rope_repeat
+from fusedops.ops.swiglu import swiglu, swiglu_fp8_quant
+from fusedops.ops.swiglu_backward import swiglu_backward, swiglu_fp8_quant_backward
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "FallbackWarning",
+    "PackedWeight",
+    "down_proj_writeback",
+    "flash_decode_attention",
+    "fp8_quant",
+    "models",
+    "nn",
+    "out_proj_residual",
+    "preshuffle",
+    "preshuffle_gemm",
+    "qk_norm_rope_cache",
+    "rms_norm",
+    "rope_repeat",
+    "swiglu",
+    "swiglu_backward",
+    "swiglu_fp8_quant",
+    "swiglu_fp8_quant_backward",
+]

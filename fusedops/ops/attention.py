@@ -1,0 +1,186 @@
+"""Attention over a KV cache: flash_decode_attention, and the causal attention that the models use for prefill."""
+
+import torch
+from torch import Tensor
+
+from fusedops.ops.checker import FLOAT_DTYPES, FP8, INDEX_DTYPES, Checker
+from fusedops.ops.kv_cache import CacheArguments, real_values, scale_argument
+from fusedops.ops.registry import define, refuse_gradients
+
+MAX_HEAD_DIM = 256
+
+
+def flash_decode_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    seq_lens: Tensor | None = None,
+    *,
+    seq_starts: Tensor | None = None,
+    mask: Tensor | None = None,
+    block_table: Tensor | None = None,
+    scale: float | None = None,
+    k_scale: float | Tensor | None = None,
+    v_scale: float | Tensor | None = None,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Attention of one query per row. Slots that a row does not attend to may hold anything.
+
+    Args:
+        q: `[B, Hq, D]`, with `D` up to 256. Head `h` reads KV head `h // (Hq / Hkv)`.
+        k_cache, v_cache: `[B, Hkv, S, D]`, or with `block_table` `[pages, Hkv, page_size, D]`, in the dtype of
+            `q` or in e4m3fn. The last dimension must be contiguous.
+        seq_lens, seq_starts: `[B]`. Row `b` attends to `seq_starts[b] <= t < seq_lens[b]`, by default to all.
+        mask: bool `[B, S]`, which narrows the range to where it is true.
+        block_table: `[B, blocks]`, the page that holds each block of a row.
+        scale: multiplies the scores; by default `D ** -0.5`.
+        k_scale, v_scale: what an e4m3fn cache's values are multiplied by.
+        return_lse: also return the scores' natural log-sum-exp, as fp32 `[B, Hq]`.
+
+    Returns:
+        `[B, Hq, D]`. An empty range gives zeros, and a log-sum-exp of -inf.
+    """
+    k_scale, v_scale = scale_argument(k_scale, k_cache), scale_argument(v_scale, v_cache)
+    refuse_gradients("flash_decode_attention", q, k_cache, v_cache, k_scale, v_scale)
+    out, lse = _decode(q, k_cache, v_cache, k_scale, v_scale, seq_lens, seq_starts, mask, block_table, scale)
+    return (out, lse) if return_lse else out
+
+
+def _check_query_and_cache(check: Checker, q: Tensor, cache: CacheArguments) -> None:
+    check.rank("q", q, 3, "[B, Hq, D]")
+    check.dtype("q", q.dtype, FLOAT_DTYPES)
+    _, heads, head_dim = q.shape
+    check.that(1 <= head_dim <= MAX_HEAD_DIM, "q must have D from 1 to ", MAX_HEAD_DIM, ", got ", head_dim)
+    cache.check(check, head_dim, [q.dtype, FP8])
+    kv_heads = cache.k.shape[1]
+    divides = kv_heads > 0 and heads % kv_heads == 0
+    check.that(divides, "q must have a multiple of the cache's ", kv_heads, " heads, got ", heads)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> tuple[Tensor, Tensor]:
+    """Scaled fp32 queries [..., Q, D] against [..., S, D], where `visible` broadcasts to [..., Q, S]."""
+    scores = (q @ k.mT).masked_fill(~visible, -torch.inf)
+    weights = scores.softmax(-1).masked_fill(~visible, 0)
+    return weights @ v, scores.logsumexp(-1)
+
+
+def _decode_fake(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    seq_lens: Tensor | None,
+    seq_starts: Tensor | None,
+    mask: Tensor | None,
+    block_table: Tensor | None,
+    scale: float | None,
+) -> tuple[Tensor, Tensor]:
+    check = Checker("flash_decode_attention")
+    _check_query_and_cache(check, q, CacheArguments(k_cache, v_cache, k_scale, v_scale))
+    batch, capacity = q.shape[0], k_cache.shape[2]
+    if block_table is None:
+        check.shape("k_cache", k_cache, [batch, *k_cache.shape[1:]], "B is that of q")
+    else:
+        check.rank("block_table", block_table, 2, "[B, blocks]")
+        check.tensor("block_table", block_table, [batch, block_table.shape[1]], "B is that of q", INDEX_DTYPES)
+        capacity *= block_table.shape[1]
+    check.tensor("seq_lens", seq_lens, [batch], "the rows of q", INDEX_DTYPES)
+    check.tensor("seq_starts", seq_starts, [batch], "the rows of q", INDEX_DTYPES)
+    check.tensor("mask", mask, [batch, capacity], "the rows of q, the positions of the cache", [torch.bool])
+    return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
+
+
+def _decode_reference(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    seq_lens: Tensor | None,
+    seq_starts: Tensor | None,
+    mask: Tensor | None,
+    block_table: Tensor | None,
+    scale: float | None,
+) -> tuple[Tensor, Tensor]:
+    check = Checker("flash_decode_attention")
+    (batch, heads, head_dim), (pages, kv_heads, page_size, _) = q.shape, k_cache.shape
+    table = torch.arange(batch, device=q.device)[:, None] if block_table is None else block_table
+    positions = torch.arange(table.shape[1] * page_size, device=q.device)
+    check.indices("seq_lens", seq_lens, 0, len(positions))
+    check.indices("seq_starts", seq_starts, 0, None)
+
+    visible = q.new_ones(batch, len(positions), dtype=torch.bool) if mask is None else mask
+    if seq_lens is not None:
+        visible = visible & (positions < seq_lens[:, None])
+    if seq_starts is not None:
+        visible = visible & (positions >= seq_starts[:, None])
+    if q.is_cpu:
+        check.indices("block_table", table.repeat_interleave(page_size, 1)[visible], 0, pages - 1)
+
+    def gather(cache: Tensor, cache_scale: Tensor | None) -> Tensor:
+        if pages == 0:
+            return q.new_zeros(batch, kv_heads, len(positions), head_dim, dtype=torch.float32)
+        rows = real_values(cache[table.clamp(0, pages - 1)], cache_scale).transpose(1, 2).flatten(2, 3)
+        return rows.masked_fill(~visible[:, None, :, None], 0)
+
+    queries = q.float().unflatten(1, (kv_heads, heads // kv_heads)) * (head_dim**-0.5 if scale is None else scale)
+    out, lse = _attend(queries, gather(k_cache, k_scale), gather(v_cache, v_scale), visible[:, None, None])
+    return out.flatten(1, 2).to(q.dtype).contiguous(), lse.flatten(1).contiguous()
+
+
+_decode = define(
+    "flash_decode_attention(Tensor q, Tensor k_cache, Tensor v_cache, Tensor? k_scale, Tensor? v_scale,"
+    " Tensor? seq_lens, Tensor? seq_starts, Tensor? mask, Tensor? block_table, float? scale) -> (Tensor, Tensor)",
+    _decode_fake,
+    _decode_reference,
+)
+
+
+def _causal_fake(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    page: int,
+    start: int,
+    window: int | None,
+) -> Tensor:
+    check = Checker("causal_attention")
+    _check_query_and_cache(check, q, CacheArguments(k_cache, v_cache, k_scale, v_scale))
+    pages, last_start = k_cache.shape[0], k_cache.shape[2] - q.shape[0]
+    check.that(0 <= page < pages, "page must be from 0 to ", pages - 1, ", got ", page)
+    check.that(0 <= start <= last_start, "start must be from 0 to ", last_start, ", got ", start)
+    check.that(window is None or window >= 1, "window must be at least 1, got ", window)
+    return q.new_empty(q.shape)
+
+
+def _causal_reference(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    page: int,
+    start: int,
+    window: int | None,
+) -> Tensor:
+    (tokens, heads, head_dim), kv_heads = q.shape, k_cache.shape[1]
+    positions = torch.arange(start + tokens, device=q.device)
+    age = positions[start:, None] - positions
+    visible = age >= 0 if window is None else (age >= 0) & (age < window)
+    queries = q.float().transpose(0, 1).unflatten(0, (kv_heads, heads // kv_heads)) * head_dim**-0.5
+    k = real_values(k_cache[page, :, None, : start + tokens], k_scale)
+    v = real_values(v_cache[page, :, None, : start + tokens], v_scale)
+    return _attend(queries, k, v, visible)[0].flatten(0, 1).transpose(0, 1).to(q.dtype).contiguous()
+
+
+# The queries [T, Hq, D] are positions start, start + 1, ... of the sequence in one page of the cache, which
+# already holds their keys. Each sees the `window` positions that end with its own.
+causal_attention = define(
+    "causal_attention(Tensor q, Tensor k_cache, Tensor v_cache, Tensor? k_scale, Tensor? v_scale,"
+    " SymInt page, SymInt start, int? window) -> Tensor",
+    _causal_fake,
+    _causal_reference,
+)

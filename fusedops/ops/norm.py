@@ -1,0 +1,63 @@
+"""RMS normalisation."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedops.ops.checker import FLOAT_DTYPES, Checker
+from fusedops.ops.registry import define
+
+
+def rms_norm(
+    x: Tensor, weight: Tensor | None = None, *, eps: float = 1e-6, out_dtype: torch.dtype | None = None
+) -> Tensor:
+    """`x / sqrt(mean(x ** 2) + eps) * weight` over the last dimension, rounded once.
+
+    `weight` is `[H]` in any float dtype. `out_dtype` defaults to the dtype of `x`.
+    """
+    return _rms_norm(x, weight, eps, out_dtype)
+
+
+def _inverse_rms(x: Tensor, eps: float) -> Tensor:
+    return (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+
+
+def normalised(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    """The formula, in fp32."""
+    y = x.float() * _inverse_rms(x.float(), eps)
+    return y if weight is None else y * weight.float()
+
+
+def _fake(x: Tensor, weight: Tensor | None, eps: float, out_dtype: torch.dtype | None) -> Tensor:
+    check = Checker("rms_norm")
+    check.that(x.dim() >= 1, "x must have shape [..., H], got []")
+    check.dtype("x", x.dtype, FLOAT_DTYPES)
+    check.tensor("weight", weight, x.shape[-1:], "the features of x", FLOAT_DTYPES)
+    check.that(eps >= 0, "eps must be at least 0, got ", eps)
+    return x.new_empty(x.shape, dtype=check.out_dtype(out_dtype, x.dtype))
+
+
+def _reference(x: Tensor, weight: Tensor | None, eps: float, out_dtype: torch.dtype | None) -> Tensor:
+    return _fake(x, weight, eps, out_dtype).copy_(normalised(x, weight, eps))
+
+
+_rms_norm = define("rms_norm(Tensor x, Tensor? weight, float eps, ScalarType? out_dtype) -> Tensor", _fake, _reference)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, ctx.eps, _ = inputs
+    ctx.save_for_backward(x, weight)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight = ctx.saved_tensors
+    grad, inverse = grad.float(), _inverse_rms(x.float(), ctx.eps)
+    unit = x.float() * inverse
+    weight_grad = (grad * unit).sum_to_size(weight.shape) if ctx.needs_input_grad[1] else None
+    if weight is not None:
+        grad = grad * weight.float()
+    return (grad - unit * (grad * unit).mean(-1, keepdim=True)) * inverse, weight_grad, None, None
+
+
+torch.library.register_autograd(_rms_norm, _backward, setup_context=_save)

@@ -1,0 +1,218 @@
+"""PackedWeight, and preshuffle, which makes one."""
+
+import mmap
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedops.ops import layout
+from fusedops.ops.checker import FLOAT_DTYPES, FP8, INDEX_DTYPES, Checker, ceil_div, round_up
+from fusedops.ops.layout import LAYOUTS, PANEL_WIDTH, WeightFormat
+from fusedops.ops.weight_quant import QUANT_FORMATS, WeightRows, check_quant, quantise
+
+SCALE_BLOCK = 128
+_SAVED_FORMAT_VERSION = 1
+_CHUNK_ELEMENTS = 1 << 18  # Packed at a time, so that the temporaries stay in cache.
+_HUGE_PAGE = 2 << 20
+
+
+class PackedWeight(torch.nn.Module):
+    """An `[N, K]` weight in the layout that the GEMM kernels read fastest. Make one with `preshuffle`.
+
+    It is a module so that it moves with the model that holds it. Its buffers are integers, so dtype casts
+    leave it alone, and they are not persistent, so the layout never reaches a file.
+    """
+
+    _panels: Tensor
+    _scale_bits: Tensor | None
+
+    def __init__(self, n: int, read_rows: Callable[[int, int], WeightRows], *, block_scales: bool = False) -> None:
+        """Private. Packs a few rows at a time from `read_rows(begin, end)`, so no second copy is ever whole."""
+        super().__init__()
+        weight_format, values, scales, group = read_rows(0, min(n, 1))
+        k, panels, words = values.shape[1], ceil_div(n, PANEL_WIDTH), LAYOUTS[weight_format]
+        self._description = (int(weight_format), n, k, group)
+        self._block_scales = block_scales
+        scale_bits = None
+        if scales is not None:
+            bits = torch.int32 if scales.dtype == torch.float32 else torch.int16
+            scale_bits = scales.new_empty(panels, scales.shape[1], PANEL_WIDTH, dtype=bits)
+        self.register_buffer("_panels", _allocate(panels, words.panel_bytes(k), values.device), persistent=False)
+        self.register_buffer("_scale_bits", scale_bits, persistent=False)
+
+        step = round_up(ceil_div(_CHUNK_ELEMENTS, max(k, 1)), PANEL_WIDTH)
+        for begin in range(0, n, step):
+            _, values, scales, _ = read_rows(begin, min(begin + step, n))
+            chunk = slice(begin // PANEL_WIDTH, (begin + step) // PANEL_WIDTH)
+            if k:
+                layout.by_row(self._panels, words.word)[chunk] = layout.to_panels(layout.to_words(values, words))
+            if scales is not None and scale_bits is not None:
+                layout.scales_by_row(scale_bits)[chunk] = layout.to_panels(scales)
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(self._description[1:3])
+
+    @property
+    def device(self) -> torch.device:
+        return self._panels.device
+
+    @property
+    def quant(self) -> str | None:
+        """`"fp8"`, `"int8"`, `"int4"` or None."""
+        return next((name for name, known in QUANT_FORMATS.items() if known == self._description[0]), None)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that values and scales take."""
+        return sum(buffer.nbytes for buffer in self.buffers())
+
+    def unpack(self) -> tuple[Tensor, Tensor | None]:
+        """The plain `(values, scale)` that `preshuffle` takes back exactly. Unquantised, `scale` is None."""
+        weight_format, n, k, group = self._description
+        values, scales = layout.unpack_rows(self._panels, self._scale_bits, weight_format, n, k)
+        if scales is not None:
+            scales = scales[:: SCALE_BLOCK if self._block_scales else 1] if group else scales[:, 0]
+            scales = scales.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        return values.clone(memory_format=torch.contiguous_format), scales
+
+    def dequantize(self) -> Tensor:
+        """The real values, as fp32 `[N, K]`."""
+        return dequantise(*self._operands()).clone(memory_format=torch.contiguous_format)
+
+    def rows(self, ids: Tensor) -> Tensor:
+        """`dequantize()[ids]`, reading only those rows: an embedding lookup."""
+        weight_format, n, k, group = self._description
+        check = Checker("PackedWeight.rows")
+        check.dtype("ids", ids.dtype, INDEX_DTYPES)
+        if not torch.compiler.is_compiling():
+            check.indices("ids", ids, 0, n - 1)
+        where, words = (ids // PANEL_WIDTH, ids % PANEL_WIDTH), LAYOUTS[weight_format]
+        values = layout.from_words(layout.by_row(self._panels, words.word)[where], words, k)
+        scales = None if self._scale_bits is None else layout.scales_by_row(self._scale_bits)[where]
+        return layout.scaled(values, scales, group)
+
+    @staticmethod
+    def from_aiter(tensor: Tensor, scale: Tensor | None = None) -> "PackedWeight":
+        """Takes an `[N, K]` weight that AMD's aiter or FlyDSL shuffled, with its scale if it is 8-bit."""
+        check = Checker("PackedWeight.from_aiter")
+        check.rank("tensor", tensor, 2, "[N, K]")
+        check.dtype("tensor", tensor.dtype, (*FLOAT_DTYPES, FP8, torch.int8))
+        (n, k), run = tensor.shape, 16 // tensor.element_size()
+        check.that(n % 16 == 0 and k % run == 0, f"tensor must have N and K multiples of 16 and {run}, got ", tensor)
+        plain = tensor.reshape(n // 16, k // run, 16, run).transpose(1, 2).reshape(n, k)
+        return preshuffle(plain, scale=scale)
+
+    def _operands(self) -> tuple[Any, ...]:
+        """The arguments that describe this weight to a GEMM op."""
+        buffers = self._buffers  # Skips Module.__getattr__, which costs as much as the rest of a small call.
+        return (buffers["_panels"], buffers["_scale_bits"], *self._description)
+
+    def extra_repr(self) -> str:
+        weight_format, n, k, _ = self._description
+        return f"{n} x {k}, {WeightFormat(weight_format).name.lower()}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        group_size = self._description[3] if self.quant == "int4" else 32
+        return _rebuild, (_SAVED_FORMAT_VERSION, *self.unpack(), self.quant, group_size)
+
+
+# Saved files hold this function's module and name, so neither may change.
+def _rebuild(version: int, values: Tensor, scale: Tensor | None, quant: str | None, group_size: int) -> PackedWeight:
+    if version != _SAVED_FORMAT_VERSION:
+        raise ValueError(f"this PackedWeight was saved in format {version}; upgrade fusedops to load it")
+    return preshuffle(values, quant=quant, scale=scale, group_size=group_size)
+
+
+torch.serialization.add_safe_globals([_rebuild])
+
+
+def dequantise(weight: Tensor, scale_bits: Tensor | None, weight_format: int, n: int, k: int, group: int) -> Tensor:
+    """The fp32 `[N, K]` weight that a GEMM op's arguments describe."""
+    if weight_format == WeightFormat.PLAIN:
+        return weight.float()
+    return layout.scaled(*layout.unpack_rows(weight, scale_bits, weight_format, n, k), group)
+
+
+def preshuffle(
+    weight: Tensor | PackedWeight, *, quant: str | None = None, scale: Tensor | None = None, group_size: int = 32
+) -> PackedWeight:
+    """Packs an `[N, K]` weight for the GEMM ops. The result is a frozen copy, which gets no gradient.
+
+    Args:
+        weight: bf16, fp16 or fp32; with `scale`, already e4m3fn or int8. A `PackedWeight` is returned as it is.
+        quant: `"fp8"` or `"int8"` for a scale per output, `"int4"` for one per `group_size` inputs.
+        scale: what the stored values are multiplied by: `[N]`, `[ceil(N/128), ceil(K/128)]` or
+            `[N, ceil(K/128)]`. With `quant="int4"`, `[N, ceil(K/group_size)]`.
+        group_size: 32, 64 or 128.
+    """
+    check = Checker("preshuffle")
+    check_quant(check, quant)
+    check.that(group_size in (32, 64, 128), "group_size must be 32, 64 or 128, got ", group_size)
+    if isinstance(weight, PackedWeight):
+        unchanged = scale is None and quant in (None, weight.quant)
+        check.that(unchanged, "weight must be a plain tensor to take a new quant or scale, got a PackedWeight")
+        return weight
+    check.that(isinstance(weight, Tensor), "weight must be a tensor, got ", type(weight).__name__)
+    check.rank("weight", weight, 2, "[N, K]")
+    values = weight.detach()
+    if scale is not None:
+        return _pack_quantised(check, values, scale.detach(), quant, group_size)
+    check.that(values.dtype not in (FP8, torch.int8), "scale must be given for a weight of ", values.dtype, ", got None")
+    check.dtype("weight", values.dtype, FLOAT_DTYPES)
+    return PackedWeight(len(values), lambda begin, end: quantise(values[begin:end], quant, group_size))
+
+
+def _pack_quantised(check: Checker, values: Tensor, scale: Tensor, quant: str | None, group_size: int) -> PackedWeight:
+    n, k = values.shape
+    weight_format = QUANT_FORMATS[quant or ("fp8" if values.dtype == FP8 else "int8")]
+    allowed = [LAYOUTS[weight_format].dtype] if quant else [FP8, torch.int8]
+    check.dtype("weight, with a scale,", values.dtype, allowed)
+    check.dtype("scale", scale.dtype, FLOAT_DTYPES)
+    check.that(scale.device == values.device, f"scale must be on {values.device} like weight, got {scale.device}")
+    scales, blocks = scale.float(), (ceil_div(n, SCALE_BLOCK), ceil_div(k, SCALE_BLOCK))
+
+    group, block_scales = SCALE_BLOCK, False
+    if weight_format == WeightFormat.INT4:
+        group = group_size
+        check.shape("scale", scale, [n, ceil_div(k, group)], "one for each group of inputs")
+        if torch.equal(scales.bfloat16().float(), scales):
+            scales = scales.bfloat16()
+    elif scale.shape in ((n,), (n, 1)):
+        group, scales = 0, scales.reshape(n, 1)
+    elif scale.shape == blocks:
+        block_scales, scales = True, scales.repeat_interleave(SCALE_BLOCK, 0)
+    elif scale.shape != (n, blocks[1]):
+        check.fail("scale must have shape ", [n], ", ", blocks, " or ", [n, blocks[1]], ", got ", scale)
+
+    def read_rows(begin: int, end: int) -> WeightRows:
+        return checked_rows(check, "weight", WeightRows(weight_format, values[begin:end], scales[begin:end], group))
+
+    return PackedWeight(n, read_rows, block_scales=block_scales)
+
+
+def checked_rows(check: Checker, name: str, rows: WeightRows) -> WeightRows:
+    """Refuses already quantised values that the kernels would misread."""
+    if rows.format == WeightFormat.INT4:
+        bad = rows.values[rows.values != rows.values.clamp(-8, 7)]
+        if bad.numel():
+            check.fail(name, " must be from -8 to 7 for int4, got ", int(bad[0]))
+    elif rows.format == WeightFormat.FP8:
+        check.that(not (rows.values.view(torch.int8) & 0x7F == 0x7F).any(), name, " must be finite, got NaN")
+    return rows
+
+
+def _allocate(panels: int, panel_bytes: int, device: torch.device) -> Tensor:
+    """On huge pages where the system has them: streaming a weight otherwise misses the TLB every 4 KiB."""
+    size = panels * panel_bytes
+    if device.type != "cpu" or size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return torch.empty(panels, panel_bytes, dtype=torch.int8, device=device)
+    region = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    start = -torch.frombuffer(region, dtype=torch.int8).data_ptr() % _HUGE_PAGE
+    try:
+        region.madvise(mmap.MADV_HUGEPAGE, start, size // _HUGE_PAGE * _HUGE_PAGE)
+    except OSError:  # The system was built without them.
+        return torch.empty(panels, panel_bytes, dtype=torch.int8)
+    return torch.frombuffer(region, dtype=torch.int8, offset=start, count=size).view(panels, panel_bytes)

@@ -1,0 +1,85 @@
+"""Defines an op, and what serves it until, or unless, a native kernel does."""
+
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedops import native
+
+_library = torch.library.Library("fusedops", "DEF")
+_announced_reasons: set[str] = set()
+
+
+class FallbackWarning(UserWarning):
+    """An op is running as plain PyTorch, because no native kernel can serve it."""
+
+
+@dataclass(frozen=True)
+class Op:
+    """`fake` checks the arguments and returns empty results. `reference` is the op's specification."""
+
+    name: str
+    argument_names: list[str]
+    fake: Callable[..., Any]
+    reference: Callable[..., Any]
+
+    def check(self, *args: Any) -> Any:
+        tensors = [(name, a) for name, a in zip(self.argument_names, args, strict=True) if isinstance(a, Tensor)]
+        first_name, first = tensors[0]
+        for name, tensor in tensors:
+            if tensor.device != first.device:
+                raise ValueError(
+                    f"{self.name}: {name} must be on {first.device} like {first_name}, got {tensor.device}"
+                )
+            if tensor.layout != torch.strided:
+                raise ValueError(f"{self.name}: {name} must be a dense tensor, got {tensor.layout}")
+        return self.fake(*args)
+
+    def load_kernel_or_fall_back(self, *args: Any) -> Any:
+        """Runs only where no native kernel is registered, since those take precedence."""
+        self.check(*args)
+        device_type = next(a for a in args if isinstance(a, Tensor)).device.type
+        reason = native.why_no_kernels(device_type)
+        if reason is None:
+            return getattr(torch.ops.fusedops, self.name)(*args)
+        _announce_fallback(self.name, reason)
+        with torch.autocast(device_type, enabled=False):
+            return self.reference(*args)
+
+
+OPS: dict[str, Op] = {}
+
+
+def define(schema: str, fake: Callable[..., Any], reference: Callable[..., Any]) -> Any:
+    """Returns the overload to call. Schemas have no defaults, so every callback gets every argument."""
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
+    overload = getattr(torch.ops.fusedops, name).default
+    op = OPS[name] = Op(name, [argument.name for argument in overload._schema.arguments], fake, reference)
+    _library.impl(name, op.load_kernel_or_fall_back, "CompositeExplicitAutograd")
+    torch.library.register_fake(overload, op.check, lib=_library)
+    return overload
+
+
+def is_strict() -> bool:
+    return os.environ.get("FUSEDOPS_STRICT", "") not in ("", "0")
+
+
+def _announce_fallback(name: str, reason: str) -> None:
+    if is_strict():
+        raise RuntimeError(f"{name}: FUSEDOPS_STRICT forbids falling back to plain PyTorch, and {reason}")
+    if reason not in _announced_reasons:
+        _announced_reasons.add(reason)
+        warnings.warn(f"fusedops is falling back to plain PyTorch, which is slow: {reason}", FallbackWarning, 2)
+
+
+def refuse_gradients(op: str, *tensors: Tensor | None, of: str = "its inputs") -> None:
+    """For inputs whose gradient an op does not compute."""
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
+        raise RuntimeError(
+            f"{op}: gives no gradient for {of}, but one requires grad; detach it or use torch.no_grad()"
+        )
