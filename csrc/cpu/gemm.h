@@ -11,7 +11,8 @@ inline void widen_input(const GemmParams& p, int64_t row, float* target) {
       scale_row(target + k, p.x_scale.get<float>(row, k / p.x_group), std::min(p.x_group, p.k - k));
     }
   }
-  if (p.format == WeightFormat::kInt4) quantise_inputs(target, depth);
+  if (p.format == WeightFormat::kInt8) quantise_inputs<Int8Weights>(target, depth);
+  if (p.format == WeightFormat::kInt4) quantise_inputs<Int4Weights>(target, depth);
 }
 
 inline void gemm(const GemmParams& p) {

@@ -3,6 +3,7 @@
 // A weight format's inner loops. The arrays are indexed by the number of rows, less one.
 struct PackedKernel {
   int64_t line_depth;  // Inputs in one cache line of a panel.
+  int64_t tile_rows;
   std::array<TileFunction, kTileRows> one_panel, streams;
   // Set where widening is dear enough to do once per block, into L1, rather than in every tile.
   void (*widen)(float*, const std::byte*, int64_t);
@@ -13,21 +14,35 @@ struct PackedKernel {
 template <typename T, int... I>
 constexpr PackedKernel float_kernel(std::integer_sequence<int, I...>) {
   return {Panel<T>::kLineDepth,
+          kTileRows,
           {multiply_tile<T, I + 1, 1>...},
-          {multiply_tile<T, I + 1, streams_for(I + 1)>...},
-          sizeof(T) == 1 ? widen_panel<T> : nullptr};
+          {multiply_tile<T, I + 1, streams_for(I + 1, kTileRows)>...},
+          std::is_same_v<T, Float8> ? widen_panel<Float8> : nullptr};
 }
 
-template <int... I>
-constexpr PackedKernel int4_kernel(std::integer_sequence<int, I...>) {
-  return {8, {multiply_int4_tile<I + 1, 1>...}, {multiply_int4_tile<I + 1, streams_for(I + 1)>...}, nullptr};
+// An integer product takes a register on its way to the accumulator, so these tiles are shorter.
+constexpr int kIntegerTileRows = kTileRows * 2 / 3;
+
+template <typename Weights, int... I>
+constexpr PackedKernel integer_kernel(std::integer_sequence<int, I...>) {
+  return {kBlockDepth / InputBlock<Weights>::kLines,
+          kIntegerTileRows,
+          {multiply_integer_tile<Weights, I + 1, 1>...},
+          {multiply_integer_tile<Weights, I + 1, streams_for(I + 1, kIntegerTileRows)>...},
+          nullptr};
 }
 
 inline const PackedKernel& packed_kernel(WeightFormat format) {
   constexpr std::make_integer_sequence<int, kTileRows> rows;
+  constexpr std::make_integer_sequence<int, kIntegerTileRows> integer_rows;
   static constexpr PackedKernel kByFormat[] = {
-      float_kernel<BFloat16>(rows), float_kernel<Float16>(rows), float_kernel<float>(rows),
-      float_kernel<Float8>(rows),   float_kernel<int8_t>(rows),  int4_kernel(rows)};
+      float_kernel<BFloat16>(rows),
+      float_kernel<Float16>(rows),
+      float_kernel<float>(rows),
+      float_kernel<Float8>(rows),
+      integer_kernel<Int8Weights>(integer_rows),
+      integer_kernel<Int4Weights>(integer_rows),
+  };
   return kByFormat[static_cast<int>(format) - static_cast<int>(WeightFormat::kBFloat16)];
 }
 
@@ -48,7 +63,7 @@ constexpr int64_t kStreamLookahead = 512;  // bytes
 // equal runs that are read side by side, since one core cannot fill the bus from a single stream.
 inline void stream_panels(const GemmParams& p, const WideRows& x, int64_t first, int64_t count) {
   const PackedKernel& kernel = packed_kernel(p.format);
-  const int64_t streams = streams_for(x.count), run = count / streams;
+  const int64_t streams = streams_for(x.count, kernel.tile_rows), run = count / streams;
 
   const auto multiply = [&](TileFunction function, int64_t panel, int64_t panels) {
     alignas(kCacheLine) float sums[kTileRows * kPanelWidth] = {};
@@ -80,7 +95,7 @@ constexpr int64_t kBlockPanels = 16;
 inline void multiply_block(const GemmParams& p, const WideRows& x, int64_t first_row, int64_t rows,
                            int64_t first_panel, int64_t panels) {
   const PackedKernel& kernel = packed_kernel(p.format);
-  const int64_t depth = round_up(p.k, kDepthAlignment), tiles = ceil_div(rows, kTileRows);
+  const int64_t depth = round_up(p.k, kDepthAlignment), tiles = ceil_div(rows, kernel.tile_rows);
   const int64_t sums_stride = (panels + 1) * kPanelWidth;  // The spare line spreads rows over cache sets.
   float* const widened = task_scratch(kSegmentDepth * kPanelWidth + rows * sums_stride);
   float* const sums = widened + kSegmentDepth * kPanelWidth;
@@ -124,7 +139,7 @@ inline void multiply_block(const GemmParams& p, const WideRows& x, int64_t first
 }
 
 inline void multiply_packed(const GemmParams& p, const WideRows& x) {
-  if (x.count <= kTileRows) {
+  if (x.count <= packed_kernel(p.format).tile_rows) {
     for_each_block(p, x, kTileRows, p.n, [&](int64_t, int64_t, int64_t panel, int64_t panels) {
       stream_panels(p, x, panel, panels);
     });

@@ -3,7 +3,7 @@
 // 3 rows x 4 outputs: 12 accumulators, 3 vectors of x and 1 of weights.
 constexpr int kDotRows = 3;
 constexpr int kDotOutputs = 4;
-constexpr int64_t kDotDepth = 1024;  // Four widened weight rows of this length fill half of a 32 KiB L1.
+constexpr int64_t kDotDepth = 512;  // Four widened weight rows and three of x then fill half of a 32 KiB L1.
 constexpr int64_t kDotBlockRows = 48;
 constexpr int64_t kDotBlockUnits = 16;
 

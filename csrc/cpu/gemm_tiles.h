@@ -1,12 +1,12 @@
 // The inner loops on packed weights. A panel holds 16 outputs side by side for each k, so a tile
 // broadcasts x and needs no horizontal sums.
 
-// On AVX2, 6 rows x 16 columns: 12 accumulators, 2 weight vectors, 1 broadcast and bf16's mask.
+// On AVX2, 6 rows x 16 columns: 12 accumulators, 2 weight vectors and 1 broadcast take 15 of 16 registers.
 constexpr int kAccumulators = kRegisters * 3 / 4;
 constexpr int kTileRows = kAccumulators / kPanelVectors;
 
 // With few rows, the spare accumulators go to more panels: each is a stream for the memory system.
-constexpr int streams_for(int rows) { return std::min(4, kTileRows / rows); }
+constexpr int streams_for(int rows, int tile_rows) { return std::min(4, tile_rows / rows); }
 
 // sums[row][panel * 16 + column] += x[row][k] * weight[panel][k][column], for k_begin <= k < k_end.
 struct Tile {
@@ -40,7 +40,7 @@ struct Panel {
       if constexpr (std::is_same_v<T, BFloat16>) {
         // Two inputs share a lane: a shift widens the first and a mask the second.
         const Words pairs = load_bits<Words>(line + v * sizeof(Vec));
-        panel[v] = (Vec)(k == 0 ? pairs << 16 : pairs & 0xffff0000);
+        panel[v] = (Vec)(k == 0 ? pairs << 16 : pairs & unkept_constant<0xffff0000>());
       } else {
         panel[v] = load(values + v * kLanes);
       }
@@ -64,6 +64,7 @@ void multiply_tile(const Tile& t) {
       for (int p = 0; p < Panels; ++p) prefetch(upcoming + p * panel_bytes);
       FUSEDOPS_UNROLL
       for (int i = 0; i < Panel<T>::kLineDepth; ++i) {
+        if constexpr (Rows * Panels > 4) forget(line);
         FUSEDOPS_UNROLL
         for (int p = 0; p < Panels; ++p) {
           Vec weights[kPanelVectors];

@@ -3,6 +3,8 @@
 
 #ifdef __aarch64__
 #include <arm_neon.h>
+#elif defined(__SSE2__)
+#include <emmintrin.h>
 #endif
 
 namespace fusedops::cpu::portable {

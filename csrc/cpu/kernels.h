@@ -6,7 +6,7 @@
 
 #include "cpu/gemm_common.h"
 #include "cpu/gemm_tiles.h"
-#include "cpu/gemm_int4.h"
+#include "cpu/gemm_integer.h"
 #include "cpu/gemm_packed.h"
 #include "cpu/gemm_plain.h"
 #include "cpu/gemm.h"

@@ -58,6 +58,22 @@ FUSEDOPS_INLINE void for_each_vector(int64_t count, const Body& body) {
   if (i < count) body(i, static_cast<int>(count - i));
 }
 
+// Hides that a pointer is the same as before. The compiler then loads through it again, instead of keeping
+// the old value in a register that a full tile cannot spare.
+template <typename T>
+FUSEDOPS_INLINE void forget(T*& pointer) {
+  asm volatile("" : "+r"(pointer));
+}
+
+// A constant that is loaded at each use, and so takes no register in between.
+template <uint32_t Value>
+FUSEDOPS_INLINE Words unkept_constant() {
+  static constexpr Words kConstant = Words{} + Value;
+  const Words* address = &kConstant;
+  forget(address);
+  return *address;
+}
+
 // Asking for an address outside any allocation is harmless.
 FUSEDOPS_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 3); }
 

@@ -59,4 +59,4 @@ FUSEDOPS_INLINE Shorts multiply_byte_pairs(Words small, Words signed_bytes) {
   return (Shorts)_mm256_maddubs_epi16((__m256i)small, (__m256i)signed_bytes);
 }
 
-FUSEDOPS_INLINE Ints add_pairs(Shorts v) { return (Ints)_mm256_madd_epi16((__m256i)v, _mm256_set1_epi16(1)); }
+FUSEDOPS_INLINE Ints multiply_short_pairs(Words a, Words b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }

@@ -104,5 +104,11 @@ FUSEDOPS_INLINE Shorts multiply_byte_pairs(Words small, Words signed_bytes) {
   return (a & 0xff) * ((Shorts)(signed_bytes << 8) >> 8) + (a >> 8) * (b >> 8);
 }
 
-// Each 32-bit lane gets the sum of its halves.
-FUSEDOPS_INLINE Ints add_pairs(Shorts v) { return ((Ints)((Words)v << 16) >> 16) + ((Ints)v >> 16); }
+// Each 32-bit lane gets the two products of its signed halves, added.
+FUSEDOPS_INLINE Ints multiply_short_pairs(Words a, Words b) {
+#ifdef __SSE2__
+  return (Ints)_mm_madd_epi16((__m128i)a, (__m128i)b);
+#else
+  return ((Ints)(a << 16) >> 16) * ((Ints)(b << 16) >> 16) + ((Ints)a >> 16) * ((Ints)b >> 16);
+#endif
+}

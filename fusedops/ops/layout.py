@@ -43,7 +43,7 @@ LAYOUTS: dict[int, Layout] = {
     WeightFormat.FLOAT16: Layout(torch.float16, 16, torch.int16),
     WeightFormat.FLOAT32: Layout(torch.float32, 32, torch.int32),
     WeightFormat.FP8: Layout(FP8, 8, torch.int8),
-    WeightFormat.INT8: Layout(torch.int8, 8, torch.int8),
+    WeightFormat.INT8: Layout(torch.int8, 8, torch.int32),
     WeightFormat.INT4: Layout(torch.int8, 4, torch.int32),
 }
 
@@ -72,6 +72,8 @@ def to_words(values: Tensor, layout: Layout) -> Tensor:
         # Eight inputs to a word, each plus 8: the first four in the low nibbles of its bytes.
         low, high = (padded + 8).unflatten(1, (-1, 2, 4)).unbind(2)
         padded = (low | high << 4).flatten(1)
+    elif layout.dtype == torch.int8:
+        padded = _swap_middle_bytes(padded)
     return padded.view(layout.word)
 
 
@@ -83,7 +85,14 @@ def from_words(words: Tensor, layout: Layout, k: int) -> Tensor:
     if layout.bits == 4:
         nibbles = values.unflatten(-1, (-1, 4))
         values = torch.stack([nibbles & 15, nibbles >> 4 & 15], -2).flatten(-3) - 8
+    elif layout.dtype == torch.int8:
+        values = _swap_middle_bytes(values)
     return values[..., :k]
+
+
+def _swap_middle_bytes(values: Tensor) -> Tensor:
+    """Four int8 inputs to a word, the first two in the low bytes of its halves. Its own inverse."""
+    return torch.stack(values.unflatten(-1, (-1, 2, 2)).unbind(-2), -1).flatten(-3)
 
 
 def scales_by_row(scale_bits: Tensor) -> Tensor:
