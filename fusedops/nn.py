@@ -1,0 +1,165 @@
+"""Modules for your own models. Their `state_dict` holds plain values and scales, never a packed layout."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedops.ops.checker import Checker
+from fusedops.ops.gemm import out_proj_residual, preshuffle_gemm
+from fusedops.ops.norm import rms_norm
+from fusedops.ops.packed_weight import PackedWeight, preshuffle
+from fusedops.ops.swiglu import swiglu
+
+__all__ = ["Linear", "RMSNorm", "SwiGLUMLP"]
+
+
+class Linear(torch.nn.Module):
+    """`torch.nn.Linear` on a packed, frozen weight. Gradients reach the input, the residual and the bias.
+
+    The state has `weight`, `weight_scale` if it is quantised, and `bias`. An unquantised `weight`, such as
+    `torch.nn.Linear` saves, also loads into a quantised layer.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        quant: str | None = None,
+        group_size: int = 32,
+        device: str | torch.device | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        """Starts at zero, for `load_state_dict` to fill."""
+        super().__init__()
+        self.in_features, self.out_features = in_features, out_features
+        zero = torch.zeros((), device=device, dtype=dtype)
+        self.weight = preshuffle(zero.expand(out_features, in_features), quant=quant, group_size=group_size)
+        self.bias = torch.nn.Parameter(zero.repeat(out_features)) if bias else None
+        self._group_size = group_size
+
+    @classmethod
+    def from_linear(cls, linear: torch.nn.Linear, *, quant: str | None = None, group_size: int = 32) -> "Linear":
+        """A packed copy of `linear`."""
+        return cls._from_tensors(linear.weight, linear.bias, quant, group_size)
+
+    @classmethod
+    def _from_tensors(cls, weight: Tensor, bias: Tensor | None, quant: str | None, group_size: int) -> "Linear":
+        layer = cls(0, 0, bias=False, group_size=group_size)
+        layer.out_features, layer.in_features = weight.shape
+        layer.weight = preshuffle(weight, quant=quant, group_size=group_size)
+        if bias is not None:
+            layer.bias = torch.nn.Parameter(bias.detach().clone(), bias.requires_grad)
+        return layer
+
+    def forward(
+        self,
+        x: Tensor,
+        residual: Tensor | None = None,
+        *,
+        x_scale: Tensor | None = None,
+        out_dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """`preshuffle_gemm`, or with a residual `out_proj_residual`."""
+        if residual is None:
+            return preshuffle_gemm(x, self.weight, x_scale=x_scale, bias=self.bias, out_dtype=out_dtype)
+        return out_proj_residual(x, self.weight, residual, x_scale=x_scale, bias=self.bias, out_dtype=out_dtype)
+
+    def extra_repr(self) -> str:
+        return f"bias={self.bias is not None}"
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination[prefix + "weight"], scale = self.weight.unpack()
+        if scale is not None:
+            destination[prefix + "weight_scale"] = scale
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        # load_state_dict hands each module a copy of the dict, so popping leaves the caller's alone.
+        values, scale = state_dict.pop(prefix + "weight", None), state_dict.pop(prefix + "weight_scale", None)
+        if values is None:
+            missing_keys.append(prefix + "weight")
+        else:
+            try:
+                self.weight = self._repacked(values, scale)
+            except ValueError as error:
+                error_msgs.append(f"{prefix}weight: {error}")
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+
+    def _repacked(self, values: Tensor, scale: Tensor | None) -> PackedWeight:
+        check, current = Checker("Linear"), self.weight
+        check.shape("weight", values, current.shape, "out_features, in_features")
+        if current.quant is None:
+            check.that(scale is None, "quant must be given to load a quantised weight, got None")
+            if values.dtype.itemsize > 1:
+                values = values.to(current.dtype)
+        values, scale = values.to(current.device), None if scale is None else scale.to(current.device)
+        return preshuffle(values, quant=current.quant, scale=scale, group_size=self._group_size)
+
+
+class RMSNorm(torch.nn.Module):
+    """`rms_norm` with a trainable `weight`."""
+
+    def __init__(
+        self,
+        features: int,
+        eps: float = 1e-6,
+        *,
+        device: str | torch.device | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(features, device=device, dtype=dtype))
+        self.eps = eps
+
+    def forward(self, x: Tensor, *, out_dtype: torch.dtype | None = None) -> Tensor:
+        return rms_norm(x, self.weight, eps=self.eps, out_dtype=out_dtype)
+
+    def extra_repr(self) -> str:
+        return f"{len(self.weight)}, eps={self.eps}"
+
+
+class SwiGLUMLP(torch.nn.Module):
+    """`down(silu(gate(x)) * up(x))`, plus a residual if one is given, in three kernel calls."""
+
+    def __init__(self, hidden: int, intermediate: int, bias: bool = False, **options: Any) -> None:
+        """The options are those of `Linear`."""
+        super().__init__()
+        self.gate_up_proj = Linear(hidden, 2 * intermediate, bias, **options)
+        self.down_proj = Linear(intermediate, hidden, bias, **options)
+
+    @classmethod
+    def from_linears(
+        cls,
+        gate: torch.nn.Linear,
+        up: torch.nn.Linear,
+        down: torch.nn.Linear,
+        *,
+        quant: str | None = None,
+        group_size: int = 32,
+    ) -> "SwiGLUMLP":
+        """A packed copy of the three projections."""
+        check = Checker("SwiGLUMLP")
+        check.shape("up.weight", up.weight, gate.weight.shape, "that of gate.weight")
+        check.that((gate.bias is None) == (up.bias is None), "gate and up must both have a bias, or neither")
+        bias = None if gate.bias is None else torch.cat([gate.bias, up.bias])
+        mlp = cls(0, 0)
+        mlp.gate_up_proj = Linear._from_tensors(torch.cat([gate.weight, up.weight]), bias, quant, group_size)
+        mlp.down_proj = Linear.from_linear(down, quant=quant, group_size=group_size)
+        return mlp
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self.down_proj(swiglu(self.gate_up_proj(x)), residual)

@@ -1,6 +1,5 @@
 """PackedWeight, and preshuffle, which makes one."""
 
-import mmap
 from collections.abc import Callable
 from typing import Any
 
@@ -9,13 +8,13 @@ from torch import Tensor
 
 from fusedops.ops import layout
 from fusedops.ops.checker import FLOAT_DTYPES, FP8, INDEX_DTYPES, Checker, ceil_div, round_up
+from fusedops.ops.huge_pages import allocate_bytes
 from fusedops.ops.layout import LAYOUTS, PANEL_WIDTH, WeightFormat
 from fusedops.ops.weight_quant import QUANT_FORMATS, WeightRows, check_quant, quantise
 
 SCALE_BLOCK = 128
 _SAVED_FORMAT_VERSION = 1
 _CHUNK_ELEMENTS = 1 << 18  # Packed at a time, so that the temporaries stay in cache.
-_HUGE_PAGE = 2 << 20
 
 
 class PackedWeight(torch.nn.Module):
@@ -39,7 +38,8 @@ class PackedWeight(torch.nn.Module):
         if scales is not None:
             bits = torch.int32 if scales.dtype == torch.float32 else torch.int16
             scale_bits = scales.new_empty(panels, scales.shape[1], PANEL_WIDTH, dtype=bits)
-        self.register_buffer("_panels", _allocate(panels, words.panel_bytes(k), values.device), persistent=False)
+        storage = allocate_bytes(panels * words.panel_bytes(k), values.device)
+        self.register_buffer("_panels", storage.view(panels, words.panel_bytes(k)), persistent=False)
         self.register_buffer("_scale_bits", scale_bits, persistent=False)
 
         step = round_up(ceil_div(_CHUNK_ELEMENTS, max(k, 1)), PANEL_WIDTH)
@@ -58,6 +58,11 @@ class PackedWeight(torch.nn.Module):
     @property
     def device(self) -> torch.device:
         return self._panels.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the values which `unpack` gives."""
+        return LAYOUTS[self._description[0]].dtype
 
     @property
     def quant(self) -> str | None:
@@ -162,7 +167,7 @@ def preshuffle(
         return _pack_quantised(check, values, scale.detach(), quant, group_size)
     check.that(values.dtype not in (FP8, torch.int8), "scale must be given for a weight of ", values.dtype, ", got None")
     check.dtype("weight", values.dtype, FLOAT_DTYPES)
-    return PackedWeight(len(values), lambda begin, end: quantise(values[begin:end], quant, group_size))
+    return PackedWeight(len(values), lambda begin, end: quantise(values[begin:end], quant, group_size, check, "weight"))
 
 
 def _pack_quantised(check: Checker, values: Tensor, scale: Tensor, quant: str | None, group_size: int) -> PackedWeight:
@@ -202,17 +207,3 @@ def checked_rows(check: Checker, name: str, rows: WeightRows) -> WeightRows:
     elif rows.format == WeightFormat.FP8:
         check.that(not (rows.values.view(torch.int8) & 0x7F == 0x7F).any(), name, " must be finite, got NaN")
     return rows
-
-
-def _allocate(panels: int, panel_bytes: int, device: torch.device) -> Tensor:
-    """On huge pages where the system has them: streaming a weight otherwise misses the TLB every 4 KiB."""
-    size = panels * panel_bytes
-    if device.type != "cpu" or size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return torch.empty(panels, panel_bytes, dtype=torch.int8, device=device)
-    region = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    start = -torch.frombuffer(region, dtype=torch.int8).data_ptr() % _HUGE_PAGE
-    try:
-        region.madvise(mmap.MADV_HUGEPAGE, start, size // _HUGE_PAGE * _HUGE_PAGE)
-    except OSError:  # The system was built without them.
-        return torch.empty(panels, panel_bytes, dtype=torch.int8)
-    return torch.frombuffer(region, dtype=torch.int8, offset=start, count=size).view(panels, panel_bytes)

@@ -37,12 +37,12 @@ def check_quant(check: Checker, quant: str | None) -> None:
     check.that(quant is None or quant in QUANT_FORMATS, "quant must be None, 'fp8', 'int8' or 'int4', got ", repr(quant))
 
 
-def quantise(rows: Tensor, quant: str | None, group_size: int) -> WeightRows:
+def quantise(rows: Tensor, quant: str | None, group_size: int, check: Checker, name: str) -> WeightRows:
     if quant is None:
         return WeightRows(_UNQUANTISED_FORMATS[rows.dtype], rows)
     rows = rows.float()
     peak = rows.abs().amax(1, keepdim=True) if rows.shape[1] else rows.new_zeros(len(rows), 1)
-    Checker("preshuffle").that(peak.isfinite().all(), "weight must be finite to be quantised, got NaN or infinity")
+    check.that(peak.isfinite().all(), name, " must be finite to be quantised, got NaN or infinity")
     if quant == "int4":
         return _quantise_int4(rows, group_size)
     scales = (peak / (FP8_MAX if quant == "fp8" else 127)).clamp_min(_TINY)

@@ -1,0 +1,3 @@
+from fusedops.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,82 @@
+"""Times a whole model's decode and prefill, in each weight format and in transformers."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedops import models
+from fusedops.bench.ops import check_agreement
+from fusedops.bench.timing import Limits, median_seconds
+from fusedops.ops.weight_quant import QUANT_FORMATS
+
+CONTEXT = 128
+_STEPS = 8
+_BASELINE = "transformers"
+
+# The relative error of the logits above which a format must be broken, and not merely coarse.
+_TOLERANCES = {None: 0.1, "int8": 0.2, "fp8": 0.4, "int4": 0.8}
+
+
+class _Fused:
+    def __init__(self, model: models.Model, prompt: list[int]) -> None:
+        self.model, self._prompt = model, prompt
+        self._cache = model.new_cache(1, CONTEXT + _STEPS)
+
+    def prefill(self) -> Tensor:
+        self._cache.truncate(0)
+        return self.model.extend([self._prompt], self._cache)
+
+    def decode(self) -> None:
+        self._cache.truncate(CONTEXT - 1)
+        self.model.generate([self._prompt[-1:]], _STEPS, cache=self._cache)
+
+
+class _Transformers:
+    """Eager, with SDPA, and without the bookkeeping of its `generate`."""
+
+    def __init__(self, folder: Path, dtype: torch.dtype, prompt: list[int]) -> None:
+        import transformers
+
+        transformers.logging.disable_progress_bar()
+        self._model: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        self._prompt = torch.tensor([prompt])
+
+    @torch.inference_mode()
+    def prefill(self) -> Tensor:
+        output = self._model(self._prompt, logits_to_keep=1)
+        self._cache = output.past_key_values
+        return output.logits[:, -1]
+
+    @torch.inference_mode()
+    def decode(self) -> None:
+        self._cache.crop(CONTEXT - 1 - self._cache.get_seq_length())
+        token = self._prompt[:, -1:]
+        for _ in range(_STEPS):
+            token = self._model(token, past_key_values=self._cache).logits.argmax(-1)
+
+
+def print_table(title: str, folder: Path, limits: Limits) -> None:
+    ours = {quant: models.load(folder, quant=quant) for quant in (None, *QUANT_FORMATS)}
+    plain = ours[None]
+    prompt = torch.randint(plain.vocab_size, (CONTEXT,), generator=torch.Generator().manual_seed(0)).tolist()
+    dtype_name = str(plain.dtype).removeprefix("torch.")
+    rivals: dict[str, _Fused | _Transformers] = {_BASELINE: _Transformers(folder, plain.dtype, prompt)}
+    expected = rivals[_BASELINE].prefill()
+    for quant, model in ours.items():
+        model.eos_token_ids = frozenset()  # Every round must decode the same number of tokens.
+        rival = rivals[quant or dtype_name] = _Fused(model, prompt)
+        check_agreement(f"{quant or dtype_name} and transformers", rival.prefill(), expected, _TOLERANCES[quant])
+
+    prefill = median_seconds({name: rival.prefill for name, rival in rivals.items()})
+    decode = median_seconds({name: rival.decode for name, rival in rivals.items()}, rounds=15)
+    print(f"\n{title}: batch 1, {CONTEXT} tokens of context")
+    print(f"{'':14}{'decode/s':>10}{'GB/s':>7}{'limit':>14}{'vs transformers':>17}{f'vs {dtype_name}':>13}{'prefill/s':>11}")
+    for name, seconds in decode.items():
+        timed = rivals[name]
+        read = (timed.model if isinstance(timed, _Fused) else plain).bytes_per_step([CONTEXT]) * _STEPS
+        print(
+            f"{name:14}{_STEPS / seconds:>10.1f}{read / seconds / 1e9:>7.1f}{limits.share(seconds, read):>14}"
+            f"{decode[_BASELINE] / seconds:>16.2f}x{decode[dtype_name] / seconds:>12.2f}x{CONTEXT / prefill[name]:>11.0f}"
+        )

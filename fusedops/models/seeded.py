@@ -1,0 +1,51 @@
+"""Checkpoints of seeded random weights, for benchmarks and for machines that reach no hub."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from fusedops.models.checkpoint import HEAD
+from fusedops.models.config import parse_config
+from fusedops.models.files import SINGLE_FILE
+
+QWEN3_0_6B: dict[str, Any] = {
+    "model_type": "qwen3",
+    "architectures": ["Qwen3ForCausalLM"],
+    "dtype": "bfloat16",
+    "vocab_size": 151936,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 40960,
+    "rope_theta": 1e6,
+    "tie_word_embeddings": True,
+}
+
+
+def write_seeded_checkpoint(folder: Path, fields: dict[str, Any]) -> None:
+    """Matrices keep their input's magnitude; with smaller ones, the model repeats one token."""
+    config, generator = parse_config(fields, None), torch.Generator().manual_seed(0)
+    tensors = {}
+    for name, shape in config.tensor_shapes().items():
+        if name != HEAD or not config.tied:
+            values = torch.randn(shape, generator=generator)
+            tensors[name] = (values.mul_(shape[1] ** -0.5) if len(shape) == 2 else 1 + values / 10).bfloat16()
+    save_file(tensors, folder / SINGLE_FILE, {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(fields, indent=2))
+
+
+def write_letter_tokenizer(folder: Path, letters: str) -> None:
+    """One token for each letter. Any other character reads as the first."""
+    from tokenizers import Tokenizer, decoders, models
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(letters)}, [], unk_token=letters[0]))
+    tokenizer.decoder = decoders.Fuse()
+    template = "{% for message in messages %}{{ message.role }}: {{ message.content }} {% endfor %}assistant: "
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template).save_pretrained(folder)
