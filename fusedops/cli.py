@@ -60,7 +60,9 @@ def _add_generate_arguments(parser: argparse.ArgumentParser) -> None:
     inputs.add_argument("--system", metavar="TEXT", help="a system message")
     inputs.add_argument("--think", action="store_true", help="let Qwen3 reason before it answers")
     inputs.add_argument("--raw", action="store_true", help="continue the text as it is, without the chat template")
-    inputs.add_argument("--batch-size", type=positive, default=16, metavar="N", help="prompts run at once (default: 16)")
+    inputs.add_argument(
+        "--batch-size", type=positive, default=16, metavar="N", help="prompts run at once (default: 16)"
+    )
 
     sampling = parser.add_argument_group("sampling").add_argument
     sampling("--max-new-tokens", type=positive, default=256, metavar="N", help="default: 256")

@@ -1,5 +1,6 @@
 """Modules for your own models. Their `state_dict` holds plain values and scales, never a packed layout."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -69,6 +70,15 @@ class Linear(torch.nn.Module):
 
     def extra_repr(self) -> str:
         return f"bias={self.bias is not None}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Linear":
+        """A dtype cast must reach an unquantised weight, since that has to match the input."""
+        super()._apply(fn, recurse)
+        if self.weight.quant is None:
+            dtype = fn(torch.empty(0, dtype=self.weight.dtype, device=self.weight.device)).dtype
+            if dtype != self.weight.dtype:
+                self.weight = preshuffle(self.weight.unpack()[0].to(dtype))
+        return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         destination[prefix + "weight"], scale = self.weight.unpack()

@@ -1,5 +1,6 @@
 // flash_decode_attention, and the causal attention that the models use for prefill.
 #include "bindings/kv_cache.h"
+#include "bindings/recording.h"
 #include "cpu/runtime.h"
 
 namespace fusedops {
@@ -73,7 +74,7 @@ std::tuple<Tensor, Tensor> flash_decode_attention(const Tensor& q, const Tensor&
   p.scale = softmax_scale(scale, p.cache.head_dim);
   p.out = view_of(out);
   p.lse = view_of(lse);
-  cpu::kernels().decode_attention(p);
+  launch(cpu::kernels().decode_attention, p);
   return {out, lse};
 }
 
@@ -98,7 +99,7 @@ Tensor causal_attention(const Tensor& q, const Tensor& k_cache, const Tensor& v_
   p.start = start;
   p.window = std::min<int64_t>(window.value_or(INT32_MAX), INT32_MAX);
   p.scale = softmax_scale(std::nullopt, p.cache.head_dim);
-  cpu::kernels().causal_attention(p);
+  launch(cpu::kernels().causal_attention, p);
   return out;
 }
 

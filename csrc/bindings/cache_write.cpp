@@ -1,6 +1,7 @@
 // qk_norm_rope_cache
 #include "bindings/kv_cache.h"
 #include "bindings/rotary.h"
+#include "bindings/recording.h"
 #include "cpu/runtime.h"
 
 namespace fusedops {
@@ -23,9 +24,8 @@ void check_slots_and_positions(const Checker& check, const CacheWriteParams& p, 
 void qk_norm_rope_cache(const Tensor& q_out, const Tensor& k_cache, const Tensor& v_cache,
                         const OptionalTensor& k_scale, const OptionalTensor& v_scale, const Tensor& q, const Tensor& k,
                         const Tensor& v, const Tensor& cos, const Tensor& sin, const Tensor& slots,
-                        const OptionalTensor& positions, const OptionalTensor& q_weight,
-                        const OptionalTensor& k_weight, double eps, std::optional<int64_t> rotary_dim,
-                        bool interleaved) {
+                        const OptionalTensor& positions, const OptionalTensor& q_weight, const OptionalTensor& k_weight,
+                        double eps, std::optional<int64_t> rotary_dim, bool interleaved) {
   const Checker check("qk_norm_rope_cache");
   check.rank("q", q, 3, "[T, Hq, D]");
   const Dtype dtype = check.dtype("q", q, kFloatDtypes);
@@ -40,7 +40,8 @@ void qk_norm_rope_cache(const Tensor& q_out, const Tensor& k_cache, const Tensor
   Inputs inputs;
   p.rotary = check_rotary(check, inputs, q, cos, sin, 1, rotary_dim, interleaved);
   const int64_t table_rows = cos.size(cos.dim() - 2);
-  check.that(positions || table_rows >= p.tokens, "cos must have a row for each of the ", p.tokens, " tokens, got ", cos);
+  check.that(positions || table_rows >= p.tokens, "cos must have a row for each of the ", p.tokens, " tokens, got ",
+             cos);
   check.tensor("slots", slots, {p.tokens}, "the tokens of q", kIndexDtypes);
   check.tensor("positions", positions, {p.tokens}, "the tokens of q", kIndexDtypes);
   check.tensor("q_weight", q_weight, {head_dim}, "the features of a head", kFloatDtypes);
@@ -66,7 +67,7 @@ void qk_norm_rope_cache(const Tensor& q_out, const Tensor& k_cache, const Tensor
   p.k_weight = inputs.vectors(k_weight);
   p.eps = eps;
   p.q_out = view_of(q_out);
-  if (head_dim > 0) cpu::kernels().cache_write(p);
+  if (head_dim > 0) launch(cpu::kernels().cache_write, p);
 }
 
 }  // namespace

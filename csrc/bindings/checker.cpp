@@ -19,8 +19,7 @@ void Checker::rank(const char* name, const Tensor& tensor, int64_t rank, const c
 }
 
 void Checker::shape(const char* name, const Tensor& tensor, const Shape& expected, const char* why) const {
-  that(std::ranges::equal(tensor.sizes(), expected), name, " must have shape ", expected, " (", why, "), got ",
-       tensor);
+  that(std::ranges::equal(tensor.sizes(), expected), name, " must have shape ", expected, " (", why, "), got ", tensor);
 }
 
 Dtype Checker::dtype(const char* name, torch::headeronly::ScalarType type, Dtypes allowed) const {
@@ -46,8 +45,7 @@ void Checker::writable(const char* name, const Tensor& tensor) const {
   fail(name, " must not overlap itself, got shape ", tensor, " with strides ", tensor.strides().vec());
 }
 
-void Checker::apart(const char* name, const Tensor& tensor, const char* other_name,
-                    const OptionalTensor& other) const {
+void Checker::apart(const char* name, const Tensor& tensor, const char* other_name, const OptionalTensor& other) const {
   that(!other || !overlaps(tensor, *other), name, " must not overlap ", other_name, ", but they share memory");
 }
 

@@ -1,6 +1,7 @@
 // fp8_quant
 #include "bindings/fp8_quant.h"
 
+#include "bindings/recording.h"
 #include "cpu/runtime.h"
 
 namespace fusedops {
@@ -30,7 +31,7 @@ std::tuple<Tensor, Tensor> fp8_quant(const Tensor& x, int64_t group_size, bool r
   const Fp8Tensors out =
       allocate_fp8(check, x, shape_of(x), {group_size, round_scale, column_major_scales, packed_ue8m0});
   Inputs inputs;
-  if (x.numel() > 0) cpu::kernels().fp8_quant({row_count(x), x.sizes().back(), inputs.rows(x), out.views});
+  if (x.numel() > 0) launch(cpu::kernels().fp8_quant, {row_count(x), x.sizes().back(), inputs.rows(x), out.views});
   return {out.codes, out.scales};
 }
 

@@ -1,6 +1,7 @@
 // preshuffle_gemm, out_proj_residual and down_proj_writeback: one kernel with three epilogues.
 #include "bindings/checker.h"
 #include "bindings/overlap.h"
+#include "bindings/recording.h"
 #include "cpu/runtime.h"
 
 namespace fusedops {
@@ -36,7 +37,8 @@ Dtype check_packed_weight(const Checker& check, const GemmOperands& in) {
                  shape_of(in.weight) == Shape{panels, depth * kPanelWidth * bits / 8},
              malformed);
   check.that(in.weight_scale.has_value() == (bits <= 8), malformed);
-  const bool group_valid = in.group == 0 ? bits != 4 : bits <= 8 && (in.group == 32 || in.group == 64 || in.group == 128);
+  const bool group_valid =
+      in.group == 0 ? bits != 4 : bits <= 8 && (in.group == 32 || in.group == 64 || in.group == 128);
   check.that(group_valid, malformed);
   if (in.weight_scale) {
     const Dtype bits_dtype = dtype_of(*in.weight_scale);
@@ -104,7 +106,7 @@ void launch_gemm(GemmParams p, const GemmOperands& in, const OptionalTensor& res
   p.bias = inputs.vectors(in.bias);
   p.residual = inputs.rows(residual);
   p.out = *rows_in_place(out);
-  cpu::kernels().gemm(p);
+  launch(cpu::kernels().gemm, p);
 }
 
 Tensor preshuffle_gemm(OptionalScalarType out_dtype, const Tensor& x, const OptionalTensor& x_scale,
@@ -154,6 +156,7 @@ void down_proj_writeback(Tensor out, const OptionalTensor& residual, const Tenso
   }
   const Tensor result = allocate(x, shape, dtype_of(out));
   launch_gemm(p, in, residual.value_or(out), result);
+  note_unrecorded_work();
   torch::stable::copy_(out, result);
 }
 

@@ -1,5 +1,6 @@
 // rms_norm
 #include "bindings/checker.h"
+#include "bindings/recording.h"
 #include "cpu/runtime.h"
 
 namespace fusedops {
@@ -17,12 +18,12 @@ Tensor rms_norm(const Tensor& x, const OptionalTensor& weight, double eps, Optio
   const Tensor out = allocate(x, shape_of(x), check.out_dtype(out_dtype, dtype));
   if (x.numel() == 0) return out;
   Inputs inputs;
-  cpu::kernels().rms_norm({.rows = row_count(x),
-                           .width = width,
-                           .x = inputs.rows(x),
-                           .weight = inputs.vectors(weight),
-                           .out = *rows_in_place(out),
-                           .eps = static_cast<float>(eps)});
+  launch(cpu::kernels().rms_norm, {.rows = row_count(x),
+                                   .width = width,
+                                   .x = inputs.rows(x),
+                                   .weight = inputs.vectors(weight),
+                                   .out = *rows_in_place(out),
+                                   .eps = static_cast<float>(eps)});
   return out;
 }
 

@@ -1,5 +1,6 @@
 // rope_repeat and its gradient. Without v, the third result of each is empty.
 #include "bindings/rotary.h"
+#include "bindings/recording.h"
 #include "cpu/runtime.h"
 
 namespace fusedops {
@@ -38,12 +39,12 @@ RopeResults launch_rope(void (*kernel)(const RopeRepeatParams&), RopeRepeatParam
   p.q_out = view_of(q_out);
   p.k_out = view_of(k_out);
   p.v_out = view_of(v_out);
-  if (p.head_dim > 0) kernel(p);
+  if (p.head_dim > 0) launch(kernel, p);
   return {q_out, k_out, v_out};
 }
 
-RopeResults rope_repeat(const Tensor& q, const Tensor& k, const OptionalTensor& v, const Tensor& cos,
-                        const Tensor& sin, std::optional<int64_t> rotary_dim, bool interleaved, bool repeat) {
+RopeResults rope_repeat(const Tensor& q, const Tensor& k, const OptionalTensor& v, const Tensor& cos, const Tensor& sin,
+                        std::optional<int64_t> rotary_dim, bool interleaved, bool repeat) {
   const Checker check("rope_repeat");
   Inputs inputs;
   RopeRepeatParams p = check_rope_inputs(check, inputs, q, k, v, cos, sin, rotary_dim, interleaved);
@@ -63,8 +64,8 @@ RopeResults rope_repeat_backward(const Tensor& q, const Tensor& k, const Optiona
   RopeRepeatParams p = check_rope_inputs(check, inputs, q, k, v, cos, sin, rotary_dim, interleaved);
   p.kv_heads = kv_heads;
   p.copies = kv_heads > 0 ? k.size(1) / kv_heads : 0;
-  check.that(kv_heads >= 0 && p.copies * kv_heads == k.size(1), "k must have a multiple of ", kv_heads,
-             " heads, got ", k.size(1));
+  check.that(kv_heads >= 0 && p.copies * kv_heads == k.size(1), "k must have a multiple of ", kv_heads, " heads, got ",
+             k.size(1));
   return launch_rope(cpu::kernels().rope_repeat_backward, p, q, v.has_value(), kv_heads);
 }
 

@@ -1,4 +1,5 @@
-// Lends torch's threads to the CPU kernels, and shows Python their choice of instruction set and their probes.
+// Lends torch's threads to the CPU kernels, and shows Python their choice of instruction set and their
+// probes.
 #include "cpu/runtime.h"
 
 #include "bindings/checker.h"
@@ -16,8 +17,9 @@ namespace {
 std::string select_cpu_isa() { return cpu::select_kernels().isa; }
 
 int64_t read_probe(const Tensor& buffer, int64_t streams) {
-  Checker("read_probe").that(buffer.is_cpu() && buffer.is_contiguous() && streams > 0,
-                             "needs a contiguous CPU buffer and at least one stream");
+  Checker("read_probe")
+      .that(buffer.is_cpu() && buffer.is_contiguous() && streams > 0,
+            "needs a contiguous CPU buffer and at least one stream");
   return cpu::kernels().read_probe(view_of(buffer).data, buffer.numel() * buffer.element_size(), streams);
 }
 

@@ -1,5 +1,6 @@
 // The four SwiGLU ops. A result that was not asked for is an empty tensor.
 #include "bindings/fp8_quant.h"
+#include "bindings/recording.h"
 #include "cpu/runtime.h"
 
 namespace fusedops {
@@ -61,7 +62,7 @@ SwigluInputs check_swiglu_inputs(const Checker& check, Inputs& inputs, const Ten
 Tensor launch_swiglu(SwigluParams p, const Tensor& x, bool count_clamps) {
   const Tensor counts = allocate(x, {count_clamps ? 4 : 0}, Dtype::kInt64);
   p.clamp_counts = view_of(counts);
-  cpu::kernels().swiglu(p);
+  launch(cpu::kernels().swiglu, p);
   return counts;
 }
 
@@ -92,9 +93,9 @@ std::tuple<Tensor, Tensor, Tensor> swiglu_fp8_quant(const Tensor& x, const Optio
 }
 
 // Runs the backward kernel and returns x_grad, weights_grad and y.
-std::tuple<Tensor, Tensor, Tensor> launch_swiglu_backward(const Checker& check, SwigluBackwardParams p,
-                                                          const Tensor& x, const Tensor& grad, Dtype dtype,
-                                                          bool has_weights, bool recompute) {
+std::tuple<Tensor, Tensor, Tensor> launch_swiglu_backward(const Checker& check, SwigluBackwardParams p, const Tensor& x,
+                                                          const Tensor& grad, Dtype dtype, bool has_weights,
+                                                          bool recompute) {
   const Shape y_shape = with_last(shape_of(x), p.width);
   check.tensor("grad", grad, y_shape, "that of y", kFloatDtypes);
   const Tensor x_grad = allocate(x, with_last(y_shape, 2 * p.width), dtype);
@@ -105,7 +106,7 @@ std::tuple<Tensor, Tensor, Tensor> launch_swiglu_backward(const Checker& check, 
   p.x_grad = *rows_in_place(x_grad);
   p.weights_grad = inputs.flat(weights_grad);
   p.y = *rows_in_place(y);
-  cpu::kernels().swiglu_backward(p);
+  launch(cpu::kernels().swiglu_backward, p);
   return {x_grad, weights_grad, y};
 }
 

@@ -10,8 +10,8 @@ static_assert(kKeyBlock % kTileRows == 0);
 using PanelRow = Vec[kPanelVectors];
 
 // out[row] = out[row] * keep + sum over i of a[row][i] * b[i]. Without `keep`, out is only written.
-FUSEDOPS_INLINE void broadcast_product(const float* a, int64_t row_stride, int64_t depth_stride,
-                                       const PanelRow* b, int64_t depth, const Vec* keep, PanelRow* out) {
+FUSEDOPS_INLINE void broadcast_product(const float* a, int64_t row_stride, int64_t depth_stride, const PanelRow* b,
+                                       int64_t depth, const Vec* keep, PanelRow* out) {
   Vec sums[kTileRows][kPanelVectors] = {};
 #pragma GCC unroll 2
   for (int64_t i = 0; i < depth; ++i) {

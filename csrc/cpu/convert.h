@@ -58,9 +58,8 @@ FUSEDOPS_INLINE void visit_floats_or_fp8(Span span, const Body& body) {
 
 inline void load_row(float* target, Span source, int64_t count) {
   const auto widen = [&](const auto* typed) {
-    for_each_vector(count, [&](int64_t i, int lanes) FUSEDOPS_INLINE_LAMBDA {
-      store(target + i, load(typed + i, lanes), lanes);
-    });
+    for_each_vector(
+        count, [&](int64_t i, int lanes) FUSEDOPS_INLINE_LAMBDA { store(target + i, load(typed + i, lanes), lanes); });
   };
   if (source.dtype == Dtype::kInt8) return widen(reinterpret_cast<const int8_t*>(source.data));
   visit_floats_or_fp8(source, widen);
@@ -68,9 +67,8 @@ inline void load_row(float* target, Span source, int64_t count) {
 
 inline void store_row(Span target, const float* source, int64_t count) {
   visit_floats_or_fp8(target, [&](auto* typed) {
-    for_each_vector(count, [&](int64_t i, int lanes) FUSEDOPS_INLINE_LAMBDA {
-      store(typed + i, load(source + i, lanes), lanes);
-    });
+    for_each_vector(
+        count, [&](int64_t i, int lanes) FUSEDOPS_INLINE_LAMBDA { store(typed + i, load(source + i, lanes), lanes); });
   });
 }
 
@@ -83,7 +81,6 @@ inline void add_row(float* target, Span source, int64_t count) {
 }
 
 inline void scale_row(float* row, float factor, int64_t count) {
-  for_each_vector(count, [&](int64_t i, int lanes) FUSEDOPS_INLINE_LAMBDA {
-    store(row + i, load(row + i, lanes) * factor, lanes);
-  });
+  for_each_vector(count, [&](int64_t i, int lanes)
+                             FUSEDOPS_INLINE_LAMBDA { store(row + i, load(row + i, lanes) * factor, lanes); });
 }

@@ -45,8 +45,8 @@ struct Partial {
 
 // scores[head][0..4) = dot(queries[head], keys[0..4))
 template <typename T, int Heads>
-FUSEDOPS_INLINE void score_keys(const float* queries, int64_t width, const std::byte* const* keys,
-                                int64_t head_dim, float* scores) {
+FUSEDOPS_INLINE void score_keys(const float* queries, int64_t width, const std::byte* const* keys, int64_t head_dim,
+                                float* scores) {
   Vec sums[Heads][4] = {};
   for_each_vector(head_dim, [&](int64_t d, int lanes) FUSEDOPS_INLINE_LAMBDA {
     FUSEDOPS_UNROLL
@@ -80,8 +80,8 @@ inline void exponentiate(float* scores, int64_t count, const Partial& partial) {
 
 // outputs[head][d..] += weights[head][i] * values[i][d..], for a slice of Vectors vectors.
 template <typename T, int Heads, int Vectors>
-FUSEDOPS_INLINE void sum_value_slice(const float* weights, const std::byte* const* values, int64_t count,
-                                     int64_t d, int lanes, float* outputs, int64_t output_stride) {
+FUSEDOPS_INLINE void sum_value_slice(const float* weights, const std::byte* const* values, int64_t count, int64_t d,
+                                     int lanes, float* outputs, int64_t output_stride) {
   Vec sums[Heads][Vectors] = {};
   for (int64_t i = 0; i < count; ++i) {
     prefetch(reinterpret_cast<const T*>(values[i + kValueBlock]) + d);
@@ -103,8 +103,8 @@ FUSEDOPS_INLINE void sum_value_slice(const float* weights, const std::byte* cons
 }
 
 template <typename T, int Heads>
-void sum_values(const float* weights, const std::byte* const* values, int64_t count, int64_t head_dim,
-                float* outputs, int64_t output_stride) {
+void sum_values(const float* weights, const std::byte* const* values, int64_t count, int64_t head_dim, float* outputs,
+                int64_t output_stride) {
   int64_t d = 0;
   for (; d + 4 * kLanes <= head_dim; d += 4 * kLanes) {
     sum_value_slice<T, Heads, 4>(weights, values, count, d, kLanes, outputs, output_stride);
@@ -116,8 +116,7 @@ void sum_values(const float* weights, const std::byte* const* values, int64_t co
 
 // Fills the group's Partials, which lie one after another from `partials`.
 template <typename T>
-void attend_split(const DecodeAttentionParams& p, int64_t row, int64_t kv_head, const KeyList& list,
-                  float* partials) {
+void attend_split(const DecodeAttentionParams& p, int64_t row, int64_t kv_head, const KeyList& list, float* partials) {
   const int64_t group = p.heads / p.cache.kv_heads, head_dim = p.cache.head_dim;
   const int64_t width = round_up(head_dim, kLanes), stride = Partial::size(width);
   const int64_t key_bytes = head_dim * sizeof(T);
@@ -158,8 +157,8 @@ void attend_split(const DecodeAttentionParams& p, int64_t row, int64_t kv_head, 
 }
 
 // Merges one query head's splits, which lie `stride` apart.
-inline void merge_splits(const DecodeAttentionParams& p, int64_t row, int64_t head, float* partials,
-                         int64_t splits, int64_t stride) {
+inline void merge_splits(const DecodeAttentionParams& p, int64_t row, int64_t head, float* partials, int64_t splits,
+                         int64_t stride) {
   const int64_t width = round_up(p.cache.head_dim, kLanes);
   float peak = -kInfinity, total = 0;
   for (int64_t s = 0; s < splits; ++s) peak = std::max(peak, Partial{partials + s * stride, width}.peak());

@@ -41,8 +41,8 @@ const Kernels& select_kernels() {
     }
     choices += (choices.empty() ? "" : " or ") + std::string(candidate->isa);
   }
-  throw std::invalid_argument("FUSEDOPS_CPU_ISA must be " + choices +
-                              " with this build and processor, got '" + requested + "'");
+  throw std::invalid_argument("FUSEDOPS_CPU_ISA must be " + choices + " with this build and processor, got '" +
+                              requested + "'");
 }
 
 const Kernels& kernels() {

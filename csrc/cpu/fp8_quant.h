@@ -28,9 +28,8 @@ inline void quantise_chunk(const Fp8Output& out, int64_t row, int64_t column, co
   float factors[kChunk / 32];
   for (int64_t g = 0; g * size < count; ++g) {
     PeakMagnitude seen;
-    for_each_vector(std::min(size, count - g * size), [&](int64_t i, int lanes) FUSEDOPS_INLINE_LAMBDA {
-      seen.add(load(values + g * size + i, lanes));
-    });
+    for_each_vector(std::min(size, count - g * size),
+                    [&](int64_t i, int lanes) FUSEDOPS_INLINE_LAMBDA { seen.add(load(values + g * size + i, lanes)); });
     const float peak = std::max(seen.value(), kSmallestPeak);
     const float scale = out.round_scale ? round_up_to_power_of_two(peak / kFloat8Max) : peak / kFloat8Max;
     factors[g] = out.round_scale ? 1 / scale : kFloat8Max / peak;

@@ -31,8 +31,7 @@ inline void finish_outputs(const GemmParams& p, int64_t row, int64_t column, flo
 // Calls body(first_row, rows, first_unit, units) on blocks of at most max_rows rows of x by max_units units
 // of output columns, a unit being kPanelWidth wide.
 template <typename Body>
-void for_each_block(const GemmParams& p, const WideRows& x, int64_t max_rows, int64_t max_units,
-                    const Body& body) {
+void for_each_block(const GemmParams& p, const WideRows& x, int64_t max_rows, int64_t max_units, const Body& body) {
   const int64_t units = ceil_div(p.n, kPanelWidth), row_blocks = ceil_div(x.count, max_rows);
   const int64_t threads = thread_count();
   const int64_t grain = std::max(grain_for(kPanelWidth * p.k), std::min<int64_t>(4, units / (4 * threads)));

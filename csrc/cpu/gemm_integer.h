@@ -107,8 +107,8 @@ void multiply_integer_tile(const Tile& t) {
     const auto add_scaled = [&]<typename Scale>(const Scale* first_scales) FUSEDOPS_INLINE_LAMBDA {
       FUSEDOPS_UNROLL
       for (int p = 0; p < Panels; ++p) {
-        const auto* scales = reinterpret_cast<const Scale*>(reinterpret_cast<const std::byte*>(first_scales) +
-                                                            p * t.scale_panel_bytes);
+        const auto* scales =
+            reinterpret_cast<const Scale*>(reinterpret_cast<const std::byte*>(first_scales) + p * t.scale_panel_bytes);
         prefetch(scales + 4 * kPanelWidth);
         FUSEDOPS_UNROLL
         for (int v = 0; v < kPanelVectors; ++v) {

@@ -92,8 +92,8 @@ inline void stream_panels(const GemmParams& p, const WideRows& x, int64_t first,
 constexpr int64_t kBlockRows = 96;
 constexpr int64_t kBlockPanels = 16;
 
-inline void multiply_block(const GemmParams& p, const WideRows& x, int64_t first_row, int64_t rows,
-                           int64_t first_panel, int64_t panels) {
+inline void multiply_block(const GemmParams& p, const WideRows& x, int64_t first_row, int64_t rows, int64_t first_panel,
+                           int64_t panels) {
   const PackedKernel& kernel = packed_kernel(p.format);
   const int64_t depth = round_up(p.k, kDepthAlignment), tiles = ceil_div(rows, kernel.tile_rows);
   const int64_t sums_stride = (panels + 1) * kPanelWidth;  // The spare line spreads rows over cache sets.
@@ -133,16 +133,14 @@ inline void multiply_block(const GemmParams& p, const WideRows& x, int64_t first
     }
   }
   for (int64_t r = 0; r < rows; ++r) {
-    finish_outputs(p, x.first + first_row + r, first_panel * kPanelWidth, sums + r * sums_stride,
-                   panels * kPanelWidth);
+    finish_outputs(p, x.first + first_row + r, first_panel * kPanelWidth, sums + r * sums_stride, panels * kPanelWidth);
   }
 }
 
 inline void multiply_packed(const GemmParams& p, const WideRows& x) {
   if (x.count <= packed_kernel(p.format).tile_rows) {
-    for_each_block(p, x, kTileRows, p.n, [&](int64_t, int64_t, int64_t panel, int64_t panels) {
-      stream_panels(p, x, panel, panels);
-    });
+    for_each_block(p, x, kTileRows, p.n,
+                   [&](int64_t, int64_t, int64_t panel, int64_t panels) { stream_panels(p, x, panel, panels); });
   } else {
     for_each_block(p, x, kBlockRows, kBlockPanels, [&](int64_t row, int64_t rows, int64_t panel, int64_t panels) {
       multiply_block(p, x, row, rows, panel, panels);

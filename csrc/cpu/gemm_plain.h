@@ -107,9 +107,8 @@ inline void dot_widened(const GemmParams& p, const WideRows& x, const DotBlock& 
       const std::byte* next = p.weight.at(output + 1, k).data;
       for (int64_t i = 0; i < tiles; ++i) {
         const Share share(block.rows, tiles, i);
-        run_dot_tile({x.row(block.first_row + share.begin) + k, x.stride,
-                      reinterpret_cast<const std::byte*>(widened), kDotDepth * sizeof(float), depth,
-                      block.sums + quad * block.rows + share.begin,
+        run_dot_tile({x.row(block.first_row + share.begin) + k, x.stride, reinterpret_cast<const std::byte*>(widened),
+                      kDotDepth * sizeof(float), depth, block.sums + quad * block.rows + share.begin,
                       next + i * (depth * sizeof(float) / kCacheLine) * upcoming_step,
                       block.run * p.weight.byte_strides[0], upcoming_step},
                      Dtype::kFloat32, share.size);
@@ -119,8 +118,8 @@ inline void dot_widened(const GemmParams& p, const WideRows& x, const DotBlock& 
 }
 
 // Computes either a multiple of four outputs, or one.
-inline void dot_outputs(const GemmParams& p, const WideRows& x, int64_t first_row, int64_t rows,
-                        int64_t first_output, int64_t outputs) {
+inline void dot_outputs(const GemmParams& p, const WideRows& x, int64_t first_row, int64_t rows, int64_t first_output,
+                        int64_t outputs) {
   const int64_t quads = ceil_div(outputs, kDotOutputs), width = quads * kDotOutputs;
   float* const widened = task_scratch(kDotOutputs * kDotDepth + (rows + 1) * width);
   float* const sums = widened + kDotOutputs * kDotDepth;

@@ -5,8 +5,7 @@ class Rotation {
  public:
   static int64_t floats(const Rotary& rotary) { return 2 * rotary.dim; }
 
-  Rotation(const Rotary& rotary, float* storage)
-      : rotary_(rotary), cos_(storage), sin_(storage + rotary.dim) {}
+  Rotation(const Rotary& rotary, float* storage) : rotary_(rotary), cos_(storage), sin_(storage + rotary.dim) {}
 
   void set_position(int64_t batch, int64_t position) const {
     load_table(cos_, rotary_.cos.at(batch, position));

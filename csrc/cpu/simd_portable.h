@@ -29,9 +29,7 @@ FUSEDOPS_INLINE Quad sum_each(Vec a, Vec b, Vec c, Vec d) {
 FUSEDOPS_INLINE void store_16_bits(void* target, Words v) {
   store_bits(target, __builtin_convertvector(v, NarrowWords));
 }
-FUSEDOPS_INLINE void store_8_bits(void* target, Words v) {
-  store_bits(target, __builtin_convertvector(v, Bytes));
-}
+FUSEDOPS_INLINE void store_8_bits(void* target, Words v) { store_bits(target, __builtin_convertvector(v, Bytes)); }
 
 FUSEDOPS_INLINE Words load_16_bits(const void* source) {
   return __builtin_convertvector(load_bits<NarrowWords>(source), Words);
@@ -65,9 +63,7 @@ FUSEDOPS_INLINE Vec load(const Float16* source) {
 #endif
 }
 
-FUSEDOPS_INLINE Vec load(const int8_t* source) {
-  return __builtin_convertvector(load_top_bytes(source) >> 24, Vec);
-}
+FUSEDOPS_INLINE Vec load(const int8_t* source) { return __builtin_convertvector(load_top_bytes(source) >> 24, Vec); }
 
 FUSEDOPS_INLINE Vec load(const Float8* source) {
   const Ints code = load_top_bytes(source);

@@ -18,9 +18,8 @@ template <typename T>
 void swiglu_chunk(const T* gate, const T* up, int64_t count, float clamp, float weight, float* y) {
   const Vec limit = splat(clamp);
   // Two short loops keep more exponentials in flight than one long one, whose chain fills the scheduler.
-  for_each_vector(count, [&](int64_t i, int lanes) FUSEDOPS_INLINE_LAMBDA {
-    store(y + i, exp(-clamp_gate(load(gate + i, lanes), limit)));
-  });
+  for_each_vector(count, [&](int64_t i, int lanes)
+                             FUSEDOPS_INLINE_LAMBDA { store(y + i, exp(-clamp_gate(load(gate + i, lanes), limit))); });
   for_each_vector(count, [&](int64_t i, int lanes) FUSEDOPS_INLINE_LAMBDA {
     const Vec g = clamp_gate(load(gate + i, lanes), limit), u = clamp_up(load(up + i, lanes), limit);
     store(y + i, g / (1 + load(y + i)) * u * weight);

@@ -58,7 +58,9 @@ def _swiglu_fp8_quant(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def gemm_cases(s: Shape) -> Iterator[Case]:
-    def case(name: str, n: int, k: int, fused: Callable[..., Any], plain: Callable[..., Any], packs: bool = True) -> Case:
+    def case(
+        name: str, n: int, k: int, fused: Callable[..., Any], plain: Callable[..., Any], packs: bool = True
+    ) -> Case:
         def make_inputs() -> tuple[Tensor, ...]:
             return _random(n, k).mul_(k**-0.5), _random(s.batch, k), _random(s.batch, n)
 
@@ -113,7 +115,7 @@ def cache_write_case(s: Shape) -> Case:
     def make_inputs() -> tuple[Tensor, ...]:
         heads = [_random(s.batch, count, s.head_dim) for count in (s.heads, s.kv_heads, s.kv_heads)]
         caches = [_random(s.batch, s.kv_heads, 16, s.head_dim) for _ in "kv"]
-        return *heads, *_tables(s.batch, s.head_dim), *caches, torch.arange(s.batch) * 16 + 15, _random(s.head_dim)
+        return (*heads, *_tables(s.batch, s.head_dim), *caches, torch.arange(s.batch) * 16 + 15, _random(s.head_dim))
 
     def plain(*inputs: Tensor) -> Tensor:
         q, k, v, cos, sin, k_cache, v_cache, _, weight = inputs

@@ -8,7 +8,7 @@ import torch
 
 from fusedops import native
 from fusedops.bench import cases, decode, ops
-from fusedops.bench.timing import measure_limits, processor_name
+from fusedops.bench.timing import Machine, processor_name
 from fusedops.models import hub, seeded
 
 SECTIONS = (*cases.TABLES, "model")
@@ -20,18 +20,23 @@ def run(args: argparse.Namespace) -> None:
         hub.require_models_extra()
     folder = None if args.model is None else hub.resolve(args.model)
     torch.manual_seed(0)
-    print(f"{processor_name()}, {torch.get_num_threads()} threads, {native.select_cpu_isa()}, torch {torch.__version__}")
-    limits = measure_limits()
-    print(f"read bandwidth {limits.bytes_per_second / 1e9:.1f} GB/s, FMA peak {limits.flops_per_second / 1e9:.0f} GFLOP/s")
+    print(
+        f"{processor_name()}, {torch.get_num_threads()} threads, {native.select_cpu_isa()}, torch {torch.__version__}"
+    )
+    machine = Machine()
+    limits = machine.time({}, rounds=25)
+    print(
+        f"read bandwidth {limits.bytes_per_second / 1e9:.1f} GB/s, FMA peak {limits.flops_per_second / 1e9:.0f} GFLOP/s"
+    )
 
     for name, (title, table) in cases.TABLES.items():
         if name in sections:
-            ops.print_table(title, table, limits, with_compile=not args.no_compile)
+            ops.print_table(title, table, machine, with_compile=not args.no_compile)
     if "model" not in sections:
         return
     if folder is not None:
-        decode.print_table(args.model, folder, limits)
+        decode.print_table(args.model, folder, machine)
         return
     with tempfile.TemporaryDirectory(prefix="fusedops-bench-") as scratch:
         seeded.write_seeded_checkpoint(Path(scratch), seeded.QWEN3_0_6B)
-        decode.print_table("Seeded weights of Qwen3-0.6B's shape", Path(scratch), limits)
+        decode.print_table("Seeded weights of Qwen3-0.6B's shape", Path(scratch), machine)

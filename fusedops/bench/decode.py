@@ -1,5 +1,6 @@
 """Times a whole model's decode and prefill, in each weight format and in transformers."""
 
+import inspect
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from fusedops import models
 from fusedops.bench.ops import check_agreement
-from fusedops.bench.timing import Limits, median_seconds
+from fusedops.bench.timing import Machine, median_seconds
 from fusedops.ops.weight_quant import QUANT_FORMATS
 
 CONTEXT = 128
@@ -42,11 +43,14 @@ class _Transformers:
         transformers.logging.disable_progress_bar()
         self._model: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
         self._prompt = torch.tensor([prompt])
+        # Its name depends on the version of transformers.
+        parameters = inspect.signature(self._model.forward).parameters
+        self._cache_argument = "cache" if "cache" in parameters else "past_key_values"
 
     @torch.inference_mode()
     def prefill(self) -> Tensor:
         output = self._model(self._prompt, logits_to_keep=1)
-        self._cache = output.past_key_values
+        self._cache = getattr(output, self._cache_argument)
         return output.logits[:, -1]
 
     @torch.inference_mode()
@@ -54,10 +58,10 @@ class _Transformers:
         self._cache.crop(CONTEXT - 1 - self._cache.get_seq_length())
         token = self._prompt[:, -1:]
         for _ in range(_STEPS):
-            token = self._model(token, past_key_values=self._cache).logits.argmax(-1)
+            token = self._model(token, **{self._cache_argument: self._cache}).logits.argmax(-1)
 
 
-def print_table(title: str, folder: Path, limits: Limits) -> None:
+def print_table(title: str, folder: Path, machine: Machine) -> None:
     ours = {quant: models.load(folder, quant=quant) for quant in (None, *QUANT_FORMATS)}
     plain = ours[None]
     prompt = torch.randint(plain.vocab_size, (CONTEXT,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -70,13 +74,16 @@ def print_table(title: str, folder: Path, limits: Limits) -> None:
         check_agreement(f"{quant or dtype_name} and transformers", rival.prefill(), expected, _TOLERANCES[quant])
 
     prefill = median_seconds({name: rival.prefill for name, rival in rivals.items()})
-    decode = median_seconds({name: rival.decode for name, rival in rivals.items()}, rounds=15)
-    print(f"\n{title}: batch 1, {CONTEXT} tokens of context")
-    print(f"{'':14}{'decode/s':>10}{'GB/s':>7}{'limit':>14}{'vs transformers':>17}{f'vs {dtype_name}':>13}{'prefill/s':>11}")
+    timings = machine.time({name: rival.decode for name, rival in rivals.items()}, rounds=15)
+    decode = timings.seconds
+    print(f"\n{title}: batch 1, {CONTEXT} tokens of context, {timings.bytes_per_second / 1e9:.1f} GB/s")
+    print(
+        f"{'':14}{'decode/s':>10}{'GB/s':>7}{'limit':>14}{'vs transformers':>17}{f'vs {dtype_name}':>13}{'prefill/s':>11}"
+    )
     for name, seconds in decode.items():
         timed = rivals[name]
         read = (timed.model if isinstance(timed, _Fused) else plain).bytes_per_step([CONTEXT]) * _STEPS
         print(
-            f"{name:14}{_STEPS / seconds:>10.1f}{read / seconds / 1e9:>7.1f}{limits.share(seconds, read):>14}"
+            f"{name:14}{_STEPS / seconds:>10.1f}{read / seconds / 1e9:>7.1f}{timings.share(name, read):>14}"
             f"{decode[_BASELINE] / seconds:>16.2f}x{decode[dtype_name] / seconds:>12.2f}x{CONTEXT / prefill[name]:>11.0f}"
         )

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import fusedops
 from fusedops.bench.cases import Case
-from fusedops.bench.timing import Limits, beyond_cache_bytes, median_seconds
+from fusedops.bench.timing import Machine, Timings, beyond_cache_bytes
 from fusedops.ops.checker import ceil_div
 
 _Inputs = tuple[Any, ...]
@@ -38,7 +38,7 @@ def _call_all(function: Callable[..., Any], calls: list[_Inputs]) -> None:
         function(*inputs)
 
 
-def time_case(case: Case, with_compile: bool) -> dict[str, float]:
+def time_case(case: Case, machine: Machine, with_compile: bool) -> Timings:
     """Seconds per call. Each call of a round has its own copy of the weights, so that they come from memory."""
     inputs = case.make_inputs()
     calls = ceil_div(beyond_cache_bytes(), case.moved_bytes)
@@ -61,17 +61,17 @@ def time_case(case: Case, with_compile: bool) -> dict[str, float]:
     for name in list(results)[1:]:
         check_agreement(f"{case.name.strip()} and {name} PyTorch", results["fused"], results[name])
     del results
-    times = median_seconds({name: functools.partial(_call_all, *rival) for name, rival in rivals.items()})
-    return {name: seconds / calls for name, seconds in times.items()}
+    timings = machine.time({name: functools.partial(_call_all, *rival) for name, rival in rivals.items()})
+    return timings._replace(seconds={name: seconds / calls for name, seconds in timings.seconds.items()})
 
 
-def print_table(title: str, cases: list[Case], limits: Limits, with_compile: bool) -> None:
+def print_table(title: str, cases: list[Case], machine: Machine, with_compile: bool) -> None:
     print(f"\n{title}\n{'op':24}{'time':>11}{'limit':>15}{'vs eager':>10}{'vs compile':>12}")
     for case in cases:
         with torch.inference_mode():
-            times = time_case(case, with_compile)
-        ours = times["fused"]
+            timings = time_case(case, machine, with_compile)
+        times, ours = timings.seconds, timings.seconds["fused"]
         time = f"{ours * 1e3:.1f} ms" if ours >= 1e-3 else f"{ours * 1e6:.0f} us"
         compiled = f"{times['compiled'] / ours:.1f}x" if with_compile else "-"
-        share = limits.share(ours, case.moved_bytes, case.flops)
+        share = timings.share("fused", case.moved_bytes, case.flops)
         print(f"{case.name:24}{time:>11}{share:>15}{times['eager'] / ours:>9.1f}x{compiled:>12}", flush=True)

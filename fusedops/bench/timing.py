@@ -1,5 +1,6 @@
 """Times rivals side by side, and measures what the machine can do."""
 
+import functools
 import platform
 import statistics
 import time
@@ -12,8 +13,8 @@ import torch
 from fusedops import native
 from fusedops.ops.huge_pages import allocate_bytes
 
-_ROUNDS = 7
-_SECONDS_PER_RIVAL = 3.0  # A slow rival gets fewer rounds, but at least three.
+_ROUNDS = 9
+_SECONDS_PER_RIVAL = 6.0  # A slow rival gets fewer rounds, but at least three.
 
 
 def median_seconds(rivals: Mapping[str, Callable[[], object]], rounds: int = _ROUNDS) -> dict[str, float]:
@@ -41,26 +42,33 @@ def processor_name() -> str:
     return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
 
 
-class Limits(NamedTuple):
+class Timings(NamedTuple):
+    seconds: dict[str, float]
     bytes_per_second: float
     flops_per_second: float
 
-    def share(self, seconds: float, moved_bytes: int, flops: int = 0) -> str:
-        """The share of whichever limit binds."""
+    def share(self, name: str, moved_bytes: int, flops: int = 0) -> str:
+        """A rival's share of whichever limit binds."""
         memory, arithmetic = moved_bytes / self.bytes_per_second, flops / self.flops_per_second
-        return f"{max(memory, arithmetic) / seconds:.0%} of {'read' if memory >= arithmetic else 'FMA'}"
+        return f"{max(memory, arithmetic) / self.seconds[name]:.0%} of {'read' if memory >= arithmetic else 'FMA'}"
 
 
-def measure_limits() -> Limits:
-    """The best of many tries, with the best number of streams: a limit must not flatter the kernels."""
-    native.load()
-    probes = torch.ops.fusedops_runtime
-    buffer = allocate_bytes(2 * beyond_cache_bytes(), torch.device("cpu")).fill_(1)
+class Machine:
+    """Its limits drift with its neighbours' load, so the probes run as two more rivals in every comparison."""
 
-    def rate(probe: Callable[..., int], *args: object) -> float:
-        start = time.perf_counter()
-        return probe(*args) / (time.perf_counter() - start)
+    def __init__(self) -> None:
+        native.load()
+        probes = torch.ops.fusedops_runtime
+        buffer = allocate_bytes(2 * beyond_cache_bytes(), torch.device("cpu")).fill_(1)
+        reads = {str(streams): functools.partial(probes.read_probe, buffer, streams) for streams in (1, 2, 4, 8)}
+        times = median_seconds(reads, rounds=25)
+        self._probes = {
+            "read": reads[min(times, key=times.__getitem__)],
+            "fma": functools.partial(probes.fma_probe, 10**7),
+        }
+        self._work = {name: probe() for name, probe in self._probes.items()}
 
-    flops = max(rate(probes.fma_probe, 10**7) for _ in range(60))
-    bandwidth = max(rate(probes.read_probe, buffer, streams) for _ in range(12) for streams in (1, 2, 4, 8))
-    return Limits(bandwidth, flops)
+    def time(self, rivals: Mapping[str, Callable[[], object]], rounds: int = _ROUNDS) -> Timings:
+        seconds = median_seconds({**self._probes, **rivals}, rounds)
+        bandwidth, flops = (self._work[name] / seconds.pop(name) for name in self._probes)
+        return Timings(seconds, bandwidth, flops)

@@ -92,7 +92,9 @@ class _Speaker:
         self, prompts: list[list[int]], answers: list[list[int]], held: int, prefill_time: float, decode_time: float
     ) -> None:
         prompt_tokens = sum(map(len, prompts))
-        parts = [f"prefill: {prompt_tokens} tokens{f' after {held} cached' * (held > 0)}, {prompt_tokens / prefill_time:.0f} tokens/s"]
+        parts = [
+            f"prefill: {prompt_tokens} tokens{f' after {held} cached' * (held > 0)}, {prompt_tokens / prefill_time:.0f} tokens/s"
+        ]
         # An answer's first token comes from the prefill.
         steps = [
             [held + len(prompt) + step for prompt, answer in zip(prompts, answers, strict=True) if step < len(answer)]
@@ -100,7 +102,9 @@ class _Speaker:
         ]
         if steps:
             decoded, read = sum(map(len, steps)), sum(map(self.model.bytes_per_step, steps))
-            parts.append(f"decode: {decoded} tokens, {decoded / decode_time:.1f} tokens/s, {read / decode_time / 1e9:.1f} GB/s")
+            parts.append(
+                f"decode: {decoded} tokens, {decoded / decode_time:.1f} tokens/s, {read / decode_time / 1e9:.1f} GB/s"
+            )
         if any(answer[-1] not in self.model.eos_token_ids for answer in answers):
             parts.append("stopped at the token limit")
         print(f"[{' | '.join(parts)}]", file=sys.stderr)

@@ -24,7 +24,9 @@ def run(args: argparse.Namespace) -> None:
             print(f"\n{device}: {server}, because {reason}")
         else:
             server = f"native {native.select_cpu_isa()} kernel"
-            chosen = "FUSEDOPS_CPU_ISA names it" if os.environ.get("FUSEDOPS_CPU_ISA") else "it is the best that runs here"
+            chosen = (
+                "FUSEDOPS_CPU_ISA names it" if os.environ.get("FUSEDOPS_CPU_ISA") else "it is the best that runs here"
+            )
             built = "at install time" if native.installed_library() else "on first use"
             print(f"\n{device}: {native.select_cpu_isa()}, because {chosen}\nlibrary: {native.load()}, built {built}")
         for name in sorted(OPS):

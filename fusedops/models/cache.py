@@ -21,7 +21,6 @@ class KVCache:
                 raise ValueError(f"{name} must be an integer of at least 1, got {size!r}")
         if config.dynamic_rope and max_len > config.context:
             raise ValueError(f"max_len must be at most {config.context} with dynamic RoPE scaling, got {max_len}")
-        self._config = config
         shape = (batch, config.kv_heads, max_len, config.head_dim)
         try:
             # An allocation each: torch.compile mishandles writes to views of a shared one.
@@ -52,6 +51,11 @@ class KVCache:
             if not 0 <= length <= held:
                 raise ValueError(f"truncate: row {row} holds {held} tokens, so its length cannot be {length}")
         self._lengths = kept
+
+    def _fits(self, config: Config, dtype: torch.dtype, device: torch.device) -> bool:
+        keys = self._layers[0][0]
+        held = (len(self._layers), keys.shape[1], keys.shape[3], keys.dtype, keys.device)
+        return held == (len(config.windows), config.kv_heads, config.head_dim, dtype, device)
 
     def _check_room(self, row: int, tokens: int) -> None:
         if self._lengths[row] + tokens > self.max_len:

@@ -1,4 +1,4 @@
-"""A decoder layer. It is no nn.Module, whose calls and attribute lookups would take a tenth of a decode step."""
+"""A decoder layer. A decode step is recorded and replayed, so it may use only fused ops and views."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -1,17 +1,21 @@
 """The decoder: prefill, decode and generation over a KV cache."""
 
+import functools
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Literal, overload
 
 import torch
 from torch import Tensor
 
+from fusedops import native
 from fusedops.models.cache import KVCache
 from fusedops.models.config import Config
 from fusedops.models.layer import Layer
 from fusedops.models.sampling import Sampler
 from fusedops.models.step import Run, Step, in_chunks
+from fusedops.native.recording import Recording
 from fusedops.ops.gemm import preshuffle_gemm
 from fusedops.ops.norm import rms_norm
 from fusedops.ops.packed_weight import PackedWeight
@@ -20,6 +24,9 @@ Prompts = Sequence[Sequence[int]]
 
 # Enough rows for the GEMMs to run at full speed. More would only take more memory.
 _CHUNK_TOKENS = 192
+
+# A recording keeps every layer's activations, and with more rows than this it saves little.
+_RECORDED_ROWS = 16
 
 
 class Model:
@@ -40,6 +47,7 @@ class Model:
     ) -> None:
         self._config, self._cache_dtype = config, cache_dtype
         self._embedding, self._layers, self._final_norm, self._head = embedding, layers, final_norm, head
+        self._recordings: weakref.WeakKeyDictionary[KVCache, tuple[Step, Recording]] = weakref.WeakKeyDictionary()
         self.dtype = dtype
         self.device = head.device
         self.vocab_size = config.vocab
@@ -145,8 +153,8 @@ class Model:
             for token in (min(prompt), max(prompt)):
                 if not 0 <= token < self.vocab_size:
                     raise ValueError(f"token id {token} in row {row} is out of range 0 to {self.vocab_size - 1}")
-        if cache is not None and cache._config is not self._config:
-            raise ValueError("the cache belongs to another model")
+        if cache is not None and not cache._fits(self._config, self._cache_dtype, self.device):
+            raise ValueError("the cache was made by a model of another shape, dtype or device")
         if cache is not None and len(checked) != len(cache._lengths):
             raise ValueError(f"the cache has {len(cache._lengths)} rows, but got input for {len(checked)}")
         return checked
@@ -155,24 +163,42 @@ class Model:
         for row, tokens in tokens_by_row.items():
             cache._check_room(row, len(tokens))
         runs = [Run(row, cache._lengths[row], tokens) for row, tokens in tokens_by_row.items()]
-        ends = {run.row: run.end for run in runs}
-
         with torch.inference_mode():
-            pieces = []
-            for chunk in in_chunks(runs, _CHUNK_TOKENS):
-                last = [run.start + i + 1 == ends[run.row] for run in chunk for i in range(len(run.tokens))]
-                pieces.append(self._hidden(chunk, cache, None if all_logits or all(last) else last))
-            hidden = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+            decodes = len(runs) <= _RECORDED_ROWS and all(len(run.tokens) == 1 for run in runs)
+            if decodes and native.why_no_kernels(self.device.type) is None:
+                hidden = self._decode_by_replay(runs, cache)
+            else:
+                hidden = self._run_in_chunks(runs, cache, all_logits)
         # Outside inference mode, so that callers may edit the logits in place.
         logits = preshuffle_gemm(hidden, self._head, out_dtype=torch.float32)
-        for row, end in ends.items():
-            cache._lengths[row] = end
+        for run in runs:
+            cache._lengths[run.row] = run.end
         return logits
 
-    def _hidden(self, runs: list[Run], cache: KVCache, wanted: list[bool] | None) -> Tensor:
+    def _run_in_chunks(self, runs: list[Run], cache: KVCache, all_tokens: bool) -> Tensor:
+        """The final state of each run's last token, or of all its tokens."""
+        ends, pieces = {run.row: run.end for run in runs}, []
+        for chunk in in_chunks(runs, _CHUNK_TOKENS):
+            last = [position + 1 == ends[run.row] for run in chunk for position in range(run.start, run.end)]
+            step = Step(self._config, chunk, cache.max_len, self._embedding)
+            pieces.append(self._forward(step, cache, None if all_tokens else last))
+        return torch.cat(pieces)
+
+    def _decode_by_replay(self, runs: list[Run], cache: KVCache) -> Tensor:
+        """The first step on a cache is recorded, and so is any that has a new number of rows."""
+        step, recording = self._recordings.get(cache, (None, None))
+        if step is not None and recording is not None and len(recording.result) == len(runs):
+            step.advance(runs)
+            recording.replay()
+        else:
+            step = Step(self._config, runs, cache.max_len, self._embedding)
+            recording = Recording(functools.partial(self._forward, step, cache))
+            self._recordings[cache] = step, recording
+        return recording.result
+
+    def _forward(self, step: Step, cache: KVCache, wanted: list[bool] | None = None) -> Tensor:
         """The normalised final state of the `wanted` tokens, by default of all."""
-        config, step = self._config, Step(self._config, runs, cache.max_len, self.device)
-        residual = self._embedding.rows(step.tokens)
+        config, residual = self._config, step.embedded
         for layer, layer_cache in zip(self._layers, cache._layers, strict=True):
             residual = layer.attention(residual, step, layer_cache, config, self.dtype)
             if wanted is not None and layer is self._layers[-1]:

@@ -16,14 +16,19 @@ class Sampler:
             raise ValueError(f"top_k must be an integer of at least 1, got {top_k}")
         if top_p is not None and not 0 < top_p <= 1:
             raise ValueError(f"top_p must be above 0 and at most 1, got {top_p}")
+        if seed is not None and not 0 <= seed < 2**64:
+            raise ValueError(f"seed must be from 0 to 2**64 - 1, got {seed}")
         self._temperature, self._top_k, self._top_p = temperature, top_k, top_p
         self._generator = None if seed is None else torch.Generator().manual_seed(seed)
 
     def __call__(self, logits: Tensor) -> list[int]:
-        if self._temperature == 0:
-            # NumPy's argmax is vectorised, and torch's is not.
-            return (logits.numpy().argmax(-1) if logits.is_cpu else logits.argmax(-1)).tolist()
-        return [self._sample(row) for row in logits.cpu()]
+        logits = logits.cpu()
+        # NumPy's argmax is vectorised, and torch's is not. It stops at a NaN.
+        rows = logits.numpy()
+        likeliest = rows.argmax(-1).tolist()
+        if not all(math.isfinite(row[token]) for row, token in zip(rows, likeliest, strict=True)):
+            raise ValueError("the logits hold NaN or infinity; in fp16 the model may have overflowed")
+        return likeliest if self._temperature == 0 else [self._sample(row) for row in logits]
 
     def _sample(self, logits: Tensor) -> int:
         ids = None
@@ -36,8 +41,6 @@ class Sampler:
             ids = kept if ids is None else ids[kept]
         # One uniform draw; torch.multinomial makes one for each token of the vocabulary.
         cumulative = probabilities.cumsum(0, dtype=torch.float64)
-        if not cumulative[-1] > 0:
-            raise ValueError("cannot sample: the logits hold NaN or infinity (fp16 may have overflowed)")
         draw = torch.rand((), dtype=torch.float64, generator=self._generator) * cumulative[-1]
         choice = int(torch.searchsorted(cumulative[:-1], draw, right=True))
         return choice if ids is None else int(ids[choice])
@@ -46,7 +49,7 @@ class Sampler:
 def _nucleus(probabilities: Tensor, top_p: float) -> tuple[Tensor, Tensor]:
     """The fewest likeliest tokens whose mass reaches `top_p`: their probabilities and indices."""
     # Tokens below this bound hold less than 1 - top_p between them, so they need not be sorted.
-    candidates = (~(probabilities < (1 - top_p) / (2 * len(probabilities)))).nonzero()[:, 0]
+    candidates = (probabilities >= (1 - top_p) / (2 * len(probabilities))).nonzero()[:, 0]
     ordered, order = probabilities[candidates].sort(descending=True)
     count = 1 + int((ordered.cumsum(0) < top_p).sum())
     return ordered[:count], candidates[order[:count]]

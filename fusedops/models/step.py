@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fusedops.models.config import Config
 from fusedops.ops.attention import causal_attention, flash_decode_attention
+from fusedops.ops.packed_weight import PackedWeight
 
 
 class Run(NamedTuple):
@@ -42,25 +43,46 @@ def in_chunks(runs: Sequence[Run], limit: int) -> Iterator[list[Run]]:
 
 
 class Step:
-    """The tokens of all runs, side by side with no padding. With one token a run, it is a decode step."""
+    """The tokens of all runs, side by side with no padding. With one token a run, it is a decode step.
 
-    def __init__(self, config: Config, runs: Sequence[Run], max_len: int, device: torch.device) -> None:
+    Everything that differs between decode steps is in a tensor that `advance` overwrites, so a recording of one
+    step serves the next.
+    """
+
+    def __init__(self, config: Config, runs: Sequence[Run], max_len: int, embedding: PackedWeight) -> None:
+        self._config, self._max_len, self._embedding = config, max_len, embedding
+        self._windows = sorted({window for window in config.windows if window is not None})
+        tokens = sum(len(run.tokens) for run in runs)
+        self.decodes = tokens == len(runs)
+
+        def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+            return torch.empty(shape, dtype=dtype, device=embedding.device)
+
+        self._indices = empty(tokens, 5 + len(self._windows), dtype=torch.int64)
+        self._tokens, self._positions, self.slots, self._ends, rows, *starts = self._indices.unbind(1)
+        self._starts: dict[int | None, Tensor] = dict(zip(self._windows, starts, strict=True))
+        self._pages = rows[:, None]  # A row of the cache is one page, so finished rows can leave the batch.
+        self.cos, self.sin = empty(2, tokens, config.head_dim // 2)
+        self.embedded = empty(tokens, config.hidden)
+        self.advance(runs)
+
+    def advance(self, runs: Sequence[Run]) -> None:
+        """Takes other runs of the same lengths."""
         self._runs = runs
-        columns = [(token, run.row, run.start + i) for run in runs for i, token in enumerate(run.tokens)]
-        self.tokens, rows, positions = torch.tensor(columns, device=device).unbind(1)
-        self.slots = torch.add(positions, rows, alpha=max_len)
-        angles = torch.outer(positions, config.rope_frequencies.to(device))
-        self.cos, self.sin = angles.cos(), angles.sin()
-        if config.rope_gain != 1:
-            self.cos, self.sin = self.cos * config.rope_gain, self.sin * config.rope_gain
-
-        self._decodes = len(columns) == len(runs)
-        # A row of the cache is one page, so the table lets finished rows drop out of the batch.
-        self._pages, self._ends = rows[:, None], positions + 1
+        indices = [
+            (token, at, run.row * self._max_len + at, at + 1, run.row, *(max(at + 1 - w, 0) for w in self._windows))
+            for run in runs
+            for at, token in enumerate(run.tokens, run.start)
+        ]
+        self._indices.copy_(torch.tensor(indices))
+        self.embedded.copy_(self._embedding.rows(self._tokens))
+        angles = torch.outer(self._positions, self._config.rope_frequencies.to(self.cos.device))
+        torch.mul(angles.cos(), self._config.rope_gain, out=self.cos)
+        torch.mul(angles.sin(), self._config.rope_gain, out=self.sin)
 
     def attend(self, q: Tensor, k_cache: Tensor, v_cache: Tensor, window: int | None) -> Any:
-        if self._decodes:
-            starts = None if window is None else (self._ends - window).clamp_(min=0)
+        if self.decodes:
+            starts = self._starts.get(window)
             return flash_decode_attention(q, k_cache, v_cache, self._ends, seq_starts=starts, block_table=self._pages)
         results = [
             causal_attention(queries, k_cache, v_cache, None, None, run.row, run.start, window)

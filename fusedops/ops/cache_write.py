@@ -93,7 +93,9 @@ def _fake(q_out: Tensor, *args: Any) -> None:
     check.tensor("v", new.v, new.k.shape, "that of k", [dtype])
     check_rotary(check, new.q, new.cos, new.sin, 1, new.rotary_dim)
     if new.positions is None:
-        check.that(new.cos.shape[-2] >= tokens, "cos must have a row for each of the ", tokens, " tokens, got ", new.cos)
+        check.that(
+            new.cos.shape[-2] >= tokens, "cos must have a row for each of the ", tokens, " tokens, got ", new.cos
+        )
     check.tensor("slots", new.slots, [tokens], "the tokens of q", INDEX_DTYPES)
     check.tensor("positions", new.positions, [tokens], "the tokens of q", INDEX_DTYPES)
     check.tensor("q_weight", new.q_weight, [head_dim], "the features of a head", FLOAT_DTYPES)
@@ -129,7 +131,9 @@ def _reference(q_out: Tensor, *args: Any) -> None:
         (cache.v, new.v.float(), cache.v_scale),
     ):
         heads = heads[written] if scale is None else heads[written] / scale.reshape(())
-        stored[slots // page_size, :, slots % page_size] = to_fp8(heads) if stored.dtype == FP8 else heads.to(stored.dtype)
+        stored[slots // page_size, :, slots % page_size] = (
+            to_fp8(heads) if stored.dtype == FP8 else heads.to(stored.dtype)
+        )
 
 
 # A writing op cannot also return a tensor under torch.compile, so the wrapper allocates q_out.

@@ -83,7 +83,9 @@ class Fp8Options(NamedTuple):
         if padding is not None:
             scale = scale.masked_fill(padding, 0)
         if self.packed_ue8m0:
-            exponents = pad(scale.view(torch.int32) >> 23 & 0xFF, (0, -count % 4)).unflatten(-1, (ceil_div(count, 4), 4))
+            exponents = pad(scale.view(torch.int32) >> 23 & 0xFF, (0, -count % 4)).unflatten(
+                -1, (ceil_div(count, 4), 4)
+            )
             scale = (exponents << torch.arange(0, 32, 8, device=y.device)).sum(-1)
         scales.copy_(scale)
 

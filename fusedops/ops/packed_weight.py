@@ -165,7 +165,9 @@ def preshuffle(
     values = weight.detach()
     if scale is not None:
         return _pack_quantised(check, values, scale.detach(), quant, group_size)
-    check.that(values.dtype not in (FP8, torch.int8), "scale must be given for a weight of ", values.dtype, ", got None")
+    check.that(
+        values.dtype not in (FP8, torch.int8), "scale must be given for a weight of ", values.dtype, ", got None"
+    )
     check.dtype("weight", values.dtype, FLOAT_DTYPES)
     return PackedWeight(len(values), lambda begin, end: quantise(values[begin:end], quant, group_size, check, "weight"))
 

@@ -80,6 +80,4 @@ def _announce_fallback(name: str, reason: str) -> None:
 def refuse_gradients(op: str, *tensors: Tensor | None, of: str = "its inputs") -> None:
     """For inputs whose gradient an op does not compute."""
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
-        raise RuntimeError(
-            f"{op}: gives no gradient for {of}, but one requires grad; detach it or use torch.no_grad()"
-        )
+        raise RuntimeError(f"{op}: gives no gradient for {of}, but one requires grad; detach it or use torch.no_grad()")

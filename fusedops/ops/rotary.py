@@ -16,7 +16,9 @@ def check_rotary(check: Checker, q: Tensor, cos: Tensor, sin: Tensor, batch: int
         check.fail("cos must have shape [S, W] or [", batch, ", S, W], got ", cos)
     width = cos.shape[-1]
     if dim not in (width, 2 * width):
-        check.fail("cos must have width ", dim, " (a value per feature) or ", dim // 2, " (a value per pair), got ", width)
+        check.fail(
+            "cos must have width ", dim, " (a value per feature) or ", dim // 2, " (a value per pair), got ", width
+        )
     check.dtype("cos", cos.dtype, [torch.float32, q.dtype])
     check.tensor("sin", sin, cos.shape, "that of cos", [cos.dtype])
 

@@ -74,7 +74,9 @@ def swiglu_fp8_quant_backward(
         *(group_size, round_scale, column_major_scales, packed_ue8m0),
         *swiglu_options(weights, expert_ends, clamp, routed_scale, expert_alignment),
     )
-    return SwigluFp8Gradients(x_grad, codes, scales, None if weights is None else weights_grad, y if recompute else None)
+    return SwigluFp8Gradients(
+        x_grad, codes, scales, None if weights is None else weights_grad, y if recompute else None
+    )
 
 
 _QUANT_NAME = "swiglu_fp8_quant_backward"
@@ -93,9 +95,7 @@ def _empty_results(
     )
 
 
-def _fill(
-    results: _Results, gate: Tensor, up: Tensor, grad: Tensor, padding: Tensor, options: SwigluOptions
-) -> Tensor:
+def _fill(results: _Results, gate: Tensor, up: Tensor, grad: Tensor, padding: Tensor, options: SwigluOptions) -> Tensor:
     """Returns x_grad unrounded."""
     x_grad, weights_grad = options.backward(gate, up, grad.float(), padding)
     for result, values in zip(results, (x_grad, weights_grad, options.forward(gate, up, padding)), strict=True):

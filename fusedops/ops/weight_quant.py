@@ -34,7 +34,9 @@ class WeightRows(NamedTuple):
 
 
 def check_quant(check: Checker, quant: str | None) -> None:
-    check.that(quant is None or quant in QUANT_FORMATS, "quant must be None, 'fp8', 'int8' or 'int4', got ", repr(quant))
+    check.that(
+        quant is None or quant in QUANT_FORMATS, "quant must be None, 'fp8', 'int8' or 'int4', got ", repr(quant)
+    )
 
 
 def quantise(rows: Tensor, quant: str | None, group_size: int, check: Checker, name: str) -> WeightRows:

@@ -1,0 +1,35 @@
+# Every target first sets up .venv. For a GPU, or another release, pass TORCH="torch==...".
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+READY := .venv/ready
+CXX_SOURCES = $(shell find csrc -name '*.cpp' -o -name '*.h')
+
+.PHONY: run test bench lint format
+
+run: $(READY)
+	$(BIN)/fusedops generate $(ARGS)
+
+test: $(READY)
+	$(BIN)/fusedops build
+	$(BIN)/pytest $(ARGS)
+
+bench: $(READY)
+	$(BIN)/fusedops bench $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+
+format: $(READY)
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_SOURCES)
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@

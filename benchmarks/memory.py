@@ -1,0 +1,62 @@
+"""Peak resident memory of loading a model and generating, each run in a fresh process. Linux only."""
+
+import argparse
+import multiprocessing
+import re
+import tempfile
+from pathlib import Path
+
+from fusedops import models, native
+from fusedops.models import hub, seeded
+from fusedops.models.config import read_config
+from fusedops.models.files import shard_names
+
+NEW_TOKENS = 16
+# The quant, the batch and the tokens in each prompt.
+RUNS = [(None, 1, 400), (None, 1, 4000), (None, 16, 400), ("fp8", 1, 400), ("int8", 1, 400), ("int4", 1, 400)]
+
+
+def peak_bytes() -> int:
+    (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return int(kibibytes) * 1024
+
+
+def measure(folder: Path, quant: str | None, batch: int, tokens: int) -> tuple[int, int, int]:
+    """The bytes that the imports take, the peak, and the bytes of the cache."""
+    read_config(folder)  # Imports transformers.
+    native.load()
+    imports = peak_bytes()
+    model = models.load(folder, quant=quant)
+    model.generate([list(range(tokens))] * batch, NEW_TOKENS)
+    cache = model.bytes_per_step([tokens + NEW_TOKENS - 1] * batch) - model.bytes_per_step([])
+    return imports, peak_bytes(), cache
+
+
+def report(title: str, folder: Path) -> None:
+    checkpoint = sum((folder / name).stat().st_size for name in shard_names(folder))
+    print(f"{title}: a checkpoint of {checkpoint / 1e6:.0f} MB. The rest is the peak less imports and cache.")
+    print(
+        f"{'quant':6}{'batch':>6}{'prompt':>8}{'peak MB':>9}{'imports':>9}{'cache':>7}{'rest':>7}{'of checkpoint':>15}"
+    )
+    for quant, batch, tokens in RUNS:
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            imports, peak, cache = pool.apply(measure, (folder, quant, batch, tokens))
+        rest = peak - imports - cache
+        sizes = f"{peak / 1e6:9.0f}{imports / 1e6:9.0f}{cache / 1e6:7.0f}{rest / 1e6:7.0f}"
+        print(f"{quant or '-':6}{batch:6}{tokens:8}{sizes}{rest / checkpoint:14.2f}x", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", help="folder or hub id (default: seeded weights of Qwen3-0.6B's shape)")
+    source = parser.parse_args().model
+    if source is not None:
+        report(source, hub.resolve(source))
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        seeded.write_seeded_checkpoint(Path(scratch), seeded.QWEN3_0_6B)
+        report("Seeded weights of Qwen3-0.6B's shape", Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

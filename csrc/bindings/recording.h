@@ -1,0 +1,32 @@
+// Records CPU kernel launches for replay, as a CUDA graph does a device's. A decode step is some 250 short
+// ops, each run with caches that the weights have just flushed, so Python and dispatch would take a fifth of
+// it.
+#pragma once
+
+#include <functional>
+
+#include "bindings/tensors.h"
+
+namespace fusedops {
+
+struct Recording {
+  std::vector<std::function<void()>> launches;
+  std::vector<Tensor> tensors;  // Keeps the memory that the launches point into.
+  bool complete = true;         // False once an op has done work that is not a launch.
+};
+
+// The recording that this thread is making, if any.
+Recording* current_recording();
+
+template <typename Params>
+void launch(void (*kernel)(const Params&), const std::type_identity_t<Params>& params) {
+  kernel(params);
+  if (Recording* recording = current_recording()) recording->launches.emplace_back([=] { kernel(params); });
+}
+
+// For work that torch does, which a replay would leave out.
+inline void note_unrecorded_work() {
+  if (Recording* recording = current_recording()) recording->complete = false;
+}
+
+}  // namespace fusedops

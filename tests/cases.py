@@ -1,0 +1,155 @@
+"""The table of cases that every backend runs."""
+
+import functools
+from typing import NamedTuple
+
+import inputs
+import pytest
+import torch
+from inputs import BF16, FLOATS, FP8, FP16, FP32, WEIGHT_KINDS
+
+
+class Case(NamedTuple):
+    op: str
+    make: functools.partial
+
+    def __str__(self):
+        parts = [*map(str, self.make.args), *(f"{k}={v}" for k, v in self.make.keywords.items())]
+        return "-".join([self.op, *parts]).replace("torch.", "").replace(" ", "")
+
+
+_MAKERS = {
+    "preshuffle_gemm": inputs.gemm,
+    "out_proj_residual": inputs.gemm,
+    "down_proj_writeback": inputs.gemm,
+    "flash_decode_attention": inputs.decode,
+    "rope_repeat": inputs.rope,
+    "qk_norm_rope_cache": inputs.cache_write,
+    "rms_norm": inputs.norm,
+    "swiglu": inputs.swiglu,
+    "swiglu_fp8_quant": inputs.swiglu,
+    "swiglu_backward": inputs.swiglu,
+    "swiglu_fp8_quant_backward": inputs.swiglu_fp8_backward,
+    "fp8_quant": inputs.fp8_quant,
+}
+
+
+def case(op, *args, **kwargs):
+    return Case(op, functools.partial(_MAKERS[op], *args, **kwargs))
+
+
+def parametrize(cases):
+    return pytest.mark.parametrize("case", list(cases), ids=str)
+
+
+def gemm_cases():
+    for kind in WEIGHT_KINDS:
+        for dtype in FLOATS if kind in ("plain", "packed") else [BF16]:
+            # Every tile height, then several tiles, then several row blocks.
+            for rows in (1, 2, 3, 4, 5, 6, 7, 17, 101):
+                yield case("preshuffle_gemm", (rows,), 291, 1061, kind, dtype, out_dtype=FP32)
+        yield case("preshuffle_gemm", (2, 3), 48, 256, kind, bias=FP32)
+        yield case("out_proj_residual", (9,), 70, 130, kind, FP16, bias=BF16, residual=FP32)
+        yield case("out_proj_residual", (), 70, 130, kind, residual=BF16, out_dtype=FP32)
+        yield case("down_proj_writeback", (1,), 200, 96, kind, residual=FP32)
+        yield case("down_proj_writeback", (13,), 35, 300, kind, bias=FP16, residual=FP32, out=BF16)
+        for x_dtype, x_group in ((FP8, None), (FP8, 128), (torch.int8, 32)):
+            yield case("preshuffle_gemm", (3,), 40, 300, kind, x_dtype=x_dtype, x_group=x_group)
+            yield case("down_proj_writeback", (8,), 40, 300, kind, x_dtype=x_dtype, x_group=x_group, residual=FP32)
+        for rows, n, k in (((0,), 5, 8), ((2, 0), 5, 8), ((3,), 0, 8), ((3,), 5, 0), ((9,), 5, 0), ((1,), 1, 1)):
+            yield case("out_proj_residual", rows, n, k, kind, bias=FP32, residual=BF16)
+    for kind in ("plain", "packed", "int4"):
+        yield case("out_proj_residual", (70_000,), 3, 5, kind, residual=FP32)
+        yield case("preshuffle_gemm", (200,), 20, 9728, kind, out_dtype=FP32)
+
+
+def attention_cases():
+    op = "flash_decode_attention"
+    for dtype in FLOATS:
+        yield case(op, [0, 1, 37, 1100], 4, 2, 128, dtype, return_lse=True)
+        yield case(op, [700, 9, 30], 6, 2, 64, dtype, starts=[150, 9, 40], page_size=16, return_lse=True)
+        yield case(op, [600, 33], 4, 4, 20, dtype, masked=True, scale=0.3)
+        yield case(op, [530, 2], 8, 2, 72, dtype, fp8=True, masked=True, page_size=7, return_lse=True)
+    for heads, kv_heads, dim in ((40, 8, 80), (28, 4, 96), (64, 1, 224), (3, 1, 256), (2, 1, 1), (0, 2, 8)):
+        yield case(op, [45, 6], heads, kv_heads, dim)
+    yield case(op, [], 4, 2, 16, return_lse=True)
+    yield case(op, [3] * 300, 1, 1, 2, FP32)
+
+
+def rope_cases():
+    for dtype in FLOATS:
+        for interleaved in (False, True):
+            for per_pair in (False, True):
+                style = {"interleaved": interleaved, "per_pair": per_pair}
+                yield case("rope_repeat", 2, 6, 2, 37, 64, dtype, table=(2,), table_dtype=dtype, **style)
+                yield case("rope_repeat", 2, 4, 4, 5, 41, dtype, table=(1,), rotary_dim=22, **style)
+                yield case("qk_norm_rope_cache", 9, 4, 2, 44, dtype, dtype, dtype, rotary_dim=36, **style)
+        yield case("qk_norm_rope_cache", 40, 16, 8, 128, FP32, dtype, positions=True, eps=0.1)
+        yield case("qk_norm_rope_cache", 7, 5, 1, 80, dtype, FP8)
+    yield case("rope_repeat", 1, 28, 4, 3, 96, v=False)
+    yield case("rope_repeat", 1, 10, 4, 3, 16, repeat=False)
+    yield case("rope_repeat", 1, 2, 1, 3, 8, rotary_dim=0)
+    yield case("rope_repeat", 1, 2, 1, 70_000, 2)
+    yield case("rope_repeat", 0, 4, 2, 3, 8)
+    yield case("rope_repeat", 2, 4, 2, 0, 8)
+    yield case("qk_norm_rope_cache", 6, 4, 2, 16, norms=None, out_dtype=FP32)
+    yield case("qk_norm_rope_cache", 0, 4, 2, 16)
+
+
+ROW_SHAPES = (((5,), 3420), ((2,), 9728), ((70_000,), 3), ((2, 3), 64), ((), 7), ((0,), 16), ((3,), 0))
+ROUTED = {"weights": True, "experts": [3, 3, 9, 14], "clamp": 4.0}
+SCALE_OPTIONS = (
+    {"group_size": 32},
+    {"round_scale": True},
+    {"column_major_scales": True},
+    {"group_size": 32, "round_scale": True, "packed_ue8m0": True},
+    {"round_scale": True, "packed_ue8m0": True, "column_major_scales": True},
+)
+
+
+def row_cases():
+    for rows, width in ROW_SHAPES:
+        for op in ("rms_norm", "swiglu", "swiglu_fp8_quant", "fp8_quant"):
+            yield case(op, rows, width)
+        yield case("swiglu_backward", rows, width, grad=BF16, weights=True)
+    for dtype in FLOATS:
+        yield case("rms_norm", (40,), 1030, dtype, FP32, eps=0.5, out_dtype=BF16)
+        yield case("rms_norm", (3,), 128, dtype, None, out_dtype=FP32)
+        yield case("swiglu", (17,), 700, dtype, counts=True, **ROUTED)
+        yield case("swiglu", (3,), 70, dtype, split=True, routed_scale=0.5, out_dtype=FP32)
+        yield case("swiglu_fp8_quant", (17,), 700, dtype, split=True, counts=True, **ROUTED)
+        yield case("swiglu_backward", (17,), 700, dtype, grad=dtype, recompute=True, **ROUTED)
+        yield case("fp8_quant", (9,), 700, dtype)
+    for options in SCALE_OPTIONS:
+        yield case("fp8_quant", (17,), 700, **options)
+        yield case("swiglu_fp8_quant", (17,), 700, **ROUTED, **options)
+        yield case("swiglu_fp8_quant_backward", (17,), 384, recompute=True, **ROUTED, **options)
+    yield case("swiglu", (5,), 8, experts=[])
+    yield case("swiglu_fp8_quant_backward", (2, 3), 128)
+    yield case("swiglu_fp8_quant_backward", (0,), 128)
+
+
+CASES = [*gemm_cases(), *attention_cases(), *rope_cases(), *row_cases()]
+
+
+def traced_cases(rows):
+    """A small case for each op and each of its paths through Python, at a given number of rows."""
+    return [
+        case("preshuffle_gemm", (rows,), 40, 72, "plain", bias=FP32, out_dtype=FP32),
+        case("preshuffle_gemm", (rows,), 40, 300, "int4", x_dtype=FP8, x_group=128),
+        case("out_proj_residual", (2, rows), 40, 72, residual=FP32),
+        case("down_proj_writeback", (rows,), 40, 72, residual=FP32),
+        case("down_proj_writeback", (rows,), 40, 72, "fp8", residual=FP32, out=BF16),
+        case("flash_decode_attention", [9 + rows] * rows, 12, 4, 16, masked=True, return_lse=True),
+        case("flash_decode_attention", [19] * rows, 12, 4, 16, page_size=8, fp8=True, starts=[2] * rows),
+        case("rope_repeat", 2, 12, 4, rows, 16),
+        case("rope_repeat", rows, 12, 4, 9, 16, rotary_dim=8, per_pair=True, repeat=False),
+        case("qk_norm_rope_cache", rows, 12, 4, 16, positions=True),
+        case("qk_norm_rope_cache", rows, 12, 4, 16, cache=FP8),
+        case("rms_norm", (rows,), 72),
+        case("swiglu", (rows,), 72, counts=True, clamp=2.0, weights=True, experts=[1, 5]),
+        case("swiglu_fp8_quant", (rows,), 200, split=True, column_major_scales=True),
+        case("swiglu_backward", (rows,), 72, grad=BF16, weights=True, recompute=True),
+        case("swiglu_fp8_quant_backward", (rows,), 128, round_scale=True, packed_ue8m0=True),
+        case("fp8_quant", (rows,), 200),
+    ]

@@ -1,0 +1,159 @@
+"""Random keyword arguments for each op. Whatever an op must not read holds NaN."""
+
+import math
+
+import torch
+
+import fusedops
+
+BF16, FP16, FP32, FP8 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
+FLOATS = (BF16, FP16, FP32)
+
+
+def randn(*shape, dtype=FP32):
+    if dtype == torch.int8:
+        return torch.randint(-128, 128, shape, dtype=dtype)
+    return torch.randn(shape).to(dtype)
+
+
+def positive(*shape):
+    return torch.rand(shape) + 0.5
+
+
+def make_weight(n, k, kind, dtype):
+    if kind in ("fp8 blocks", "int8 blocks"):
+        values = randn(n, k, dtype=FP8 if kind == "fp8 blocks" else torch.int8)
+        return fusedops.preshuffle(values, scale=positive(math.ceil(n / 128), math.ceil(k / 128)) / 64)
+    if kind == "int4 given":
+        values = torch.randint(-8, 8, (n, k), dtype=torch.int8)
+        return fusedops.preshuffle(values, quant="int4", scale=randn(n, math.ceil(k / 64)), group_size=64)
+    weight = randn(n, k, dtype=dtype)
+    if kind == "plain":
+        return weight
+    return fusedops.preshuffle(weight, quant=None if kind == "packed" else kind)
+
+
+WEIGHT_KINDS = ("plain", "packed", "fp8", "int8", "int4", "fp8 blocks", "int8 blocks", "int4 given")
+
+
+def gemm(rows, n, k, kind="packed", dtype=BF16, x_dtype=None, x_group=None, bias=None, residual=None, **more):
+    arguments = {"x": randn(*rows, k, dtype=x_dtype or dtype), "weight": make_weight(n, k, kind, dtype), **more}
+    if x_dtype is not None:
+        arguments["x_scale"] = positive(*rows, math.ceil(k / x_group) if x_group else 1) / 64
+    if bias is not None:
+        arguments["bias"] = randn(n, dtype=bias)
+    if residual is not None:
+        arguments["residual"] = randn(*rows, n, dtype=residual)
+    if "out" in more:
+        arguments["out"] = torch.full((*rows, n), math.nan, dtype=more["out"])
+    return arguments
+
+
+def decode(lengths, heads, kv_heads, dim, dtype=BF16, starts=None, masked=False, page_size=None, fp8=False, **more):
+    batch, capacity = len(lengths), max(lengths, default=0) + 3
+    if page_size:
+        capacity = math.ceil(capacity / page_size) * page_size
+    index = torch.int32 if page_size else torch.int64
+    arguments = {"q": randn(batch, heads, dim, dtype=dtype), "seq_lens": torch.tensor(lengths, dtype=index), **more}
+    used = torch.arange(capacity) < arguments["seq_lens"][:, None]
+    if starts is not None:
+        arguments["seq_starts"] = torch.tensor(starts, dtype=index)
+        used &= torch.arange(capacity) >= arguments["seq_starts"][:, None]
+    if masked:
+        arguments["mask"] = torch.rand(batch, capacity) < 0.6
+        used &= arguments["mask"]
+    if fp8:
+        arguments |= {"k_scale": 0.5, "v_scale": torch.tensor([1.5])}
+
+    order = torch.randperm(batch * capacity // page_size) if page_size else None
+    for name in ("k_cache", "v_cache"):
+        cache = randn(batch, kv_heads, capacity, dim).masked_fill(~used[:, None, :, None], math.nan)
+        if page_size:
+            cache = (
+                cache.unflatten(2, (capacity // page_size, page_size)).transpose(1, 2).flatten(0, 1)[order.argsort()]
+            )
+        arguments[name] = cache.contiguous().to(FP8 if fp8 else dtype)
+    if page_size:
+        needed = used.unflatten(1, (capacity // page_size, page_size)).any(-1)
+        arguments["block_table"] = order.view(needed.shape).masked_fill(~needed, 1 << 30).to(index)
+    return arguments
+
+
+def tables(leading, rotary_dim, per_pair, dtype):
+    # Unrelated values for the two features of a pair show whether each is read from its own place.
+    width = rotary_dim // 2 if per_pair else rotary_dim
+    return {"cos": randn(*leading, width, dtype=dtype), "sin": randn(*leading, width, dtype=dtype)}
+
+
+def rope(batch, heads, kv_heads, tokens, dim, dtype=BF16, table=(), per_pair=False, table_dtype=FP32, v=True, **more):
+    return {
+        "q": randn(batch, heads, tokens, dim, dtype=dtype),
+        "k": randn(batch, kv_heads, tokens, dim, dtype=dtype),
+        "v": randn(batch, kv_heads, tokens, dim, dtype=dtype) if v else None,
+        **tables((*table, tokens), more.get("rotary_dim", dim), per_pair, table_dtype),
+        **more,
+    }
+
+
+def cache_write(
+    tokens, heads, kv_heads, dim, dtype=FP32, cache=BF16, norms=BF16, positions=False, per_pair=True, **more
+):
+    pages, page_size = tokens // 4 + 2, 5
+    slots = torch.randperm(pages * page_size)[:tokens]
+    slots[2::5] = -1
+    arguments = {
+        "q": randn(tokens, heads, dim, dtype=dtype),
+        "k": randn(tokens, kv_heads, dim, dtype=dtype),
+        "v": randn(tokens, kv_heads, dim, dtype=dtype),
+        **tables((tokens + 7,), more.get("rotary_dim", dim), per_pair, FP32),
+        "k_cache": randn(pages, kv_heads, page_size, dim, dtype=cache),
+        "v_cache": randn(pages, kv_heads, page_size, dim, dtype=cache),
+        "slots": slots,
+        **more,
+    }
+    if positions:
+        arguments["positions"] = torch.randint(tokens + 7, (tokens,), dtype=torch.int32)
+    if norms is not None:
+        arguments |= {"q_weight": randn(dim, dtype=norms), "k_weight": randn(dim, dtype=norms)}
+    if cache == FP8:
+        arguments |= {"k_scale": torch.tensor(0.3), "v_scale": 0.004}  # Small enough that some values saturate.
+    return arguments
+
+
+def norm(rows, width, dtype=BF16, weight=BF16, **more):
+    return {"x": randn(*rows, width, dtype=dtype), "weight": weight and randn(width, dtype=weight), **more}
+
+
+def owned_rows(rows, expert_ends, alignment):
+    owned, start = torch.zeros(rows, dtype=torch.bool), 0
+    for end in expert_ends:
+        owned[start:end] = True
+        start = math.ceil(end / alignment) * alignment
+    return owned
+
+
+def swiglu(rows, width, dtype=BF16, split=False, weights=False, experts=None, counts=False, grad=None, **more):
+    x = randn(*rows, 2 * width) * 3
+    arguments = {"weights": positive(*rows), "routed_scale": 2.5} if weights else {}
+    if grad is not None:
+        arguments["grad"] = randn(*rows, width, dtype=grad)
+    if experts is not None:
+        padding = ~owned_rows(math.prod(rows), experts, 4).view(rows)
+        for tensor in (x, arguments.get("weights"), arguments.get("grad")):
+            if tensor is not None:
+                tensor[padding] = math.nan
+        arguments |= {"expert_ends": torch.tensor(experts, dtype=torch.int32), "expert_alignment": 4}
+    if counts:
+        arguments["clamp_counts"] = torch.arange(4)
+    x = x.to(dtype)
+    return ({"x": x[..., :width].clone(), "up": x[..., width:].clone()} if split else {"x": x}) | arguments | more
+
+
+def swiglu_fp8_backward(rows, width, group_size=128, **more):
+    arguments = swiglu(rows, width, grad=BF16, group_size=group_size, **more)
+    scales = positive(*rows, 2 * width // group_size)
+    return {"x_fp8": arguments.pop("x").to(FP8), "x_scales": scales, **arguments}
+
+
+def fp8_quant(rows, width, dtype=BF16, **more):
+    return {"x": (randn(*rows, width) * 10 ** (6 * torch.rand(*rows, 1) - 5)).to(dtype), **more}

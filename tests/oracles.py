@@ -1,0 +1,286 @@
+"""Each op's formula in float64, written apart from its PyTorch reference.
+
+`verify(op, arguments)` runs the op and compares every element. The bound is half a unit in the last place of
+the result's dtype, plus fp32's error on the magnitudes that went into that element.
+"""
+
+import math
+
+import torch
+from inputs import BF16, FP8, FP32, owned_rows
+
+import fusedops
+
+FP32_ERROR = 1e-6
+
+
+def assert_close(actual, expected, dtype, magnitude=None, error=FP32_ERROR):
+    assert (actual.dtype, actual.shape) == (dtype, expected.shape)
+    info = torch.finfo(dtype)
+    slack = error * (expected.abs() if magnitude is None else magnitude)
+    bound = ((expected.abs() + slack).clamp_min(info.tiny)) * info.eps / 2 + slack
+    wrong = ~((actual.double() - expected).abs() <= bound) & (actual.double() != expected)
+    assert not wrong.any(), (
+        f"{int(wrong.sum())} of {wrong.numel()} wrong, first at {wrong.nonzero()[0].tolist()}:"
+        f" {actual.double()[wrong][0]} for {expected[wrong][0]}"
+    )
+
+
+def same_bits(a, b):
+    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[a.element_size()]
+    return a.dtype == b.dtype and torch.equal(a.view(bits), b.view(bits))
+
+
+def spread(scales, group, width):
+    return scales.double().repeat_interleave(group, -1)[..., :width]
+
+
+def gemm(run, x, weight, residual=None, out=None, x_scale=None, bias=None, out_dtype=None):
+    packed, k = isinstance(weight, fusedops.PackedWeight), x.shape[-1]
+    w, real_x = (weight.dequantize() if packed else weight).double(), x.double()
+    if x_scale is not None:
+        group = next(
+            g for g in (max(k, 1), 128, 32) if x_scale.shape[-1] in (math.ceil(k / g), math.ceil(max(k, 1) / g))
+        )
+        real_x = real_x * spread(x_scale, group, k)
+    expected, magnitude = real_x @ w.T, real_x.abs() @ w.abs().T
+    if packed and weight.quant in ("int8", "int4") and k:
+        # The kernel may round each group of 32 inputs to 12 or 8 bits.
+        peaks = torch.nn.functional.pad(real_x.abs(), (0, -k % 32)).unflatten(-1, (math.ceil(k / 32), 32)).amax(-1)
+        steps = spread(peaks, 32, k) / (2047 if weight.quant == "int8" else 127)
+        magnitude = magnitude + (steps / 2) @ w.abs().T / FP32_ERROR
+    for term in (bias, residual):
+        if term is not None:
+            expected, magnitude = expected + term.double(), magnitude + term.double().abs()
+    like = next(t for t in (out, residual, x) if t is not None)
+    result = run()
+    assert_close(result, expected, out_dtype or (like.dtype if like.element_size() > 1 else BF16), magnitude)
+    if packed and weight.quant and expected.numel() >= 64:
+        assert (result.double() - expected).norm() <= 2e-2 * expected.norm()
+    return result
+
+
+def down_proj_writeback(run, residual, out=None, **arguments):
+    assert gemm(run, residual=residual, out=out, **arguments) is (residual if out is None else out)
+
+
+def as_float(scale):
+    return 1.0 if scale is None else float(scale)
+
+
+def flash_decode_attention(
+    run, q, k_cache, v_cache, seq_lens=None, seq_starts=None, mask=None, block_table=None,
+    scale=None, k_scale=None, v_scale=None, return_lse=False,
+):  # fmt: skip
+    (batch, heads, dim), (_, kv_heads, page_size, _) = q.shape, k_cache.shape
+    expected, magnitude = torch.zeros(2, batch, heads, dim, dtype=torch.float64)
+    lse = torch.full((batch, heads), -math.inf, dtype=torch.float64)
+    for b in range(batch):
+        capacity = page_size * (1 if block_table is None else block_table.shape[1])
+        t = torch.arange(capacity if seq_lens is None else seq_lens[b])[0 if seq_starts is None else seq_starts[b] :]
+        t = t if mask is None else t[mask[b, t]]
+        pages = torch.full_like(t, b) if block_table is None else block_table[b, t // page_size]
+        k, v = (
+            cache[pages, :, t % page_size].double().repeat_interleave(heads // kv_heads, 1) * as_float(factor)
+            for cache, factor in ((k_cache, k_scale), (v_cache, v_scale))
+        )
+        scores = torch.einsum("hd,thd->ht", q[b].double(), k) * (dim**-0.5 if scale is None else scale)
+        expected[b], magnitude[b] = (torch.einsum("ht,thd->hd", scores.softmax(1), x) for x in (v, v.abs()))
+        lse[b] = scores.logsumexp(1)
+    result = run()
+    if return_lse:
+        result, actual_lse = result
+        assert_close(actual_lse, lse, FP32, lse.abs().nan_to_num(posinf=0) + 10)
+    assert_close(result, expected, q.dtype, magnitude * 10)
+
+
+def rotate(x, cos, sin, rotary_dim, interleaved):
+    """Returns the result and its magnitude."""
+    dim = x.shape[-1] if rotary_dim is None else rotary_dim
+    feature, half = torch.arange(dim), max(dim // 2, 1)
+    pair, second = (feature // 2, feature % 2) if interleaved else (feature % half, feature // half)
+    partner = feature ^ 1 if interleaved else (feature + half) % (2 * half)
+    column = feature if cos.shape[-1] == dim else pair
+    own = x[..., :dim] * cos.double()[..., column]
+    crossed = x[..., partner] * (2 * second - 1) * sin.double()[..., column]
+    return torch.cat([own + crossed, x[..., dim:]], -1), torch.cat([own.abs() + crossed.abs(), x[..., dim:].abs()], -1)
+
+
+def rope_repeat(run, q, k, v, cos, sin, rotary_dim=None, interleaved=False, repeat=True):
+    copies = q.shape[1] // k.shape[1] if repeat else 1
+    q_out, k_out, v_out = run()
+    for result, x in ((q_out, q), (k_out, k.repeat_interleave(copies, 1))):
+        expected, magnitude = rotate(x.double(), cos.unsqueeze(-3), sin.unsqueeze(-3), rotary_dim, interleaved)
+        assert_close(result, expected, q.dtype, magnitude)
+    assert v_out is None if v is None else same_bits(v_out, v.repeat_interleave(copies, 1))
+
+
+def normalise(x, weight, eps):
+    return x.double() / (x.double().square().mean(-1, keepdim=True) + eps).sqrt() * weight.double()
+
+
+def rms_norm(run, x, weight=None, eps=1e-6, out_dtype=None):
+    assert_close(run(), normalise(x, torch.ones(1) if weight is None else weight, eps), out_dtype or x.dtype)
+
+
+def qk_norm_rope_cache(
+    run, q, k, v, cos, sin, k_cache, v_cache, slots, positions=None, q_weight=None, k_weight=None,
+    eps=1e-6, rotary_dim=None, interleaved=False, k_scale=None, v_scale=None, out_dtype=None,
+):  # fmt: skip
+    rows = torch.arange(len(q)) if positions is None else positions
+
+    def prepare(x, weight):
+        x = x.double() if weight is None else normalise(x, weight, eps)
+        return rotate(x, cos[rows, None], sin[rows, None], rotary_dim, interleaved)
+
+    before = k_cache.double(), v_cache.double()
+    expected, magnitude = prepare(q, q_weight)
+    assert_close(run(), expected, out_dtype or (BF16 if k_cache.dtype == FP8 else k_cache.dtype), magnitude)
+    kept, page_size = slots >= 0, k_cache.shape[2]
+    where = (slots[kept] // page_size, slice(None), slots[kept] % page_size)
+    new = prepare(k, k_weight), (v.double(), v.double().abs())
+    for cache, expected, (values, sizes), scale in zip(
+        (k_cache, v_cache), before, new, (k_scale, v_scale), strict=True
+    ):
+        magnitude, limit = torch.zeros_like(expected), torch.finfo(cache.dtype).max
+        expected[where] = (values[kept] / as_float(scale)).clamp(-limit, limit)
+        magnitude[where] = sizes[kept] / as_float(scale)
+        assert_close(cache, expected, cache.dtype, magnitude)
+
+
+def assert_quantised(
+    codes, scales, y, owned, group_size=128, round_scale=False, column_major_scales=False, packed_ue8m0=False, slack=0
+):
+    """`y` is float64. A group's peak may be off by `slack` times fp32's error, where y's formula cancels."""
+    width = y.shape[-1]
+    count = math.ceil(width / group_size)
+    groups = torch.nn.functional.pad(y, (0, -width % group_size)).unflatten(-1, (count, group_size))
+    exact = groups.abs().amax(-1).clamp_min(1e-4) / 448
+    if column_major_scales:
+        assert scales.stride() == (1, math.ceil(len(y) / 4) * 4)
+    if packed_ue8m0:
+        assert (scales.dtype, scales.shape) == (torch.int32, (*y.shape[:-1], math.ceil(count / 4)))
+        exponents = torch.stack([scales >> 8 * byte & 255 for byte in range(4)], -1).flatten(-2)
+        assert not exponents[..., count:].any()
+        scales = (exponents[..., :count] << 23).view(FP32)
+    if round_scale:
+        # Within fp32's error of a power of two, either neighbour is right.
+        low, high = (2 ** (exact * (1 + side * FP32_ERROR)).log2().ceil() * owned for side in (-1, 1))
+        assert ((scales == low) | (scales == high)).all()
+    else:
+        assert_close(scales, exact * owned, FP32, error=FP32_ERROR * (1 + slack))
+
+    assert (codes.dtype, codes.shape) == (FP8, y.shape)
+    expected = (y / spread(scales + ~owned, group_size, width)).float().clamp(-448, 448).to(FP8)
+    signed = [(t.view(torch.int8).int() & 127) * torch.where(t.view(torch.int8) < 0, -1, 1) for t in (codes, expected)]
+    steps = (signed[0] - signed[1]).abs()
+    assert (steps <= 1).all()
+    return steps
+
+
+def assert_codes_match(steps):
+    assert steps.sum() <= max(1, 1e-3 * steps.numel())
+
+
+def fp8_quant(run, x, **options):
+    codes, scales = run()
+    assert_quantised(codes, scales, x.double(), torch.ones(*x.shape[:-1], 1, dtype=torch.bool), **options)
+    # A bf16 value times its factor often lies on a tie, so the codes are checked against the formula in fp32.
+    if not options.get("round_scale") and x.numel():
+        group = options.get("group_size", 128)
+        peaks = torch.stack([part.float().abs().amax(-1).clamp_min(1e-4) for part in x.split(group, -1)], -1)
+        factors = spread(torch.full_like(peaks, 448) / peaks, group, x.shape[-1]).float()
+        assert same_bits(codes, (x.float() * factors).clamp(-448, 448).to(FP8))
+
+
+class Swiglu:
+    def __init__(
+        self, x, up=None, clamp=None, weights=None, routed_scale=None, expert_ends=None, expert_alignment=1, **rest
+    ):
+        self.rest, self.routed_scale, self.clamp = rest, as_float(routed_scale), clamp or math.inf
+        rows = x.shape[:-1]
+        ends = [math.prod(rows)] if expert_ends is None else expert_ends.tolist()
+        self.owned = owned_rows(math.prod(rows), ends, expert_alignment).view(*rows, 1)
+        halves = x.tensor_split(2, -1) if up is None else (x, up)
+        self.gate, self.up = (self.masked(half).requires_grad_() for half in halves)
+        self.weights = self.masked((torch.ones(rows) if weights is None else weights)[..., None]).requires_grad_()
+        self.has_weights = weights is not None
+        # Not clamp(), whose gradient at the limit itself depends on torch's version.
+        g = torch.where(self.gate > self.clamp, self.clamp, self.gate)
+        u = torch.where(self.up.abs() > self.clamp, self.clamp * self.up.sign().detach(), self.up)
+        self.y = g * g.sigmoid() * u * self.weights * self.routed_scale
+
+    def masked(self, tensor):
+        return tensor.detach().double().masked_fill(~self.owned, 0)
+
+    def run_counting(self, run):
+        counts = self.rest.pop("clamp_counts", None)
+        if counts is None:
+            return run()
+        kinds = (self.gate > self.clamp, self.up > self.clamp, self.up < -self.clamp, self.owned.expand_as(self.y))
+        expected = counts + torch.stack([kind.sum() for kind in kinds])
+        result = run()
+        assert torch.equal(counts, expected)
+        return result
+
+    def check_backward(self, result, dtype):
+        """Against autograd. Returns x_grad."""
+        grad = self.masked(self.rest.pop("grad"))
+        gate_grad, up_grad, weights_grad = torch.autograd.grad(self.y, (self.gate, self.up, self.weights), grad)
+        x_grad, y = torch.cat([gate_grad, up_grad], -1), self.y.detach()
+        # silu's derivative passes through zero, as the difference of two terms of up to this size.
+        terms = (grad * self.up * self.weights * self.routed_scale * (1 + self.gate.abs())).abs().detach()
+        assert_close(result.x_grad, x_grad, dtype, torch.cat([terms, up_grad.abs()], -1))
+        if self.has_weights:
+            magnitude = (grad * y / self.weights.detach().clamp_min(0.5)).abs().sum(-1)
+            assert_close(result.weights_grad, weights_grad[..., 0], FP32, magnitude)
+        else:
+            assert result.weights_grad is None
+        if self.rest.pop("recompute", False):
+            assert_close(result.y, y, dtype)
+        else:
+            assert result.y is None
+        return x_grad
+
+
+def swiglu(run, x, out_dtype=None, **options):
+    formula = Swiglu(x, **options)
+    assert_close(formula.run_counting(run), formula.y.detach(), out_dtype or x.dtype)
+
+
+def swiglu_fp8_quant(run, x, **options):
+    formula = Swiglu(x, **options)
+    codes, scales = formula.run_counting(run)
+    assert_codes_match(assert_quantised(codes, scales, formula.y.detach(), formula.owned, **formula.rest))
+
+
+def swiglu_backward(run, x, **options):
+    Swiglu(x, **options).check_backward(run(), x.dtype)
+
+
+def swiglu_fp8_quant_backward(run, x_fp8, x_scales, **options):
+    x = x_fp8.float() * spread(x_scales, options["group_size"], x_fp8.shape[-1]).float()
+    formula, result = Swiglu(x, **options), run()
+    x_grad = formula.check_backward(result, BF16)
+    assert_codes_match(
+        assert_quantised(result.x_grad_fp8, result.x_grad_scales, x_grad, formula.owned, slack=1, **formula.rest)
+    )
+
+
+preshuffle_gemm = out_proj_residual = gemm
+
+
+def written_arguments(op, arguments):
+    if op == "down_proj_writeback":
+        return {"out" if "out" in arguments else "residual"}
+    return {"k_cache", "v_cache"} if op == "qk_norm_rope_cache" else {"clamp_counts"}
+
+
+def verify(op, arguments, function=None):
+    """Also checks that the op leaves its other arguments alone."""
+    read_only = {
+        n: t for n, t in arguments.items() if isinstance(t, torch.Tensor) and n not in written_arguments(op, arguments)
+    }
+    before = {name: tensor.clone() for name, tensor in read_only.items()}
+    globals()[op](lambda: (function or getattr(fusedops, op))(**arguments), **arguments)
+    assert all(same_bits(tensor, before[name]) for name, tensor in read_only.items())

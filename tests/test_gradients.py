@@ -1,0 +1,129 @@
+"""An input that requires grad gets its gradient, or a clear error."""
+
+import cases
+import oracles
+import pytest
+import torch
+from cases import case
+from inputs import BF16, FP8, FP32
+
+import fusedops
+
+
+def gemm(x, weight, residual=0, bias=None, x_scale=1, out_dtype=None):
+    weight = weight.dequantize().double() if isinstance(weight, fusedops.PackedWeight) else weight
+    return (x.double() * x_scale) @ weight.T + residual + (0 if bias is None else bias)
+
+
+def rope(q, k, v, cos, sin, rotary_dim=None, interleaved=False, repeat=True):
+    copies = q.shape[1] // k.shape[1] if repeat else 1
+    q, k = (oracles.rotate(x, cos.unsqueeze(-3), sin.unsqueeze(-3), rotary_dim, interleaved)[0] for x in (q, k))
+    return q, k.repeat_interleave(copies, 1), None if v is None else v.repeat_interleave(copies, 1)
+
+
+def swiglu(x, up=None, weights=None, routed_scale=1, clamp=torch.inf, **_):
+    gate, up = x.chunk(2, -1) if up is None else (x, up)
+    y = torch.nn.functional.silu(gate.clamp(max=clamp)) * up.clamp(-clamp, clamp) * routed_scale
+    return y if weights is None else y * weights[..., None]
+
+
+FORMULAS = {
+    "preshuffle_gemm": gemm,
+    "out_proj_residual": gemm,
+    "rope_repeat": rope,
+    "swiglu": swiglu,
+    "rms_norm": lambda x, weight, **_: oracles.normalise(x, torch.ones(1) if weight is None else weight, 1e-6),
+}
+
+DIFFERENTIABLE = [
+    case("preshuffle_gemm", (2, 3), 20, 40, "plain", FP32, bias=FP32),
+    case("preshuffle_gemm", (), 20, 40, "plain", FP32, bias=FP32),
+    case("preshuffle_gemm", (5,), 20, 40, "plain", BF16, out_dtype=FP32),
+    case("preshuffle_gemm", (5,), 20, 40, "plain", FP32, x_dtype=FP8),
+    case("out_proj_residual", (5,), 20, 40, "plain", FP32, bias=BF16, residual=FP32),
+    case("out_proj_residual", (5,), 20, 40, "packed", BF16, residual=FP32),
+    case("out_proj_residual", (5,), 20, 40, "int4", FP32, residual=FP32),
+    case("rms_norm", (2, 3), 40, FP32, FP32),
+    case("rms_norm", (), 40, FP32, FP32),
+    case("rms_norm", (5,), 40, BF16, None, out_dtype=FP32),
+    case("swiglu", (2, 3), 300, FP32, weights=True, clamp=2.0, counts=True),
+    case("swiglu", (5,), 20, BF16, split=True, out_dtype=FP32),
+    case("rope_repeat", 2, 6, 2, 19, 32, FP32, table=(2,)),
+    case("rope_repeat", 2, 6, 2, 5, 21, FP32, rotary_dim=18, interleaved=True, v=False),
+    case("rope_repeat", 2, 6, 2, 5, 32, BF16, per_pair=True, interleaved=True),
+    case("rope_repeat", 2, 6, 4, 5, 32, FP32, per_pair=True, repeat=False),
+]
+
+
+def float_tensors(arguments):
+    return {n: t for n, t in arguments.items() if isinstance(t, torch.Tensor) and t.is_floating_point()}
+
+
+def leaves_of(arguments):
+    tensors = float_tensors(arguments)
+    return {n: t.requires_grad_() for n, t in tensors.items() if n not in ("cos", "sin", "x_scale") and t.dtype != FP8}
+
+
+def as_list(results):
+    return [results] if isinstance(results, torch.Tensor) else [r for r in results if r is not None]
+
+
+def check_gradients(case, function):
+    arguments = case.make()
+    leaves = leaves_of(arguments)
+    exact_leaves = {name: leaf.detach().double().requires_grad_() for name, leaf in leaves.items()}
+    results = as_list(function(**arguments))
+    grads = [torch.randn_like(result) for result in results]
+    actual = torch.autograd.grad(results, list(leaves.values()), grads)
+    exact_results = as_list(FORMULAS[case.op](**arguments | exact_leaves))
+    expected = torch.autograd.grad(exact_results, list(exact_leaves.values()), [grad.double() for grad in grads])
+    for leaf, got, wanted in zip(leaves.values(), actual, expected, strict=True):
+        oracles.assert_close(got, wanted, leaf.dtype, wanted.abs().max() * 2)
+
+
+@cases.parametrize(DIFFERENTIABLE)
+def test_gradients_match_autograd(backend, case):
+    check_gradients(case, getattr(fusedops, case.op))
+
+
+@cases.parametrize(DIFFERENTIABLE)
+def test_gradients_when_compiled(case):
+    torch.compiler.reset()
+    check_gradients(case, torch.compile(getattr(fusedops, case.op), backend="aot_eager", fullgraph=True, dynamic=True))
+
+
+@cases.parametrize(cases.traced_cases(5))
+def test_no_gradient_is_dropped_silently(case):
+    for name in float_tensors(case.make()):
+        arguments = case.make()
+        leaf = arguments[name].requires_grad_()
+        with torch.no_grad():
+            getattr(fusedops, case.op)(**arguments)
+        if case.op in FORMULAS and name in leaves_of(case.make()):
+            sum(result.float().sum() for result in as_list(getattr(fusedops, case.op)(**arguments))).backward()
+            assert leaf.grad.abs().sum() > 0
+        else:
+            with pytest.raises(RuntimeError, match=f"{case.op}: gives no gradient"):
+                getattr(fusedops, case.op)(**arguments)
+
+
+def test_second_derivatives_are_refused():
+    x = torch.randn(2, 8, requires_grad=True)
+    with pytest.raises(RuntimeError, match="swiglu: gives no gradient for its gradients"):
+        torch.autograd.grad(fusedops.swiglu(x).sum(), x, create_graph=True)
+
+
+@pytest.mark.parametrize(
+    ("writer", "name"),
+    [
+        (case("down_proj_writeback", (3,), 8, 8, residual=FP32), "residual"),
+        (case("qk_norm_rope_cache", 2, 2, 1, 8), "v_cache"),
+    ],
+    ids=str,
+)
+def test_autograd_notices_a_write(writer, name):
+    arguments = writer.make()
+    loss = (torch.ones((), requires_grad=True) * arguments[name]).sum()
+    getattr(fusedops, writer.op)(**arguments)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

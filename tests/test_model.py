@@ -1,0 +1,183 @@
+"""The model's API: batches, the cache, generation and sampling."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from checkpoints import edit_json, make_model, random_prompt
+
+from fusedops import models
+from fusedops.models.sampling import Sampler
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("qwen3")
+    make_model(head_dim=32).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def model(folder):
+    return models.load(folder)
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize("lengths", [(3, 9), (1, 1, 1), (250, 1, 140, 30), tuple(range(1, 20))])
+def test_each_prompt_of_a_batch_is_as_it_is_alone(model, lengths):
+    prompts = [random_prompt(length, seed) for seed, length in enumerate(lengths)]
+    logits, cache = model.prefill(prompts, 260)
+    assert (logits.dtype, cache.lengths.tolist()) == (torch.float32, list(lengths))
+    assert_close(logits, torch.cat([model.prefill([prompt], 260)[0] for prompt in prompts]))
+    assert model.generate(prompts, 6) == [model.generate([prompt], 6)[0] for prompt in prompts]
+
+
+def test_extend_truncate_and_all_logits(model):
+    prompts = [random_prompt(230), random_prompt(12, 2)]
+    cache = model.new_cache(2, 230)
+    whole = model.extend(prompts, cache, all_logits=True)
+    assert [tuple(logits.shape) for logits in whole] == [(230, 300), (12, 300)]
+    cache.truncate([200, 0])
+    assert_close(model.extend([prompts[0][200:205], prompts[1][:7]], cache), torch.stack([whole[0][204], whole[1][6]]))
+    for _ in range(2):
+        logits = model.decode(torch.tensor([prompts[0][205], prompts[1][7]]), cache)
+        assert_close(logits, torch.stack([whole[0][205], whole[1][7]]))
+        cache.truncate(cache.lengths - 1)
+
+
+def test_replayed_steps_equal_unrecorded_ones(model, monkeypatch):
+    def run():
+        _, cache = model.prefill([[5, 6, 7], [8]], 20)
+        return [model.decode([token, token + 1], cache) for token in range(10)], cache
+
+    replayed, cache = run()
+    assert cache in model._recordings
+    monkeypatch.setattr(models.model, "_RECORDED_ROWS", 0)
+    assert all(map(torch.equal, replayed, run()[0]))
+
+
+def test_a_copied_cache_is_independent_and_a_dropped_one_is_freed(model):
+    _, cache = model.prefill([[5, 6, 7]], 20)
+    model.decode([1], cache)
+    branch = copy.deepcopy(cache)
+    expected = model.decode([2], cache)
+    model.decode([3], branch)
+    branch.truncate(4)
+    assert torch.equal(model.decode([2], branch), expected)
+    keys = weakref.ref(cache._layers[0][0].untyped_storage())
+    del cache
+    gc.collect()
+    assert keys() is None
+
+
+def test_logits_can_be_edited_in_place(model):
+    logits, _ = model.prefill([[1]], 4)
+    logits[:, 0] = -torch.inf
+    assert logits[0, 0] == -torch.inf
+
+
+@pytest.mark.parametrize("file", ["generation_config.json", "config.json"])
+def test_each_row_stops_at_its_own_eos(folder, model, tmp_path, file):
+    prompts = [random_prompt(5, seed) for seed in range(3)]
+    free = model.generate(prompts, 12)
+    eos = [free[0][2], free[2][6]]
+    make_model(head_dim=32).save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", eos_token_id=free[1][0])
+    edit_json(tmp_path / file, eos_token_id=eos)
+    seen = []
+    stopped = models.load(tmp_path).generate(prompts, 12, on_token=lambda *pair: seen.append(pair))
+    assert stopped == [ids[: next((i + 1 for i, token in enumerate(ids) if token in eos), 12)] for ids in free]
+    assert len({len(ids) for ids in stopped}) == 3
+    assert stopped == [[token for row, token in seen if row == index] for index in range(3)]
+
+
+def test_generate_continues_from_a_cache(model):
+    prompt = random_prompt(9)
+    _, cache = model.prefill([prompt[:5]], 14)
+    assert model.generate([prompt[5:]], 6, cache=cache) == model.generate([prompt], 6)
+    assert cache.lengths.tolist() == [14]
+    assert model.generate([prompt], 0) == [[]]
+
+
+def test_an_interrupted_generate_leaves_the_cache_as_it_was(model):
+    def interrupt(row, token):
+        raise KeyboardInterrupt
+
+    _, cache = model.prefill([[1, 2]], 20)
+    with pytest.raises(KeyboardInterrupt):
+        model.generate([[3, 4]], 5, cache=cache, on_token=interrupt)
+    assert cache.lengths.tolist() == [2]
+
+
+def test_sampling_is_seeded(model):
+    prompts = [random_prompt(5)]
+    runs = [model.generate(prompts, 20, temperature=1.5, seed=seed) for seed in (1, 1, 2)]
+    assert runs[0] == runs[1] != runs[2]
+    for narrowing in ({"top_k": 1}, {"top_p": 1e-6}, {"temperature": 1e-60}):
+        assert model.generate(prompts, 20, **{"temperature": 2.0} | narrowing) == model.generate(prompts, 20)
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p", "weights"),
+    [
+        (1, None, None, [1, 4, 0, 2, 3]),
+        (0.5, 99, 1.0, [1, 16, 0, 4, 9]),
+        (1, 3, None, [0, 4, 0, 2, 3]),
+        (1, None, 0.75, [0, 4, 0, 2, 3]),
+        (1, 3, 0.75, [0, 4, 0, 0, 3]),
+    ],
+)
+def test_sampled_frequencies(temperature, top_k, top_p, weights):
+    tokens = Sampler(temperature, top_k, top_p, seed=0)(torch.tensor([1.0, 4, 0, 2, 3]).log().expand(4000, 5))
+    frequencies, expected = (torch.tensor(tokens).bincount(minlength=5) / 4000, torch.tensor(weights) / sum(weights))
+    torch.testing.assert_close(frequencies, expected, rtol=0, atol=0.025)
+    assert torch.equal(frequencies == 0, expected == 0)
+
+
+@pytest.mark.parametrize("settings", [(0, None, None), (1, None, None), (1, 2, 0.5)])
+def test_nan_logits_are_an_error(settings):
+    with pytest.raises(ValueError, match="the logits hold NaN"):
+        Sampler(*settings, seed=0)(torch.tensor([[1.0, torch.nan, 0]]))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda m, c: m.extend([[1], [2, 300]], c), "token id 300 in row 1 is out of range 0 to 299"),
+        (lambda m, c: m.decode(torch.tensor([-1, 2]), c), "token id -1 in row 0 is out of range"),
+        (lambda m, c: m.decode(torch.tensor([1.0, 2.0]), c), "integer token ids"),
+        (lambda m, c: m.decode(torch.tensor([[1], [2]]), c), r"tokens must have shape \[B\], got \[2, 1\]"),
+        (lambda m, c: m.decode(torch.tensor([1, 2]), c), "the cache is full: row 1 holds 4 of 4 tokens"),
+        (lambda m, c: m.generate([[1], [2]], 3, cache=c), "the cache is full"),
+        (lambda m, c: m.prefill([[1, 2, 3]], 2), "the cache is full"),
+        (lambda m, c: m.extend([[1]], c), "the cache has 2 rows, but got input for 1"),
+        (lambda m, c: m.extend([[1], []], c), "prompt 1 is empty"),
+        (lambda m, c: m.generate([1, 2], 3), "prompts must be lists of integer token ids"),
+        (lambda m, c: m.generate(["text"], 3), "prompts must be lists of integer token ids"),
+        (lambda m, c: m.generate([], 3), "at least one prompt"),
+        (lambda m, c: m.generate([[1]], -1), "max_new_tokens must be"),
+        (lambda m, c: m.generate([[1]], 10**15), "does not fit in memory"),
+        (lambda m, c: m.generate([[1]], 3, temperature=-1), "temperature must be"),
+        (lambda m, c: m.generate([[1]], 3, top_k=0), "top_k must be"),
+        (lambda m, c: m.generate([[1]], 3, top_p=0), "top_p must be"),
+        (lambda m, c: m.new_cache(0, 4), "batch must be"),
+        (lambda m, c: c.truncate([3, 1]), "row 0 holds 2 tokens, so its length cannot be 3"),
+        (lambda m, c: c.truncate([1]), "the cache's 2 rows"),
+    ],
+)
+def test_bad_input(model, call, message):
+    _, cache = model.prefill([[1, 2], [1, 2, 3, 4]], 4)
+    with pytest.raises(ValueError, match=message) as raised:
+        call(model, cache)
+    assert "\n" not in str(raised.value)
+    assert cache.lengths.tolist() == [2, 4]
+
+
+def test_another_models_cache(folder, model):
+    with pytest.raises(ValueError, match="another shape, dtype or device"):
+        model.extend([[1]], models.load(folder, dtype=torch.bfloat16).new_cache(1, 4))

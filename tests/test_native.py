@@ -1,0 +1,124 @@
+"""Building, loading and falling back, each in a process of its own."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+
+import fusedops
+from fusedops import native
+from fusedops.native import recipe
+from fusedops.native.recording import Recording
+
+NORM = "import torch, fusedops; print(fusedops.rms_norm(torch.full((2,), 3.0), eps=0.0).tolist())"
+
+
+def start(code, **environment):
+    return subprocess.Popen(
+        [sys.executable, "-c", code],
+        env=os.environ | {name: str(value) for name, value in environment.items()},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def finish(process, status=0):
+    out, err = process.communicate(timeout=300)
+    assert process.returncode == status, err
+    return out, err
+
+
+@pytest.fixture
+def small_build(tmp_path):
+    """Code that builds a one-line library by the real path, in a second rather than half a minute."""
+    (tmp_path / "source files").mkdir()
+    (tmp_path / "source files" / "only.cpp").write_text("#include <vector>\nstd::vector<int> numbers(3);\n")
+    return (
+        "import pathlib; from fusedops import native;"
+        f" native.recipe.SOURCE_ROOT = pathlib.Path({str(tmp_path / 'source files')!r}); print(native.load())"
+    )
+
+
+def test_import_builds_nothing_and_loads_no_extra(tmp_path):
+    code = "import sys, fusedops; print({'transformers', 'huggingface_hub', 'torch._dynamo'} & set(sys.modules))"
+    assert finish(start(code, FUSEDOPS_CACHE_DIR=tmp_path / "cache")) == ("set()\n", "")
+    assert not (tmp_path / "cache").exists()
+
+
+def test_four_first_uses_at_once_after_a_killed_build(tmp_path, small_build):
+    cache = tmp_path / "the cache"
+    killed = start(small_build, FUSEDOPS_CACHE_DIR=cache)
+    while not list(cache.glob("*/build.ninja")):
+        assert killed.poll() is None
+        time.sleep(0.005)
+    os.killpg(killed.pid, signal.SIGKILL)
+    finish(killed, -signal.SIGKILL)
+    assert not list(cache.glob("*.so"))
+
+    results = [finish(process) for process in [start(small_build, FUSEDOPS_CACHE_DIR=cache) for _ in range(4)]]
+    (library,) = cache.glob("*.so")
+    assert [out for out, _ in results] == [f"{library}\n"] * 4
+    assert sum("building the CPU kernels" in err for _, err in results) == 1
+    assert not [path for path in cache.iterdir() if path.is_dir()]
+
+
+def test_a_source_that_does_not_compile_names_its_log(tmp_path, small_build):
+    (tmp_path / "source files" / "only.cpp").write_text("not C++")
+    _, err = finish(start(small_build, FUSEDOPS_CACHE_DIR=tmp_path), 1)
+    (log,) = tmp_path.glob("*.log")
+    assert f"see {log}" in err
+    assert "only.cpp" in log.read_text()
+
+
+def test_the_cache_key_follows_sources_flags_and_compiler(tmp_path, monkeypatch):
+    names = [native.build.cached_library()]
+    monkeypatch.setattr(recipe, "SOURCE_ROOT", shutil.copytree(recipe.SOURCE_ROOT, tmp_path / "csrc"))
+    assert native.build.cached_library() == names[0]
+    (tmp_path / "csrc" / "cpu" / "simd.h").write_text("")
+    names.append(native.build.cached_library())
+    monkeypatch.setattr(recipe, "FLAGS", ("-O1",))
+    names.append(native.build.cached_library())
+    monkeypatch.setattr(native.build, "compiler", lambda: "another")
+    assert len({*names, native.build.cached_library()}) == 4
+
+
+def test_without_a_compiler_the_fallback_warns_once_or_raises(tmp_path):
+    environment = {"CXX": tmp_path / "absent", "FUSEDOPS_CACHE_DIR": tmp_path}
+    code = f"import warnings; warnings.simplefilter('always'); {NORM}; fusedops.swiglu(torch.ones(2))"
+    code += "; from fusedops import cli; cli.main(['info'])"
+    lenient, strict = start(code, FUSEDOPS_STRICT=0, **environment), start(code, **environment)
+    out, err = finish(lenient)
+    assert out.startswith("[1.0, 1.0]\n")
+    assert "cpu: plain PyTorch, because the C++ compiler" in out
+    assert err.count("FallbackWarning: fusedops is falling back") == 1
+    assert "absent' does not run" in err
+    assert "RuntimeError: rms_norm: FUSEDOPS_STRICT forbids" in finish(strict, 1)[1]
+
+
+def test_a_cache_that_cannot_be_written(tmp_path):
+    (tmp_path / "file").touch()
+    assert "set FUSEDOPS_CACHE_DIR" in finish(start(NORM, FUSEDOPS_CACHE_DIR=tmp_path / "file"), 1)[1]
+
+
+def test_an_instruction_set_that_cannot_run(monkeypatch):
+    monkeypatch.setenv("FUSEDOPS_CPU_ISA", "sse1")
+    with pytest.raises(ValueError, match=r"FUSEDOPS_CPU_ISA must be .*portable.*, got 'sse1'"):
+        native.select_cpu_isa()
+
+
+def test_a_recording_replays_on_new_values_and_refuses_what_it_missed():
+    native.load()
+    x = torch.randn(4, 8)
+    recording = Recording(lambda: fusedops.swiglu(fusedops.rms_norm(x)))
+    x.normal_()
+    recording.replay()
+    assert torch.equal(recording.result, fusedops.swiglu(fusedops.rms_norm(x)))
+    with pytest.raises(RuntimeError, match="cannot be replayed"):
+        Recording(lambda: fusedops.rms_norm(x.T)).replay()
