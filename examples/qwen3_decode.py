@@ -2,6 +2,7 @@
 
 import argparse
 import time
+from typing import Any
 
 from transformers import AutoTokenizer, TextStreamer
 
@@ -18,7 +19,7 @@ args = parser.parse_args()
 # Loading joins Q, K and V, and gate and up, and packs each weight for the kernels.
 source = args.model or fusedops.models.default_checkpoint()
 model = fusedops.models.load(source, device=args.device, quant=args.quant, progress=True)
-tokenizer = AutoTokenizer.from_pretrained(source)
+tokenizer: Any = AutoTokenizer.from_pretrained(source)
 
 prompt = tokenizer.encode(args.prompt)
 if tokenizer.chat_template:

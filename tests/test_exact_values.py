@@ -83,8 +83,13 @@ def test_many_attention_rows(backend):
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(
     ("tokens", "start", "heads", "kv_heads", "dim", "window", "fp8"),
-    [(1, 0, 2, 2, 2, None, False), (150, 0, 4, 2, 128, None, False), (37, 100, 7, 1, 256, 20, False), (9, 50, 6, 2, 20, 1, True)],
-)  # fmt: skip
+    [
+        (1, 0, 2, 2, 2, None, False),
+        (150, 0, 4, 2, 128, None, False),
+        (37, 100, 7, 1, 256, 20, False),
+        (9, 50, 6, 2, 20, 1, True),
+    ],
+)
 def test_causal_attention_is_decode_attention_for_each_token(
     backend, dtype, tokens, start, heads, kv_heads, dim, window, fp8
 ):

@@ -57,7 +57,7 @@ inline Tile tile_at(const GemmParams& p, const WideRows& x, int64_t panel) {
   return tile;
 }
 
-constexpr int64_t kStreamLookahead = 512;  // bytes
+constexpr int64_t kBytesInFlight = 2048;  // How far a thread prefetches, shared among its streams.
 
 // All of x fits one tile, so each weight is read once and memory sets the pace. The panels are cut into
 // equal runs that are read side by side, since one core cannot fill the bus from a single stream.
@@ -73,7 +73,7 @@ inline void stream_panels(const GemmParams& p, const WideRows& x, int64_t first,
     tile.scale_panel_bytes = run * p.weight_scale.byte_strides[0];
     tile.sums = sums;
     tile.sums_stride = panels * kPanelWidth;
-    tile.upcoming = tile.weights + kStreamLookahead;
+    tile.upcoming = tile.weights + kBytesInFlight / panels;
     tile.upcoming_step = kCacheLine;
     function(tile);
     for (int64_t r = 0; r < x.count; ++r) {

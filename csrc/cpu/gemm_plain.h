@@ -3,8 +3,9 @@
 // 3 rows x 4 outputs: 12 accumulators, 3 vectors of x and 1 of weights.
 constexpr int kDotRows = 3;
 constexpr int kDotOutputs = 4;
-constexpr int64_t kDotDepth = 512;  // Four widened weight rows and three of x then fill half of a 32 KiB L1.
+constexpr int64_t kDotDepth = 1024;  // Four rows of weights this long stay in L1 while the rows of x pass.
 constexpr int64_t kDotBlockRows = 48;
+constexpr int64_t kDotBlockFloats = 64 << 10;
 constexpr int64_t kDotBlockUnits = 16;
 
 // sums[row][output] += dot(x[row], weights[output])
@@ -15,15 +16,15 @@ struct DotTile {
   int64_t weight_bytes;  // From one output's weights to the next's.
   int64_t depth;
   Quad* sums;
-  const std::byte* upcoming;  // Four rows to prefetch, advancing by upcoming_step for each line read.
-  int64_t upcoming_bytes, upcoming_step;
+  const std::byte* upcoming;  // Where to prefetch the first row, advancing by upcoming_step for each line read.
+  int64_t upcoming_step;
 };
 
 template <typename T, int Rows>
 void dot_tile(const DotTile& t) {
   constexpr int kLineDepth = kCacheLine / sizeof(T);
   const int64_t x_stride = t.x_stride, weight_bytes = t.weight_bytes;
-  const int64_t upcoming_bytes = t.upcoming_bytes, upcoming_step = t.upcoming_step;
+  const int64_t upcoming_step = t.upcoming_step;
   const std::byte *weights = t.weights, *upcoming = t.upcoming;
   const float* x = t.x;
   Vec sums[Rows][kDotOutputs] = {};
@@ -41,8 +42,8 @@ void dot_tile(const DotTile& t) {
   };
   for (const float* end = x + t.depth / kLineDepth * kLineDepth; x < end; x += kLineDepth) {
     FUSEDOPS_UNROLL
-    for (int o = 0; o < kDotOutputs; ++o) prefetch(upcoming + o * upcoming_bytes);
-    FUSEDOPS_UNROLL
+    for (int o = 0; o < kDotOutputs; ++o) prefetch(upcoming + o * weight_bytes);
+#pragma GCC unroll 1  // Unrolled, a full tile spills.
     for (int k = 0; k < kLineDepth; k += kLanes) add_products(k, kLanes);
     weights += kCacheLine;
     upcoming += upcoming_step;
@@ -60,9 +61,8 @@ inline void run_dot_tile(const DotTile& tile, Dtype dtype, int64_t rows) {
   });
 }
 
-// Widens `depth` weights of one output, whatever their stride.
+// Widens `depth` weights of one output from a tensor whose K is not contiguous.
 inline void gather_weights(float* target, const View& weight, int64_t output, int64_t k, int64_t depth) {
-  if (weight.byte_strides[1] == size_of(weight.dtype)) return load_row(target, weight.at(output, k), depth);
   visit_floats(weight.at(output, k), [&]<typename T>(T* source) {
     const int64_t stride = weight.byte_strides[1] / sizeof(T);
     for_each_vector(depth, [&](int64_t i, int lanes) FUSEDOPS_INLINE_LAMBDA {
@@ -73,68 +73,60 @@ inline void gather_weights(float* target, const View& weight, int64_t output, in
   });
 }
 
-// A block of outputs, cut into four runs that are read side by side. Quad q is the q-th of each run.
-struct DotBlock {
-  int64_t first_row, rows, first_output, quads;
-  int64_t run;  // Equals quads, or is 0 to read a lone output four times over.
-  Quad* sums;   // [quads][rows]
-};
+// Adds one segment of K to the sums of `rows` rows of x with four outputs that lie `run` apart.
+inline void dot_segment(const GemmParams& p, const WideRows& x, int64_t first_row, int64_t rows, int64_t output,
+                        int64_t run, int64_t k, Quad* sums) {
+  const int64_t tiles = ceil_div(rows, kDotRows);
+  DotTile tile = {};
+  tile.x_stride = x.stride;
+  tile.depth = std::min(kDotDepth, p.k - k);
+  tile.weights = p.weight.at(output, k).data;
+  tile.weight_bytes = run * p.weight.byte_strides[0];
+  Dtype dtype = p.weight.dtype;
+  alignas(kCacheLine) float gathered[kDotOutputs][kDotDepth];
+  if (p.weight.byte_strides[1] != size_of(dtype)) {
+    for (int o = 0; o < kDotOutputs; ++o) gather_weights(gathered[o], p.weight, output + o * run, k, tile.depth);
+    tile.weights = reinterpret_cast<const std::byte*>(gathered);
+    tile.weight_bytes = sizeof gathered[0];
+    dtype = Dtype::kFloat32;
+  }
 
-// Few rows: each weight is read once, straight from memory.
-inline void dot_in_place(const GemmParams& p, const WideRows& x, const DotBlock& block) {
-  const int64_t run_bytes = block.run * p.weight.byte_strides[0];
-  for (int64_t quad = 0; quad < block.quads; ++quad) {
-    for (int64_t k = 0; k < p.k; k += kDotDepth) {
-      const std::byte* weights = p.weight.at(block.first_output + quad, k).data;
-      run_dot_tile({x.row(block.first_row) + k, x.stride, weights, run_bytes, std::min(kDotDepth, p.k - k),
-                    block.sums + quad * block.rows, weights + kStreamLookahead, run_bytes, kCacheLine},
-                   p.weight.dtype, block.rows);
-    }
+  // Several tiles each prefetch their share of the next segment.
+  const int64_t segment_bytes = tile.depth * size_of(dtype);
+  const std::byte* next = tile.weights + (tiles == 1 ? kBytesInFlight / kDotOutputs : segment_bytes);
+  tile.upcoming_step = ceil_div(kCacheLine, tiles);
+  for (int64_t i = 0, row = 0; i < tiles; ++i, next += segment_bytes / kCacheLine * tile.upcoming_step) {
+    // Four rows are two and two, not three and one.
+    const int64_t height = rows - row == kDotRows + 1 ? 2 : std::min<int64_t>(kDotRows, rows - row);
+    tile.x = x.row(first_row + row) + k;
+    tile.sums = sums + row;
+    tile.upcoming = next;
+    run_dot_tile(tile, dtype, height);
+    row += height;
   }
 }
 
-// Many rows, or a strided weight: a quad is widened into L1 once, and the rows pass over it.
-inline void dot_widened(const GemmParams& p, const WideRows& x, const DotBlock& block, float* widened) {
-  const int64_t tiles = ceil_div(block.rows, kDotRows);
-  const int64_t upcoming_step = ceil_div(kCacheLine * size_of(p.weight.dtype), sizeof(float) * tiles);
-  for (int64_t k = 0; k < p.k; k += kDotDepth) {
-    const int64_t depth = std::min(kDotDepth, p.k - k);
-    for (int64_t quad = 0; quad < block.quads; ++quad) {
-      const int64_t output = block.first_output + quad;
-      for (int o = 0; o < kDotOutputs; ++o) {
-        gather_weights(widened + o * kDotDepth, p.weight, output + o * block.run, k, depth);
-      }
-      const std::byte* next = p.weight.at(output + 1, k).data;
-      for (int64_t i = 0; i < tiles; ++i) {
-        const Share share(block.rows, tiles, i);
-        run_dot_tile({x.row(block.first_row + share.begin) + k, x.stride, reinterpret_cast<const std::byte*>(widened),
-                      kDotDepth * sizeof(float), depth, block.sums + quad * block.rows + share.begin,
-                      next + i * (depth * sizeof(float) / kCacheLine) * upcoming_step,
-                      block.run * p.weight.byte_strides[0], upcoming_step},
-                     Dtype::kFloat32, share.size);
-      }
-    }
-  }
-}
-
-// Computes either a multiple of four outputs, or one.
+// Computes a multiple of four outputs, cut into four runs that are read side by side, or else one output,
+// which is read four times over.
 inline void dot_outputs(const GemmParams& p, const WideRows& x, int64_t first_row, int64_t rows, int64_t first_output,
                         int64_t outputs) {
   const int64_t quads = ceil_div(outputs, kDotOutputs), width = quads * kDotOutputs;
-  float* const widened = task_scratch(kDotOutputs * kDotDepth + (rows + 1) * width);
-  float* const sums = widened + kDotOutputs * kDotDepth;
-  float* const row = sums + rows * width;
-  std::fill_n(sums, rows * width, 0.0f);
+  float* const row = task_scratch((rows + 1) * width);
+  Quad* const sums = reinterpret_cast<Quad*>(row + width);  // [quads][rows]
+  std::fill_n(sums, quads * rows, Quad{});
 
-  const DotBlock block = {first_row, rows, first_output, quads, outputs / kDotOutputs, reinterpret_cast<Quad*>(sums)};
-  if (rows <= kDotRows && p.weight.byte_strides[1] == size_of(p.weight.dtype)) {
-    dot_in_place(p, x, block);
-  } else {
-    dot_widened(p, x, block, widened);
+  // As much of K as lets these rows of x stay in L2.
+  const int64_t block_depth = kDotDepth * std::max<int64_t>(kDotBlockFloats / (kDotDepth * rows), 1);
+  for (int64_t block = 0; block < p.k; block += block_depth) {
+    for (int64_t quad = 0; quad < quads; ++quad) {
+      for (int64_t k = block; k < std::min(p.k, block + block_depth); k += kDotDepth) {
+        dot_segment(p, x, first_row, rows, first_output + quad, outputs / kDotOutputs, k, sums + quad * rows);
+      }
+    }
   }
   for (int64_t r = 0; r < rows; ++r) {
     for (int64_t quad = 0; quad < quads; ++quad) {
-      for (int o = 0; o < kDotOutputs; ++o) row[o * quads + quad] = block.sums[quad * rows + r][o];
+      for (int o = 0; o < kDotOutputs; ++o) row[o * quads + quad] = sums[quad * rows + r][o];
     }
     finish_outputs(p, x.first + first_row + r, first_output, row, outputs);
   }

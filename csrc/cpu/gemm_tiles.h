@@ -67,6 +67,7 @@ void multiply_tile(const Tile& t) {
         if constexpr (Rows * Panels > 4) forget(line);
         FUSEDOPS_UNROLL
         for (int p = 0; p < Panels; ++p) {
+          if constexpr (Rows > 1 && Panels > 1) forget(x);
           Vec weights[kPanelVectors];
           Panel<T>::widen(line + p * panel_bytes, i, weights);
           FUSEDOPS_UNROLL

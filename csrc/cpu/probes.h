@@ -5,7 +5,7 @@ inline std::atomic<float> probe_sink;  // Keeps the compiler from dropping the w
 
 // Returns the bytes read.
 inline int64_t read_probe(const std::byte* data, int64_t bytes, int64_t streams) {
-  const int64_t parts = thread_count();
+  const int64_t parts = thread_count(), lookahead = kBytesInFlight / streams;
   // An odd number of lines, so that the streams fall in different cache sets.
   const int64_t run = ((bytes / (parts * streams * kCacheLine) - 1) | 1) * kCacheLine;
   parallel_for(parts, 1, [&](int64_t begin, int64_t end) {
@@ -14,7 +14,7 @@ inline int64_t read_probe(const std::byte* data, int64_t bytes, int64_t streams)
       for (int64_t offset = 0; offset < run; offset += kCacheLine) {
         for (int64_t s = 0; s < streams; ++s) {
           const std::byte* line = data + (part * streams + s) * run + offset;
-          prefetch(line + kStreamLookahead);
+          prefetch(line + lookahead);
           FUSEDOPS_UNROLL
           for (int v = 0; v < kPanelVectors; ++v) seen[v] |= load_bits<Words>(line + v * sizeof(Vec));
         }

@@ -77,13 +77,11 @@ def print_table(title: str, folder: Path, machine: Machine) -> None:
     timings = machine.time({name: rival.decode for name, rival in rivals.items()}, rounds=15)
     decode = timings.seconds
     print(f"\n{title}: batch 1, {CONTEXT} tokens of context, {timings.bytes_per_second / 1e9:.1f} GB/s")
-    print(
-        f"{'':14}{'decode/s':>10}{'GB/s':>7}{'limit':>14}{'vs transformers':>17}{f'vs {dtype_name}':>13}{'prefill/s':>11}"
-    )
+    row = "{:14}{:>10}{:>7}{:>14}{:>17}{:>13}{:>11}".format
+    print(row("", "decode/s", "GB/s", "limit", "vs transformers", f"vs {dtype_name}", "prefill/s"))
     for name, seconds in decode.items():
         timed = rivals[name]
         read = (timed.model if isinstance(timed, _Fused) else plain).bytes_per_step([CONTEXT]) * _STEPS
-        print(
-            f"{name:14}{_STEPS / seconds:>10.1f}{read / seconds / 1e9:>7.1f}{timings.share(name, read):>14}"
-            f"{decode[_BASELINE] / seconds:>16.2f}x{decode[dtype_name] / seconds:>12.2f}x{CONTEXT / prefill[name]:>11.0f}"
-        )
+        speeds = f"{_STEPS / seconds:.1f}", f"{read / seconds / 1e9:.1f}", timings.share(name, read)
+        ratios = (f"{decode[other] / seconds:.2f}x" for other in (_BASELINE, dtype_name))
+        print(row(name, *speeds, *ratios, f"{CONTEXT / prefill[name]:.0f}"))

@@ -92,9 +92,8 @@ class _Speaker:
         self, prompts: list[list[int]], answers: list[list[int]], held: int, prefill_time: float, decode_time: float
     ) -> None:
         prompt_tokens = sum(map(len, prompts))
-        parts = [
-            f"prefill: {prompt_tokens} tokens{f' after {held} cached' * (held > 0)}, {prompt_tokens / prefill_time:.0f} tokens/s"
-        ]
+        cached = f" after {held} cached" if held else ""
+        parts = [f"prefill: {prompt_tokens} tokens{cached}, {prompt_tokens / prefill_time:.0f} tokens/s"]
         # An answer's first token comes from the prefill.
         steps = [
             [held + len(prompt) + step for prompt, answer in zip(prompts, answers, strict=True) if step < len(answer)]

@@ -74,14 +74,13 @@ class Checker:
         """Accelerators would have to synchronise for this, so they skip it."""
         if values is None or not values.is_cpu:
             return
-        if low is None:
-            expected = f"at most {high}"
-        else:
-            expected = f"at least {low}" if high is None else f"from {low} to {high}"
         values = values.long()
         bad = values[values != values.clamp(low, high)]
         if bad.numel():
-            self.fail(name, " must be ", expected, ", got ", int(bad[0]))
+            one_sided = f"at most {high}" if low is None else f"at least {low}"
+            self.fail(
+                name, " must be ", one_sided if None in (low, high) else f"from {low} to {high}", ", got ", int(bad[0])
+            )
 
     def writable(self, name: str, tensor: Tensor) -> None:
         rest = _address_array(tensor)
