@@ -4,6 +4,7 @@ import argparse
 import multiprocessing
 import re
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from fusedops import models, native
@@ -39,8 +40,8 @@ def report(title: str, folder: Path) -> None:
         f"{'quant':6}{'batch':>6}{'prompt':>8}{'peak MB':>9}{'imports':>9}{'cache':>7}{'rest':>7}{'of checkpoint':>15}"
     )
     for quant, batch, tokens in RUNS:
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            imports, peak, cache = pool.apply(measure, (folder, quant, batch, tokens))
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            imports, peak, cache = pool.submit(measure, folder, quant, batch, tokens).result()
         rest = peak - imports - cache
         sizes = f"{peak / 1e6:9.0f}{imports / 1e6:9.0f}{cache / 1e6:7.0f}{rest / 1e6:7.0f}"
         print(f"{quant or '-':6}{batch:6}{tokens:8}{sizes}{rest / checkpoint:14.2f}x", flush=True)

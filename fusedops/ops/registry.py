@@ -57,7 +57,7 @@ OPS: dict[str, Op] = {}
 
 def define(schema: str, fake: Callable[..., Any], reference: Callable[..., Any]) -> Any:
     """Returns the overload to call. Schemas have no defaults, so every callback gets every argument."""
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     overload = getattr(torch.ops.fusedops, name).default
     op = OPS[name] = Op(name, [argument.name for argument in overload._schema.arguments], fake, reference)
     _library.impl(name, op.load_kernel_or_fall_back, "CompositeExplicitAutograd")
