@@ -9,6 +9,7 @@ import torch
 from inputs import FP8, FP32, randn
 from oracles import verify
 from torch._inductor.utils import run_and_get_code
+from torch.fx.experimental import _config as shape_config
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusedops
@@ -43,8 +44,8 @@ def test_opcheck(case):
 
 
 @pytest.mark.parametrize("index", range(len(cases.traced_cases(5))), ids=[c.op for c in cases.traced_cases(5)])
-def test_one_dynamic_graph_serves_two_sizes(index, monkeypatch):
-    monkeypatch.setattr(torch.fx.experimental._config, "use_duck_shape", False)  # Sizes coincide by chance.
+@shape_config.patch(use_duck_shape=False)  # Some of the first case's sizes coincide by chance.
+def test_one_dynamic_graph_serves_two_sizes(index):
     first, second = cases.traced_cases(5)[index], cases.traced_cases(7)[index]
     compiled = torch.compile(getattr(fusedops, first.op), fullgraph=True, dynamic=True)
     verify(first.op, first.make(), compiled)
