@@ -4,6 +4,8 @@ The public API is what `__all__` lists here, in `fusedops.nn` and in `fusedops.m
 """
 
 from fusedops import models, nn
+from fusedops.compile import explain
+from fusedops.models.patching import patch
 from fusedops.ops.attention import flash_decode_attention
 from fusedops.ops.cache_write import qk_norm_rope_cache
 from fusedops.ops.fp8 import fp8_quant
@@ -21,11 +23,13 @@ __all__ = [
     "FallbackWarning",
     "PackedWeight",
     "down_proj_writeback",
+    "explain",
     "flash_decode_attention",
     "fp8_quant",
     "models",
     "nn",
     "out_proj_residual",
+    "patch",
     "preshuffle",
     "preshuffle_gemm",
     "qk_norm_rope_cache",

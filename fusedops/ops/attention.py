@@ -1,5 +1,7 @@
 """Attention over a KV cache: flash_decode_attention, and the causal attention that the models use for prefill."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -23,7 +25,7 @@ def flash_decode_attention(
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
     return_lse: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Any:
     """Attention of one query per row. Slots that a row does not attend to may hold anything.
 
     Args:
@@ -38,7 +40,7 @@ def flash_decode_attention(
         return_lse: also return the scores' natural log-sum-exp, as fp32 `[B, Hq]`.
 
     Returns:
-        `[B, Hq, D]`. An empty range gives zeros, and a log-sum-exp of -inf.
+        `[B, Hq, D]`, or with `return_lse` a pair. An empty range gives zeros, and a log-sum-exp of -inf.
     """
     k_scale, v_scale = scale_argument(k_scale, k_cache), scale_argument(v_scale, v_cache)
     refuse_gradients("flash_decode_attention", q, k_cache, v_cache, k_scale, v_scale)

@@ -47,7 +47,7 @@ class Op:
         reason = native.why_no_kernels(device_type)
         if reason is None:
             return getattr(torch.ops.fusedops, self.name)(*args)
-        _announce_fallback(self.name, reason)
+        announce_fallback(self.name, reason)
         with torch.autocast(device_type, enabled=False):
             return self.reference(*args)
 
@@ -69,7 +69,7 @@ def is_strict() -> bool:
     return os.environ.get("FUSEDOPS_STRICT", "") not in ("", "0")
 
 
-def _announce_fallback(name: str, reason: str) -> None:
+def announce_fallback(name: str, reason: str) -> None:
     if is_strict():
         raise RuntimeError(f"{name}: FUSEDOPS_STRICT forbids falling back to plain PyTorch, and {reason}")
     if reason not in _announced_reasons:

@@ -1,0 +1,34 @@
+"""The torch.compile backend. It rewrites Dynamo's graph into fused ops, and hands the result to Inductor.
+
+The modules behind this one import torch's compiler, which takes seconds, so they are imported on use.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def backend(
+    module: torch.fx.GraphModule,
+    example_inputs: list[Any],
+    *,
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """What `torch.compile(model, backend="fusedops")` calls."""
+    from fusedops.compile.fuse import fuse
+
+    inductor = torch._TorchCompileInductorWrapper(mode, options, None)
+    fuse(module)
+    return inductor(module, example_inputs)
+
+
+def explain(model: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    """Prints what the backend fuses in `model(*args, **kwargs)`, and what it leaves and why.
+
+    This runs the model once, side effects included, but compiles no code.
+    """
+    from fusedops.compile.report import collect_outcomes, format_outcomes
+
+    print(format_outcomes(collect_outcomes(model, args, kwargs)))

@@ -1,0 +1,45 @@
+"""What `fusedops.explain` prints."""
+
+import re
+import types
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fusedops.compile.fuse import Outcome, fuse
+
+
+def collect_outcomes(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Outcome]:
+    outcomes: list[Outcome] = []
+
+    def record(module: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+        outcomes.extend(fuse(module))
+        return module.forward
+
+    def call() -> None:
+        model(*args, **kwargs)
+
+    # Dynamo counts recompilations for each code object and then stops tracing, so each report gets its own.
+    fresh = types.FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
+    torch.compile(fresh, backend=record, dynamic=False)()
+    return outcomes
+
+
+def format_outcomes(outcomes: list[Outcome]) -> str:
+    lines = []
+    for fused, heading, link in ((True, "Fused", " -> "), (False, "Left", ", because ")):
+        chosen = [outcome for outcome in outcomes if outcome.fused == fused]
+        counts = Counter((o.pattern + link + o.detail, _location(o.stack_trace)) for o in chosen)
+        lines.append(f"{heading}:" if counts else f"{heading}: nothing")
+        lines += [f"{count:5} x {what}{where}" for (what, where), count in counts.items()]
+    return "\n".join(lines)
+
+
+def _location(stack_trace: str) -> str:
+    """The innermost frame that is not torch's own."""
+    frames = re.findall(r'File "(.*)", line (\d+)', stack_trace)
+    own = [(Path(file), line) for file, line in frames if not Path(file).is_relative_to(Path(torch.__file__).parent)]
+    return f" ({own[-1][0].name}:{own[-1][1]})" if own else ""

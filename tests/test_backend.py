@@ -1,0 +1,147 @@
+"""`torch.compile(backend="fusedops")` on whole models, through Inductor."""
+
+import copy
+import inspect
+import re
+import subprocess
+import sys
+
+import gpt_fast_style
+import pytest
+import torch
+import transformers
+from checkpoints import make_model
+from compiling import assert_agree, ops_run_by
+from inputs import BF16, randn
+from torch._inductor import config as inductor_config
+from torch._inductor.utils import run_and_get_code
+
+import fusedops
+
+LAYERS = 2
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def assert_layers_fused(ops, layers, norms, decodes):
+    counts = [ops[op] for op in ("out_proj_residual", "swiglu", "rope_repeat", "rms_norm", "flash_decode_attention")]
+    assert counts == [2 * layers, layers, layers, norms, layers * decodes]
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static shapes and cache", "dynamic shapes and cache"])
+@pytest.mark.parametrize(("model_type", "dtype", "tolerance"), [("qwen3", BF16, 0.05), ("llama", torch.float32, 1e-4)])
+@torch.no_grad()
+def test_transformers_model(model_type, dtype, tolerance, dynamic):
+    model = make_model(model_type, num_hidden_layers=LAYERS, head_dim=32, initializer_range=0.05).to(dtype)
+    compiled = torch.compile(model, backend="fusedops", fullgraph=True, dynamic=dynamic)
+    cache_argument = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    caches = [
+        transformers.DynamicCache(config=model.config) if dynamic else transformers.StaticCache(model.config, 16)
+        for _ in range(2)
+    ]
+    for cache in [] if dynamic else caches:
+        cache.early_initialization(3, 2, 32, dtype, "cpu")
+    mask, held = torch.ones(3, 16, dtype=torch.int64), 0
+    mask[0, :2] = 0  # Left padding.
+
+    for tokens in (7, 1, 1):
+        held += tokens
+        inputs = {
+            "input_ids": torch.randint(300, (3, tokens)),
+            "attention_mask": mask[:, :held].clone() if dynamic else mask,
+        }
+        output, ops = ops_run_by(lambda: compiled(**inputs, **{cache_argument: caches[0]}))  # noqa: B023
+        expected = model(**inputs, **{cache_argument: caches[1]})
+        assert_agree(output.logits[:, -5:], expected.logits[:, -5:], tolerance)
+        norms = 1 + LAYERS * (4 if model_type == "qwen3" else 2)
+        assert_layers_fused(ops, LAYERS, norms, decodes=tokens == 1)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@torch.no_grad()
+def test_gpt_fast_style_block(dynamic):
+    block = gpt_fast_style.Block(3).to(BF16)
+    compiled = torch.compile(copy.deepcopy(block), backend="fusedops", fullgraph=True, dynamic=dynamic)
+    for positions in (torch.arange(7), torch.tensor([7]), torch.tensor([8])):
+        x = randn(3, len(positions), gpt_fast_style.HIDDEN, dtype=BF16)
+        compiled(x, positions)
+        output, ops = ops_run_by(lambda: compiled(x, positions))  # noqa: B023
+        assert_agree((output, compiled.keys), (block(x, positions), block.keys), 0.02)
+        assert_layers_fused(ops, 1, 2, decodes=len(positions) == 1)
+
+
+def test_training_gives_eagers_gradients_and_sees_each_update():
+    models = [make_model(num_hidden_layers=1, head_dim=32).train() for _ in range(2)]
+    runs = [torch.compile(models[0], backend="fusedops", fullgraph=True), models[1]]
+    ids = torch.randint(300, (2, 9))
+    for _ in range(2):
+        for model, run in zip(models, runs, strict=True):
+            model.zero_grad()
+            _, ops = ops_run_by(lambda: run(ids, labels=ids, use_cache=False).loss.backward())  # noqa: B023
+            assert bool(ops["swiglu_backward"] and ops["rope_repeat_backward"]) == (run is not model)
+            torch.optim.SGD(model.parameters(), lr=0.1).step()
+        assert_agree(*([p.grad for p in model.parameters()] for model in models), 1e-3)
+
+
+@torch.no_grad()
+def test_a_residual_is_written_in_place_and_a_new_weight_is_seen():
+    layer = torch.nn.Linear(32, 48)
+    step = torch.compile(lambda x, residual: residual.add_(layer(x)), backend="fusedops", fullgraph=True)
+    x, residual = randn(4, 32), torch.zeros(4, 48)
+    _, (code,) = run_and_get_code(step, x, residual)
+    assert "down_proj_writeback" in code
+    assert not re.search(r"= empty_strided_cpu\(|cpp_fused", code)
+    first = layer(x)
+    layer.weight.mul_(2)
+    second = layer(x)
+    step(x, residual)
+    layer.weight = torch.nn.Parameter(randn(48, 32))
+    torch.testing.assert_close(step(x, residual), first + second + layer(x))
+
+
+def test_autocast_is_left_alone():
+    layer, x = torch.nn.Linear(32, 32), randn(4, 32)
+    with torch.autocast("cpu"):
+        output, ops = ops_run_by(lambda: torch.compile(lambda x: x + layer(x), backend="fusedops")(x))
+        assert_agree(output, x + layer(x), 0.01)
+    assert not ops
+
+
+@pytest.mark.parametrize(
+    ("settings", "key"),
+    [({"mode": "max-autotune-no-cudagraphs"}, "max_autotune"), ({"options": {"freezing": True}}, "freezing")],
+)
+def test_mode_and_options_reach_inductor_and_nothing_global_changes(monkeypatch, settings, key):
+    from torch._inductor import compile_fx
+
+    seen, before = {}, inductor_config.get_config_copy()
+    monkeypatch.setattr(
+        compile_fx, "compile_fx", lambda module, _, config_patches, **__: seen.update(config_patches) or module
+    )
+    torch.compile(torch.sin, backend="fusedops", **settings)(torch.ones(2))
+    assert seen[key] is True
+    assert inductor_config.get_config_copy() == before
+
+
+def test_the_backend_is_found_without_an_import():
+    code = (
+        "import torch; linear = torch.nn.functional.linear;"
+        " f = torch.compile(lambda x, w: x + linear(x, w), backend='fusedops');"
+        " print(f(torch.ones(1, 2), torch.ones(2, 2)).tolist(), hasattr(torch.ops.fusedops, 'swiglu'))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[[3.0, 3.0]] True\n"
+
+
+@torch.no_grad()
+def test_explain(capsys):
+    model, ids = make_model(head_dim=32), torch.tensor([[1, 2, 3]])
+    for _ in range(10):  # More often than Dynamo would recompile one function.
+        fusedops.explain(torch.nn.RMSNorm(4), torch.ones(4))
+        assert capsys.readouterr().out == "Fused:\n    1 x RMSNorm -> rms_norm\nLeft: nothing\n"
+    fusedops.explain(model, ids, use_cache=False)
+    fused, left = capsys.readouterr().out.split("Left:")
+    assert re.search(r"3 x SwiGLU -> swiglu \(modeling_qwen3.py:\d+\)", fused)
+    assert "3 x attention, because it has more than one query" in left
