@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 READY := .venv/ready
-CXX_SOURCES = $(shell find csrc -name '*.cpp' -o -name '*.h')
+CXX_SOURCES = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 
 .PHONY: run test bench lint format
 

@@ -35,7 +35,7 @@ def make_parser() -> argparse.ArgumentParser:
     _add_generate_arguments(generating)
     timing = command("bench", bench.run, "time the ops and a whole model against this machine's limits and PyTorch")
     timing.add_argument("--model", help="folder or hub id (default: seeded weights of Qwen3-0.6B's shape)")
-    timing.add_argument("--only", nargs="+", choices=bench.SECTIONS, help="run only these sections")
+    timing.add_argument("--only", nargs="+", choices=bench.SECTIONS, help="run these sections (default: all but rows)")
     timing.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes minutes")
     for subparser in (generating, timing):
         subparser.add_argument("--threads", type=positive, metavar="N", help="CPU threads (default: torch's choice)")

@@ -7,6 +7,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LETTERS = " abcdefghijklmnopqrstuvwxyz:"
 
 _SIZES = {
     "vocab_size": 300,

@@ -6,6 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusedops import native
+from fusedops.models import seeded
 from fusedops.ops.registry import OPS
 
 # Any fallback is then an error, so a passing test has run the kernels. Child processes inherit it.
@@ -20,6 +21,13 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+_ISA_FEATURES = {"avx512": ["avx512_bw", "avx512_dq", "avx512_vl"], "avx2": ["avx2", "fma3"], "portable": []}
+ISAS = [isa for isa, features in _ISA_FEATURES.items() if all(map(torch.cpu.get_capabilities().get, features))]
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(f"instruction sets that this processor runs: {', '.join(ISAS)}")
 
 
 class UseReferences(TorchDispatchMode):
@@ -39,8 +47,6 @@ def _seed():
 
 
 def use_isa(name):
-    if name == "avx2" and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
-        pytest.skip("this processor has no AVX2")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FUSEDOPS_CPU_ISA", name)
         assert native.select_cpu_isa() == name
@@ -48,12 +54,12 @@ def use_isa(name):
     native.select_cpu_isa()
 
 
-@pytest.fixture(params=["avx2", "portable"])
+@pytest.fixture(params=ISAS)
 def isa(request):
     yield from use_isa(request.param)
 
 
-@pytest.fixture(params=["avx2", "portable", "reference"])
+@pytest.fixture(params=[*ISAS, "reference"])
 def backend(request):
     if request.param == "reference":
         with UseReferences():
@@ -67,3 +73,32 @@ def set_threads():
     original = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(original)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A small Qwen3 checkpoint with a tokenizer."""
+    from checkpoints import LETTERS, make_model  # The op tests run without transformers.
+
+    folder = tmp_path_factory.mktemp("tiny")
+    make_model(head_dim=32, vocab_size=len(LETTERS), max_position_embeddings=200).save_pretrained(folder)
+    seeded.write_letter_tokenizer(folder, LETTERS)
+    return str(folder)
+
+
+@pytest.fixture
+def hub_serving(monkeypatch):
+    """Stands in for a hub that serves only the given models."""
+    import huggingface_hub
+
+    download = huggingface_hub.snapshot_download
+
+    def serve(*served):
+        def refuse_others(repository, **options):
+            if repository not in served:
+                raise OSError("403 Forbidden")
+            return download(repository, **options)
+
+        monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse_others)
+
+    return serve

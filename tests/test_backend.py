@@ -1,7 +1,6 @@
 """`torch.compile(backend="fusedops")` on whole models, through Inductor."""
 
 import copy
-import inspect
 import re
 import subprocess
 import sys
@@ -17,6 +16,7 @@ from torch._inductor import config as inductor_config
 from torch._inductor.utils import run_and_get_code
 
 import fusedops
+from fusedops.bench import engines
 
 LAYERS = 2
 
@@ -37,7 +37,7 @@ def assert_layers_fused(ops, layers, norms, decodes):
 def test_transformers_model(model_type, dtype, tolerance, dynamic):
     model = make_model(model_type, num_hidden_layers=LAYERS, head_dim=32, initializer_range=0.05).to(dtype)
     compiled = torch.compile(model, backend="fusedops", fullgraph=True, dynamic=dynamic)
-    cache_argument = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    cache_argument = engines.cache_argument(model)
     caches = [
         transformers.DynamicCache(config=model.config) if dynamic else transformers.StaticCache(model.config, 16)
         for _ in range(2)
@@ -53,6 +53,7 @@ def test_transformers_model(model_type, dtype, tolerance, dynamic):
             "input_ids": torch.randint(300, (3, tokens)),
             "attention_mask": mask[:, :held].clone() if dynamic else mask,
         }
+        compiled(**inputs, **{cache_argument: copy.deepcopy(caches[0])})  # Tracing would show in the profile.
         output, ops = ops_run_by(lambda: compiled(**inputs, **{cache_argument: caches[0]}))  # noqa: B023
         expected = model(**inputs, **{cache_argument: caches[1]})
         assert_agree(output.logits[:, -5:], expected.logits[:, -5:], tolerance)

@@ -1,28 +1,14 @@
 import io
 import re
-import runpy
 import sys
 from pathlib import Path
 
-import huggingface_hub
 import pytest
 import torch
-from checkpoints import SMOLLM2, make_model
+from checkpoints import LETTERS, SMOLLM2, make_model
 
 from fusedops import cli, models
-from fusedops.bench import cases, decode, ops, timing
-from fusedops.models import seeded
-
-EXAMPLES = Path(__file__).parents[1] / "examples"
-LETTERS = " abcdefghijklmnopqrstuvwxyz:"
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tiny")
-    make_model(head_dim=32, vocab_size=len(LETTERS), max_position_embeddings=200).save_pretrained(folder)
-    seeded.write_letter_tokenizer(folder, LETTERS)
-    return str(folder)
+from fusedops.bench import cases, engines, ops, timing
 
 
 @pytest.fixture
@@ -34,22 +20,6 @@ def run(capsys, monkeypatch):
         return capsys.readouterr()
 
     return run
-
-
-@pytest.fixture
-def hub_serving(monkeypatch):
-    """Stands in for a hub that serves only the given models."""
-    download = huggingface_hub.snapshot_download
-
-    def serve(*served):
-        def refuse_others(repository, **options):
-            if repository not in served:
-                raise OSError("403 Forbidden")
-            return download(repository, **options)
-
-        monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse_others)
-
-    return serve
 
 
 def test_a_refused_default_gives_way_to_smollm2(run, hub_serving):
@@ -152,11 +122,12 @@ def test_info_and_build(run, isa):
 def test_bench_checks_and_reports_every_op_and_format(run, tiny, monkeypatch):
     for module in (timing, ops):
         monkeypatch.setattr(module, "beyond_cache_bytes", lambda: 1 << 16)
-    monkeypatch.setitem(cases.TABLES, "small", ("tiny", cases.layer_cases(cases.Shape(2, 64, 128, 4, 2, 9, 16))))
-    monkeypatch.setattr(decode, "_STEPS", 2)
+    table = cases.layer_cases(cases.Shape(2, 64, 128, 4, 2, 9, 16))
+    monkeypatch.setitem(cases.TABLES, "small", {"tiny": table})
+    monkeypatch.setattr(engines, "STEPS", 2)
     out, _ = run("bench", "--only", "small", "model", "--model", tiny, "--no-compile")
     assert re.search(r"read bandwidth [\d.]+ GB/s, FMA peak \d+ GFLOP/s", out)
-    for name in [case.name for case in cases.TABLES["large"][1]] + ["transformers", "float32", "fp8", "int8", "int4"]:
+    for name in [case.name for case in table] + ["transformers", "float32", "fp8", "int8", "int4"]:
         assert re.search(rf"^{name} .*\d% of (read|FMA) +[\d.]+x", out, re.MULTILINE)
 
 
@@ -165,26 +136,3 @@ def test_bench_compiles_its_rival_and_refuses_a_wrong_result():
     assert set(ops.time_case(case, machine, with_compile=True).seconds) == {"fused", "eager", "compiled"}
     with pytest.raises(RuntimeError, match="the results differ"):
         ops.time_case(case._replace(fused=torch.mul), machine, with_compile=False)
-
-
-@pytest.fixture
-def run_example(capsys, monkeypatch):
-    def run(name, *argv):
-        monkeypatch.setattr(sys, "argv", [name, *argv])
-        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
-        return capsys.readouterr().out
-
-    return run
-
-
-def test_decode_example(run_example, hub_serving):
-    hub_serving(SMOLLM2)
-    out = run_example("qwen3_decode.py", "--prompt", "What is the capital of France?")
-    assert re.fullmatch(r"The capital of France is Paris.\n[\d.]+ tokens/s, [\d.]+ GB/s\n", out)
-
-
-def test_fusion_example(run_example):
-    errors = re.findall(r"error (\S+)", run_example("fused_vs_unfused.py", "--hidden", "256", "--intermediate", "512"))
-    plain, fused = ([float(error) for error in errors[side::2]] for side in (0, 1))
-    assert len(fused) == 2
-    assert all(0 < ours < theirs for ours, theirs in zip(fused, plain, strict=True))

@@ -13,6 +13,9 @@ extern const Kernels kKernels;
 namespace avx2 {
 extern const Kernels kKernels;
 }
+namespace avx512 {
+extern const Kernels kKernels;
+}
 
 namespace {
 
@@ -21,6 +24,9 @@ std::atomic<const Kernels*> selected_kernels = nullptr;
 std::vector<const Kernels*> runnable_kernels_best_first() {
   std::vector<const Kernels*> runnable;
 #ifdef __x86_64__
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    runnable.push_back(&avx512::kKernels);
+  }
   // Every processor with these two has F16C as well.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) runnable.push_back(&avx2::kKernels);
 #endif

@@ -3,7 +3,7 @@
 // A weight format's inner loops. The arrays are indexed by the number of rows, less one.
 struct PackedKernel {
   int64_t line_depth;  // Inputs in one cache line of a panel.
-  int64_t tile_rows;
+  int64_t tile_rows, accumulators;
   std::array<TileFunction, kTileRows> one_panel, streams;
   // Set where widening is dear enough to do once per block, into L1, rather than in every tile.
   void (*widen)(float*, const std::byte*, int64_t);
@@ -15,20 +15,23 @@ template <typename T, int... I>
 constexpr PackedKernel float_kernel(std::integer_sequence<int, I...>) {
   return {Panel<T>::kLineDepth,
           kTileRows,
+          kAccumulators,
           {multiply_tile<T, I + 1, 1>...},
-          {multiply_tile<T, I + 1, streams_for(I + 1, kTileRows)>...},
+          {multiply_tile<T, I + 1, streams_for(I + 1, kAccumulators)>...},
           std::is_same_v<T, Float8> ? widen_panel<Float8> : nullptr};
 }
 
 // An integer product takes a register on its way to the accumulator, so these tiles are shorter.
-constexpr int kIntegerTileRows = kTileRows * 2 / 3;
+constexpr int kIntegerAccumulators = kRegisters / 2;
+constexpr int kIntegerTileRows = std::min(kTileRows, kIntegerAccumulators / kPanelVectors);
 
 template <typename Weights, int... I>
 constexpr PackedKernel integer_kernel(std::integer_sequence<int, I...>) {
   return {kBlockDepth / InputBlock<Weights>::kLines,
           kIntegerTileRows,
+          kIntegerAccumulators,
           {multiply_integer_tile<Weights, I + 1, 1>...},
-          {multiply_integer_tile<Weights, I + 1, streams_for(I + 1, kIntegerTileRows)>...},
+          {multiply_integer_tile<Weights, I + 1, streams_for(I + 1, kIntegerAccumulators)>...},
           nullptr};
 }
 
@@ -63,10 +66,10 @@ constexpr int64_t kBytesInFlight = 2048;  // How far a thread prefetches, shared
 // equal runs that are read side by side, since one core cannot fill the bus from a single stream.
 inline void stream_panels(const GemmParams& p, const WideRows& x, int64_t first, int64_t count) {
   const PackedKernel& kernel = packed_kernel(p.format);
-  const int64_t streams = streams_for(x.count, kernel.tile_rows), run = count / streams;
+  const int64_t streams = streams_for(x.count, kernel.accumulators), run = count / streams;
 
   const auto multiply = [&](TileFunction function, int64_t panel, int64_t panels) {
-    alignas(kCacheLine) float sums[kTileRows * kPanelWidth] = {};
+    alignas(kCacheLine) float sums[kAccumulators * kLanes] = {};
     Tile tile = tile_at(p, x, panel);
     tile.x = x.data;
     tile.panel_bytes = run * p.weight.byte_strides[0];

@@ -3,10 +3,14 @@
 
 // On AVX2, 6 rows x 16 columns: 12 accumulators, 2 weight vectors and 1 broadcast take 15 of 16 registers.
 constexpr int kAccumulators = kRegisters * 3 / 4;
-constexpr int kTileRows = kAccumulators / kPanelVectors;
+// Each row also takes an address register, and eight chains already hide the latency of the FMA.
+constexpr int kTileRows = std::min(8, kAccumulators / kPanelVectors);
 
 // With few rows, the spare accumulators go to more panels: each is a stream for the memory system.
-constexpr int streams_for(int rows, int tile_rows) { return std::min(4, tile_rows / rows); }
+constexpr int kMaxStreams = 4;
+constexpr int streams_for(int rows, int accumulators) {
+  return std::min(kMaxStreams, accumulators / (rows * kPanelVectors));
+}
 
 // sums[row][panel * 16 + column] += x[row][k] * weight[panel][k][column], for k_begin <= k < k_end.
 struct Tile {

@@ -174,17 +174,26 @@ def layer_cases(s: Shape) -> list[Case]:
     ]
 
 
+_SMALL = Shape(1, 1024, 3072, 16, 8, 128)
+
+# For each section of the benchmark, its tables by title.
 TABLES = {
-    "small": (
-        "Qwen3-0.6B's layer: batch 1, hidden 1024, intermediate 3072, 16/8 heads of 128, 128 keys",
-        layer_cases(Shape(1, 1024, 3072, 16, 8, 128)),
-    ),
-    "large": (
-        "A large layer: batch 16, hidden 8192, intermediate 25600, 64/8 heads of 128, 4096 keys",
-        layer_cases(Shape(16, 8192, 25600, 64, 8, 4096)),
-    ),
-    "long": (
-        "4096 tokens: SwiGLU on 4096 x 8192 inputs, RoPE and norm at Llama-3-8B's shape",
-        [*swiglu_cases(4096, 4096), rope_case(1, 4096, 32, 8), norm_case(4096, 4096)],
-    ),
+    "small": {
+        "Qwen3-0.6B's layer: batch 1, hidden 1024, intermediate 3072, 16/8 heads of 128, 128 keys": layer_cases(_SMALL)
+    },
+    "large": {
+        "A large layer: batch 16, hidden 8192, intermediate 25600, 64/8 heads of 128, 4096 keys": layer_cases(
+            Shape(16, 8192, 25600, 64, 8, 4096)
+        )
+    },
+    "long": {
+        "4096 tokens: SwiGLU on 4096 x 8192 inputs, RoPE and norm at Llama-3-8B's shape": [
+            *swiglu_cases(4096, 4096),
+            rope_case(1, 4096, 32, 8),
+            norm_case(4096, 4096),
+        ]
+    },
+    "rows": {
+        f"Qwen3-0.6B's layer, batch {rows}": layer_cases(_SMALL._replace(batch=rows)) for rows in (4, 16, 128, 2048)
+    },
 }

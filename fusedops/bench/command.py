@@ -15,7 +15,7 @@ SECTIONS = (*cases.TABLES, "model")
 
 
 def run(args: argparse.Namespace) -> None:
-    sections = args.only or SECTIONS
+    sections = args.only or [section for section in SECTIONS if section != "rows"]
     if "model" in sections:
         hub.require_models_extra()
     folder = None if args.model is None else hub.resolve(args.model)
@@ -29,8 +29,8 @@ def run(args: argparse.Namespace) -> None:
         f"read bandwidth {limits.bytes_per_second / 1e9:.1f} GB/s, FMA peak {limits.flops_per_second / 1e9:.0f} GFLOP/s"
     )
 
-    for name, (title, table) in cases.TABLES.items():
-        if name in sections:
+    for section in sections:
+        for title, table in cases.TABLES.get(section, {}).items():
             ops.print_table(title, table, machine, with_compile=not args.no_compile)
     if "model" not in sections:
         return

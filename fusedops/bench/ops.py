@@ -14,6 +14,9 @@ from fusedops.ops.checker import ceil_div
 
 _Inputs = tuple[Any, ...]
 
+# Past this many operations per byte it does not matter where the weights come from, and one call is long enough.
+_COMPUTE_BOUND = 100
+
 
 def check_agreement(what: str, ours: Any, theirs: Any, tolerance: float = 0.03) -> None:
     """Refuses to time results that differ by more than bf16 explains."""
@@ -44,6 +47,8 @@ def time_case(case: Case, machine: Machine, with_compile: bool) -> Timings:
     calls = ceil_div(beyond_cache_bytes(), case.moved_bytes)
     if not case.cold:
         calls = min(calls, 500)
+    elif case.flops > _COMPUTE_BOUND * case.moved_bytes:
+        calls = 1
     plain_calls = _copies(inputs, case.cold, calls, packs=False)
     rivals = {
         "fused": (case.fused, _copies(inputs, case.cold, calls, packs=True) if case.packs else plain_calls),

@@ -33,7 +33,7 @@ class Outcome(NamedTuple):
 
 def fuse(module: GraphModule) -> list[Outcome]:
     """Rewrites the module in place, subgraphs such as a checkpointed block included."""
-    outcomes = []
+    outcomes: list[Outcome] = []
     for submodule in module.modules():
         if isinstance(submodule, GraphModule):
             outcomes += _fuse_graph(submodule.graph)

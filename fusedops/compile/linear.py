@@ -67,12 +67,11 @@ def match_residual(node: Node) -> Rewrite | None:
         if name(node) == "add" or product is first:
             root = nodes.after_casts(node)
             return Rewrite("out_proj_residual", [root], add_linear, (*linear, residual, example(root).dtype))
-        inputs = [residual, *linear[:3]]
-        direct = not any(nodes.is_tensor(i) and example(i).requires_grad for i in inputs) and (
-            # Inductor can lose the offset of a view that a custom op writes.
-            example(residual)._base is None
+        direct = (
+            not example(node).requires_grad
+            and example(residual)._base is None  # Inductor can lose the offset of a view that a custom op writes.
             and example(residual).is_contiguous()
-            and not any(nodes.shares_storage(residual, i) for i in inputs[1:])
+            and not any(nodes.shares_storage(residual, operand) for operand in linear[:3])
         )
         op, function = ("down_proj_writeback", write_back) if direct else ("out_proj_residual", add_and_copy_back)
         return Rewrite(op, [node], function, (*linear, residual), writes=True)

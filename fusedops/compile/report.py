@@ -39,7 +39,10 @@ def format_outcomes(outcomes: list[Outcome]) -> str:
 
 
 def _location(stack_trace: str) -> str:
-    """The innermost frame that is not torch's own."""
-    frames = re.findall(r'File "(.*)", line (\d+)', stack_trace)
-    own = [(Path(file), line) for file, line in frames if not Path(file).is_relative_to(Path(torch.__file__).parent)]
-    return f" ({own[-1][0].name}:{own[-1][1]})" if own else ""
+    """The innermost frame of the user's own code."""
+    frames = [(Path(file), line) for file, line in re.findall(r'File "(.*)", line (\d+)', stack_trace)]
+    torch_root = Path(torch.__file__).parent
+    own = [
+        f" ({file.name}:{line})" for file, line in frames if str(file) != __file__ and torch_root not in file.parents
+    ]
+    return own[-1] if own else ""

@@ -37,9 +37,9 @@ def _rotate_half_form(node: Node) -> _Rotation | None:
     for own, crossed in operands(node, "add"):
         for (x, cos), (turned, sin) in itertools.product(operands(own, "mul"), operands(crossed, "mul")):
             parts = _joined(turned, "cat")
-            if parts and name(parts[0]) == "neg" and (whole := nodes.halved(parts[1], nodes.source(parts[0]))):
-                if nodes.is_float(x) and nodes.same_values(whole, x):
-                    return _Rotation(node, x, cos, sin, False)
+            whole = parts and name(parts[0]) == "neg" and nodes.halved(parts[1], nodes.source(parts[0]))
+            if whole and nodes.is_float(x) and nodes.same_values(whole, x):
+                return _Rotation(node, x, cos, sin, False)
     return None
 
 

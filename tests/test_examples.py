@@ -1,0 +1,49 @@
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+from checkpoints import SMOLLM2
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def run_example(capsys, monkeypatch):
+    def run(name, *argv):
+        monkeypatch.setattr(sys, "argv", [name, *argv])
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_decode_example(run_example, hub_serving):
+    hub_serving(SMOLLM2)
+    out = run_example("qwen3_decode.py", "--prompt", "What is the capital of France?")
+    assert re.fullmatch(r"The capital of France is Paris.\n[\d.]+ tokens/s, [\d.]+ GB/s\n", out)
+
+
+def test_fusion_example(run_example):
+    errors = re.findall(r"error (\S+)", run_example("fused_vs_unfused.py", "--hidden", "256", "--intermediate", "512"))
+    plain, fused = ([float(error) for error in errors[side::2]] for side in (0, 1))
+    assert len(fused) == 2
+    assert all(0 < ours < theirs for ours, theirs in zip(fused, plain, strict=True))
+
+
+def test_patch_example(run_example):
+    assert len(re.findall(r"tokens/s, ' five, six, seven", run_example("patch_transformers.py"))) == 2
+
+
+def test_compile_example(run_example, tiny):
+    out = run_example("compile_backend.py", "--model", tiny)
+    assert "3 x SwiGLU -> swiglu" in out
+    eager, fused = re.findall("the next token is (.*)", out)
+    assert eager == fused
+
+
+def test_the_readme_example(capsys):
+    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    exec(code, {})
+    assert capsys.readouterr().out.startswith("[[7042, ")  # " Paris"
