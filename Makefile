@@ -10,9 +10,10 @@ CXX_SOURCES = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 run: $(READY)
 	$(BIN)/fusedops generate $(ARGS)
 
+# Two processes share the cores, so idle threads must sleep rather than spin.
 test: $(READY)
 	$(BIN)/fusedops build
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses=2 --dist=worksteal $(ARGS)
 
 bench: $(READY)
 	$(BIN)/fusedops bench $(ARGS)

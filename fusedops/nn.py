@@ -116,7 +116,8 @@ class Linear(torch.nn.Module):
             check.that(scale is None, "quant must be given to load a quantised weight, got None")
             if values.dtype.itemsize > 1:
                 values = values.to(current.dtype)
-        values, scale = values.to(current.device), None if scale is None else scale.to(current.device)
+        if current.device.type != "meta":  # A layer made there takes its device from the state.
+            values, scale = values.to(current.device), None if scale is None else scale.to(current.device)
         return preshuffle(values, quant=current.quant, scale=scale, group_size=self._group_size)
 
 

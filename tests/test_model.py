@@ -4,6 +4,7 @@ import copy
 import gc
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from checkpoints import edit_json, make_model, random_prompt
@@ -102,6 +103,7 @@ def test_generate_continues_from_a_cache(model):
     assert model.generate([prompt[5:]], 6, cache=cache) == model.generate([prompt], 6)
     assert cache.lengths.tolist() == [14]
     assert model.generate([prompt], 0) == [[]]
+    assert model.generate(np.array([prompt]), np.int64(6)) == model.generate(torch.tensor([prompt]), 6)
 
 
 def test_an_interrupted_generate_leaves_the_cache_as_it_was(model):

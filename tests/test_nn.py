@@ -82,3 +82,11 @@ def test_a_dtype_cast_reaches_an_unquantised_weight():
 def test_a_state_that_does_not_fit(state, message):
     with pytest.raises(RuntimeError, match=message):
         nn.Linear(40, 24, bias=False).load_state_dict(state)
+
+
+@every_quant
+def test_a_layer_made_on_the_meta_device_loads(quant):
+    saved, x = nn.Linear.from_linear(torch.nn.Linear(40, 24), quant=quant), randn(3, 40)
+    layer = nn.Linear(40, 24, quant=quant, device="meta")
+    layer.load_state_dict(saved.state_dict(), assign=True)
+    assert torch.equal(layer(x), saved(x))

@@ -1,12 +1,16 @@
 // One query per row against its cached keys. A task takes one split of one KV head's keys, for all the
 // query heads of the group, and a second pass merges the splits.
 //
-// Splits are counted from the start of a row's range and have a fixed length, so a row's result depends on
-// neither the batch around it nor the thread count.
+// Splits are counted from the start of a row's range and their length follows from its length, so a row's result
+// depends on neither the batch around it nor the thread count.
 
-constexpr int64_t kSplitKeys = 512;
+constexpr int64_t kSplitKeys = 512;  // At most.
 constexpr int64_t kValueBlock = 16;  // Values that stay in L1 while each slice of their features is summed.
 constexpr int64_t kKeyLookahead = 8;
+
+// Eight splits where the range allows, so that 8 KV heads can keep 64 threads busy. Shorter ones lose too much
+// to their cold start.
+inline int64_t keys_per_split(int64_t keys) { return std::clamp<int64_t>(round_up(keys / 8, 16), 128, kSplitKeys); }
 
 // Where the keys and values of a split lie. Masked positions are left out, so they are never read.
 struct KeyList {
@@ -187,7 +191,7 @@ inline void decode_attention(const DecodeAttentionParams& p) {
   std::vector<int64_t> first_task(p.batch + 1);
   for (int64_t row = 0; row < p.batch; ++row) {
     const int64_t keys = std::max<int64_t>(p.end(row) - p.begin(row), 0);
-    first_task[row + 1] = first_task[row] + kv_heads * ceil_div(keys, kSplitKeys);
+    first_task[row + 1] = first_task[row] + kv_heads * ceil_div(keys, keys_per_split(keys));
   }
   const auto splits_of = [&](int64_t row) { return (first_task[row + 1] - first_task[row]) / kv_heads; };
   float* const partials = call_scratch(first_task.back() * task_floats);
@@ -196,8 +200,9 @@ inline void decode_attention(const DecodeAttentionParams& p) {
     for (int64_t task = first; task < last; ++task) {
       const int64_t row = std::upper_bound(first_task.begin(), first_task.end(), task) - first_task.begin() - 1;
       const int64_t index = task - first_task[row], kv_head = index / splits_of(row);
-      const int64_t begin = p.begin(row) + index % splits_of(row) * kSplitKeys;
-      const KeyList list(p, row, kv_head, begin, std::min(begin + kSplitKeys, p.end(row)));
+      const int64_t length = keys_per_split(p.end(row) - p.begin(row));
+      const int64_t begin = p.begin(row) + index % splits_of(row) * length;
+      const KeyList list(p, row, kv_head, begin, std::min(begin + length, p.end(row)));
       visit_floats_or_fp8(p.cache.k.at(), [&]<typename T>(T*) {
         attend_split<T>(p, row, kv_head, list, partials + task * task_floats);
       });

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,7 +18,7 @@ class KVCache:
 
     def __init__(self, config: Config, batch: int, max_len: int, dtype: torch.dtype, device: torch.device) -> None:
         for name, size in (("batch", batch), ("max_len", max_len)):
-            if not isinstance(size, int) or size < 1:
+            if not isinstance(size, (int, np.integer)) or size < 1:
                 raise ValueError(f"{name} must be an integer of at least 1, got {size!r}")
         if config.dynamic_rope and max_len > config.context:
             raise ValueError(f"max_len must be at most {config.context} with dynamic RoPE scaling, got {max_len}")

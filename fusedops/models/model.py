@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Literal, overload
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -112,7 +113,7 @@ class Model:
             on_token: called with a prompt's index and its new id, as soon as that is chosen.
             cache: one to continue from. It then gains each prompt and all its new ids but the last.
         """
-        if not isinstance(max_new_tokens, int) or max_new_tokens < 0:
+        if not isinstance(max_new_tokens, (int, np.integer)) or max_new_tokens < 0:
             raise ValueError(f"max_new_tokens must be an integer of at least 0, got {max_new_tokens!r}")
         sample = Sampler(temperature, top_k, top_p, seed)
         pending = dict(enumerate(self._checked(prompts, cache)))

@@ -35,9 +35,9 @@ def patch(hf_model: Patched, *, quant: str | None = None) -> Patched:
     model: Any = hf_model
     check = Checker("patch")
     check_quant(check, quant)
-    projections = [m for m in model.modules() if isinstance(m, _MLP)] if isinstance(model, torch.nn.Module) else []
-    if projections:
-        held = projections[0].down_proj.weight.quant
+    mlps = [m for m in model.modules() if isinstance(m, _MLP)] if isinstance(model, torch.nn.Module) else []
+    if mlps:
+        held = mlps[0].down_proj.weight.quant
         check.that(held == quant, f"the model is already patched with quant={held!r}")
         return hf_model
     _check_supported(check, model, quant)

@@ -9,7 +9,7 @@ from fusedops.ops import layout
 from fusedops.ops.checker import FLOAT_DTYPES, FP8, Checker, ceil_div
 from fusedops.ops.layout import LAYOUTS, PANEL_WIDTH, WeightFormat
 from fusedops.ops.packed_weight import PackedWeight, dequantise
-from fusedops.ops.registry import define, refuse_gradients
+from fusedops.ops.registry import define, refuse_gradients, with_gradient
 from fusedops.ops.writes import is_view_under_compile, mark_written
 
 
@@ -230,9 +230,9 @@ def _operand_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return x_grad, None, bias_grad, weight_grad, *[None] * len(rest)
 
 
-torch.library.register_autograd(
-    _preshuffle_gemm, lambda ctx, grad: (None, *_operand_gradients(ctx, grad)), setup_context=_save_operands
+_preshuffle_gemm = with_gradient(
+    _preshuffle_gemm, lambda ctx, grad: (None, *_operand_gradients(ctx, grad)), _save_operands
 )
-torch.library.register_autograd(
-    _out_proj_residual, lambda ctx, grad: (grad, None, *_operand_gradients(ctx, grad)), setup_context=_save_operands
+_out_proj_residual = with_gradient(
+    _out_proj_residual, lambda ctx, grad: (grad, None, *_operand_gradients(ctx, grad)), _save_operands
 )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fusedops.ops.checker import FLOAT_DTYPES, Checker
-from fusedops.ops.registry import define
+from fusedops.ops.registry import define, with_gradient
 
 
 def rms_norm(
@@ -60,4 +60,4 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return (grad - unit * (grad * unit).mean(-1, keepdim=True)) * inverse, weight_grad, None, None
 
 
-torch.library.register_autograd(_rms_norm, _backward, setup_context=_save)
+_rms_norm = with_gradient(_rms_norm, _backward, _save)

@@ -65,6 +65,23 @@ def define(schema: str, fake: Callable[..., Any], reference: Callable[..., Any])
     return overload
 
 
+def with_gradient(overload: Any, backward: Callable[..., Any], save: Callable[..., None]) -> Callable[..., Any]:
+    """Registers an op's gradient, and returns the function to call it by.
+
+    That registration runs in Python even under `no_grad`, where it costs more than a small kernel, so the
+    function skips it there.
+    """
+    torch.library.register_autograd(overload, backward, setup_context=save)
+
+    def call(*args: Any) -> Any:
+        if torch.compiler.is_compiling() or torch.is_grad_enabled() or torch.is_inference_mode_enabled():
+            return overload(*args)
+        with torch._C._AutoDispatchBelowAutograd():
+            return overload(*args)
+
+    return call
+
+
 def is_strict() -> bool:
     return os.environ.get("FUSEDOPS_STRICT", "") not in ("", "0")
 

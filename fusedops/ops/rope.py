@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fusedops.ops.checker import FLOAT_DTYPES, Checker
-from fusedops.ops.registry import define, refuse_gradients
+from fusedops.ops.registry import define, refuse_gradients, with_gradient
 from fusedops.ops.rotary import check_rotary, rotated
 
 
@@ -125,4 +124,4 @@ def _backward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor | None,
     return q, k, v if ctx.has_v else None, *[None] * 5
 
 
-torch.library.register_autograd(_rope_repeat, _backward, setup_context=_save)
+_rope_repeat = with_gradient(_rope_repeat, _backward, _save)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusedops.ops.checker import FLOAT_DTYPES, Checker
 from fusedops.ops.fp8 import FP8_OPTIONS, Fp8Options, Fp8Quantised
-from fusedops.ops.registry import define, refuse_gradients
+from fusedops.ops.registry import define, refuse_gradients, with_gradient
 from fusedops.ops.swiglu_backward import backward_op
 from fusedops.ops.swiglu_formula import SWIGLU_OPTIONS, SwigluOptions, gate_and_up, swiglu_options
 
@@ -151,4 +151,4 @@ def _backward(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, 
     return *halves, None, None, None if weights is None else weights_grad, *[None] * 4
 
 
-torch.library.register_autograd(_swiglu, _backward, setup_context=_save)
+_swiglu = with_gradient(_swiglu, _backward, _save)

@@ -44,7 +44,7 @@ def quantise(rows: Tensor, quant: str | None, group_size: int, check: Checker, n
         return WeightRows(_UNQUANTISED_FORMATS[rows.dtype], rows)
     rows = rows.float()
     peak = rows.abs().amax(1, keepdim=True) if rows.shape[1] else rows.new_zeros(len(rows), 1)
-    check.that(peak.isfinite().all(), name, " must be finite to be quantised, got NaN or infinity")
+    check.that(peak.is_meta or peak.isfinite().all(), name, " must be finite to be quantised, got NaN or infinity")
     if quant == "int4":
         return _quantise_int4(rows, group_size)
     scales = (peak / (FP8_MAX if quant == "fp8" else 127)).clamp_min(_TINY)
