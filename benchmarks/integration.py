@@ -32,7 +32,7 @@ def time_patch(folder: Path) -> None:
     """From the first new token to the last, so that prefill does not count."""
     prompt = torch.randint(1000, (1, 16))
     models = {"unpatched": load_transformers(folder), "patched": fusedops.patch(load_transformers(folder))}
-    check_agreement("patch", *(model(prompt).logits for model in models.values()), tolerance=0.1)
+    check_agreement("patch", models["patched"](prompt).logits, models["unpatched"](prompt).logits, tolerance=0.1)
     runs = {
         (name, count): functools.partial(model.generate, prompt, max_new_tokens=count, do_sample=False)
         for name, model in models.items()
@@ -72,7 +72,7 @@ def time_backend(folder: Path) -> None:
     for work, batch, tokens in (("decode, batch 1", 1, 1), ("decode, batch 16", 16, 1), ("prefill of 128", 1, CONTEXT)):
         torch.compiler.reset()
         steps = {backend: make_step(model, backend, batch, tokens) for backend in ("inductor", "fusedops")}
-        check_agreement(work, *(step() for step in steps.values()), tolerance=0.1)
+        check_agreement(work, steps["fusedops"](), steps["inductor"](), tolerance=0.1)
         report(f"compiled {work}", batch * tokens, median_seconds(steps, rounds=25))
 
 
