@@ -15,7 +15,7 @@ VARIANTS = {
     "qwen3": {"head_dim": 32},
     "qwen3 tied, with biases": {"head_dim": 24, "tie_word_embeddings": True, "attention_bias": True},
     "qwen3 with 16 heads of 128 on 1024": {
-        "hidden_size": 1024, "num_attention_heads": 16, "num_key_value_heads": 8, "initializer_range": 0.08,
+        "hidden_size": 1024, "num_attention_heads": 16, "num_key_value_heads": 8, "intermediate_size": 1024,
     },
     "qwen3 with yarn": {"head_dim": 32, "rope_parameters": YARN, "max_position_embeddings": 128},
     "qwen3 with a sliding window": {"head_dim": 32, **SLIDING},
