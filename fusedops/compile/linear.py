@@ -58,7 +58,7 @@ def match_residual(node: Node) -> Rewrite | None:
     candidates = sorted((operand for operand in (first, second) if nodes.is_float(operand)), reverse=True)
     for product in candidates:
         residual = first if product is second else second
-        linear = _as_linear(_before_reshapes_and_casts(product))
+        linear = _as_linear(nodes.before_reshapes_and_casts(product))
         if linear is None or not nodes.is_float(residual) or residual is product:
             continue
         require(len(node.args) < 3 and node.kwargs.get("alpha", 1) == 1, "the add has an alpha")
@@ -93,12 +93,6 @@ def match_alone(node: Node) -> Rewrite | None:
 def _torch_lacks_a_fast_gemm(dtype: torch.dtype) -> bool:
     capabilities = torch.cpu.get_capabilities()
     return dtype != torch.float32 and not any(capabilities.get(feature) for feature in _NATIVE_ARITHMETIC[dtype])
-
-
-def _before_reshapes_and_casts(node: Node) -> Node:
-    while nodes.is_cast(node) or nodes.keeps_order(node):
-        node = nodes.source(node)
-    return node
 
 
 def multiply(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, dtype: torch.dtype) -> Tensor:

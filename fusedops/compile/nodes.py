@@ -164,6 +164,12 @@ def before_reshapes(node: Any) -> Any:
     return node
 
 
+def before_reshapes_and_casts(node: Any) -> Any:
+    while is_cast(node) or keeps_order(node):
+        node = source(node)
+    return node
+
+
 def after_casts(node: Node) -> Node:
     while len(users := data_users(node)) == 1 and is_cast(users[0]):
         node = users[0]

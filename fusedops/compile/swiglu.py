@@ -60,9 +60,7 @@ def match_quantised(node: Node) -> Rewrite | None:
         ratio = operands(nodes.before_reshapes(factor), "div")
         if not (ratio and nodes.is_float(groups) and _is_number(ratio[0][1 - peak_side], FP8_MAX)):
             continue
-        product = groups
-        while nodes.is_cast(product) or nodes.keeps_order(product):
-            product = nodes.source(product)
+        product = nodes.before_reshapes_and_casts(groups)
         if (inputs := _inputs(product)) is None:
             continue
         peak, size = nodes.before_reshapes(ratio[0][peak_side]), example(groups).shape[-1]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fusedops.models.config import Config
 from fusedops.ops.attention import causal_attention, flash_decode_attention
+from fusedops.ops.checker import ceil_div
 from fusedops.ops.packed_weight import PackedWeight
 
 
@@ -26,7 +27,7 @@ class Run(NamedTuple):
 def in_chunks(runs: Sequence[Run], limit: int) -> Iterator[list[Run]]:
     """Deals the runs into even chunks of at most `limit` tokens, cutting them where need be."""
     total = sum(len(run.tokens) for run in runs)
-    size = -(-total // -(-total // limit))
+    size = ceil_div(total, ceil_div(total, limit))
     chunk: list[Run] = []
     room = size
     for row, start, tokens in runs:
