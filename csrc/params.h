@@ -4,6 +4,12 @@
 #include <cstddef>
 #include <cstdint>
 
+#if defined(__CUDACC__) || defined(__HIP__)
+#define FUSEDOPS_HOST_DEVICE __attribute__((host, device))
+#else
+#define FUSEDOPS_HOST_DEVICE
+#endif
+
 namespace fusedops {
 
 enum class Dtype { kFloat32, kBFloat16, kFloat16, kFloat8, kInt8, kInt16, kInt32, kInt64, kBool, kOther };
@@ -28,7 +34,7 @@ struct Span {
   std::byte* data;
   Dtype dtype;
 
-  Span operator+(int64_t elements) const { return {data + elements * size_of(dtype), dtype}; }
+  FUSEDOPS_HOST_DEVICE Span operator+(int64_t elements) const { return {data + elements * size_of(dtype), dtype}; }
 };
 
 // A strided tensor. It is false when the argument is absent or has no elements.
@@ -37,29 +43,47 @@ struct View {
   Dtype dtype = Dtype::kOther;
   int64_t byte_strides[3] = {};  // A fourth dimension is always contiguous.
 
-  explicit operator bool() const { return data != nullptr; }
+  FUSEDOPS_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
 
-  Span at(int64_t i = 0, int64_t j = 0, int64_t k = 0) const {
+  FUSEDOPS_HOST_DEVICE Span at(int64_t i = 0, int64_t j = 0, int64_t k = 0) const {
     return {data + i * byte_strides[0] + j * byte_strides[1] + k * byte_strides[2], dtype};
   }
 
   template <typename T>
-  T& get(int64_t i = 0, int64_t j = 0) const {
+  FUSEDOPS_HOST_DEVICE T& get(int64_t i = 0, int64_t j = 0) const {
     return *reinterpret_cast<T*>(at(i, j).data);
   }
 
-  int64_t index(int64_t i, int64_t j = 0) const {
+  FUSEDOPS_HOST_DEVICE int64_t index(int64_t i, int64_t j = 0) const {
     return dtype == Dtype::kInt64 ? get<int64_t>(i, j) : get<int32_t>(i, j);
   }
 
-  float scalar_or(float absent) const { return data ? get<float>() : absent; }
+  FUSEDOPS_HOST_DEVICE float scalar_or(float absent) const { return data ? get<float>() : absent; }
 };
 
 // Mirrors WeightFormat in fusedops/ops/layout.py, which describes each layout.
 enum class WeightFormat { kPlain, kBFloat16, kFloat16, kFloat32, kFloat8, kInt8, kInt4 };
 
+constexpr int bits_of(WeightFormat format) {
+  switch (format) {
+    case WeightFormat::kFloat32: return 32;
+    case WeightFormat::kBFloat16:
+    case WeightFormat::kFloat16: return 16;
+    case WeightFormat::kInt4: return 4;
+    default: return 8;
+  }
+}
+
 constexpr int64_t kPanelWidth = 16;      // Outputs that a packed weight interleaves.
 constexpr int64_t kDepthAlignment = 32;  // A packed weight's K is padded with zeros to a multiple of this.
+
+// Consecutive runs of rows. Weight j serves run first + j.
+struct RowGroups {
+  View sizes;  // [count]
+  int64_t count;
+  int64_t first, weights;
+  int64_t weight_bytes, weight_scale_bytes;  // From one weight to the next.
+};
 
 struct GemmParams {
   int64_t m, n, k;
@@ -67,12 +91,23 @@ struct GemmParams {
   View x_scale;  // [m, groups], for 8-bit x
   int64_t x_group;
   WeightFormat format;
-  View weight;        // [n, k] with any strides if plain, else [panels, ...]
+  View weight;        // [n, k] with any strides if plain, else [panels, words, ...]
   View weight_scale;  // [panels, groups, kPanelWidth], for quantised weights
   int64_t weight_group;
   View bias;      // [n]
   View residual;  // [m, n]; may be `out` itself
   View out;       // [m, n]
+  bool grouped;
+  RowGroups groups;
+};
+
+// out[g] = grad[rows]^T * x[rows], for the rows of each group g.
+struct WgradParams {
+  int64_t m, n, k;
+  View x, grad;  // [m, k] and [m, n]
+  View sizes;    // [groups]
+  int64_t groups;
+  View out;  // [groups, n, k]
 };
 
 constexpr int64_t kMaxHeadDim = 256;
@@ -95,9 +130,11 @@ struct DecodeAttentionParams {
   View out;  // [batch, heads, head_dim]
   View lse;  // [batch, heads]
 
-  int64_t begin(int64_t row) const { return seq_starts ? seq_starts.index(row) : 0; }
-  int64_t end(int64_t row) const { return seq_lens ? seq_lens.index(row) : capacity; }
-  bool attends(int64_t row, int64_t position) const { return !mask || mask.get<bool>(row, position); }
+  FUSEDOPS_HOST_DEVICE int64_t begin(int64_t row) const { return seq_starts ? seq_starts.index(row) : 0; }
+  FUSEDOPS_HOST_DEVICE int64_t end(int64_t row) const { return seq_lens ? seq_lens.index(row) : capacity; }
+  FUSEDOPS_HOST_DEVICE bool attends(int64_t row, int64_t position) const {
+    return !mask || mask.get<bool>(row, position);
+  }
 };
 
 // The queries are positions start, start + 1, ... of the sequence in one page of the cache.
@@ -180,6 +217,22 @@ struct SwigluBackwardParams : SwigluInputs {
   View x_grad;    // [rows, 2 * width]
   Fp8Output quantised;
   View weights_grad, y;
+};
+
+// A backend's kernels. Each takes its params, and then whatever the backend needs to run it.
+template <typename... Context>
+struct KernelTable {
+  void (*gemm)(const GemmParams&, Context...);
+  void (*wgrad)(const WgradParams&, Context...);
+  void (*decode_attention)(const DecodeAttentionParams&, Context...);
+  void (*causal_attention)(const CausalAttentionParams&, Context...);
+  void (*rope_repeat)(const RopeRepeatParams&, Context...);
+  void (*rope_repeat_backward)(const RopeRepeatParams&, Context...);
+  void (*cache_write)(const CacheWriteParams&, Context...);
+  void (*rms_norm)(const RmsNormParams&, Context...);
+  void (*swiglu)(const SwigluParams&, Context...);
+  void (*swiglu_backward)(const SwigluBackwardParams&, Context...);
+  void (*fp8_quant)(const Fp8QuantParams&, Context...);
 };
 
 }  // namespace fusedops

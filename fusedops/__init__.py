@@ -10,6 +10,7 @@ from fusedops.ops.attention import flash_decode_attention
 from fusedops.ops.cache_write import qk_norm_rope_cache
 from fusedops.ops.fp8 import fp8_quant
 from fusedops.ops.gemm import down_proj_writeback, out_proj_residual, preshuffle_gemm
+from fusedops.ops.grouped_gemm import grouped_gemm, grouped_gemm_wgrad
 from fusedops.ops.norm import rms_norm
 from fusedops.ops.packed_weight import PackedWeight, preshuffle
 from fusedops.ops.registry import FallbackWarning
@@ -26,6 +27,8 @@ __all__ = [
     "explain",
     "flash_decode_attention",
     "fp8_quant",
+    "grouped_gemm",
+    "grouped_gemm_wgrad",
     "models",
     "nn",
     "out_proj_residual",

@@ -22,6 +22,8 @@ _MAKERS = {
     "preshuffle_gemm": inputs.gemm,
     "out_proj_residual": inputs.gemm,
     "down_proj_writeback": inputs.gemm,
+    "grouped_gemm": inputs.grouped,
+    "grouped_gemm_wgrad": inputs.wgrad,
     "flash_decode_attention": inputs.decode,
     "rope_repeat": inputs.rope,
     "qk_norm_rope_cache": inputs.cache_write,
@@ -61,6 +63,23 @@ def gemm_cases():
     for kind in ("plain", "packed", "int4"):
         yield case("out_proj_residual", (70_000,), 3, 5, kind, residual=FP32)
         yield case("preshuffle_gemm", (200,), 20, 9728, kind, out_dtype=FP32)
+
+
+def grouped_cases():
+    op, many = "grouped_gemm", [0, 2, 0, 0, 1] * 30
+    for kind in (*WEIGHT_KINDS, "transposed"):
+        yield case(op, [2, 0, 1], 40, 136, kind, spare_rows=1)
+        yield case(op, [70, 0, 1, 133, 17], 150, 300, kind, FP16, index=torch.int64, out_dtype=FP32)
+        yield case(op, [3, 20, 0, 9, 4], 35, 72, kind, group_offset=1, served=3, spare_rows=2, x_dtype=FP8, x_group=32)
+    for dtype in FLOATS:
+        yield case(op, many, 20, 40, "plain", dtype, spare_rows=40)
+        yield case(op, [600, 700], 8, 1100, "packed", dtype)
+        yield case("grouped_gemm_wgrad", [70, 0, 1, 300], 150, 300, dtype, spare_rows=3, out_dtype=FP32)
+        yield case("grouped_gemm_wgrad", many, 9, 7, dtype, index=torch.int32)
+    for sizes, n, k in (([], 5, 8), ([0, 0], 5, 8), ([2, 1], 0, 8), ([2, 1], 5, 0)):
+        for spare_rows in (0, 2):
+            yield case(op, sizes, n, k, spare_rows=spare_rows)
+            yield case("grouped_gemm_wgrad", sizes, n, k, spare_rows=spare_rows)
 
 
 def attention_cases():
@@ -129,7 +148,7 @@ def row_cases():
     yield case("swiglu_fp8_quant_backward", (0,), 128)
 
 
-CASES = [*gemm_cases(), *attention_cases(), *rope_cases(), *row_cases()]
+CASES = [*gemm_cases(), *grouped_cases(), *attention_cases(), *rope_cases(), *row_cases()]
 
 
 def traced_cases(rows):
@@ -140,6 +159,9 @@ def traced_cases(rows):
         case("out_proj_residual", (2, rows), 40, 72, residual=FP32),
         case("down_proj_writeback", (rows,), 40, 72, residual=FP32),
         case("down_proj_writeback", (rows,), 40, 72, "fp8", residual=FP32, out=BF16),
+        case("grouped_gemm", [rows, 0, 4], 40, 72, "plain"),
+        case("grouped_gemm", [1, rows, 3, 0], 40, 72, "int8", group_offset=1, served=2),
+        case("grouped_gemm_wgrad", [rows, 0, 4], 40, 72),
         case("flash_decode_attention", [9 + rows] * rows, 12, 4, 16, masked=True, return_lse=True),
         case("flash_decode_attention", [19] * rows, 12, 4, 16, page_size=8, fp8=True, starts=[2] * rows),
         case("rope_repeat", 2, 12, 4, rows, 16),

@@ -1,13 +1,14 @@
 import os
 
+import backends
 import hypothesis
+import oracles
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from backends import DEVICES, EMULATORS, ISAS
 
 from fusedops import native
 from fusedops.models import seeded
-from fusedops.ops.registry import OPS
 
 # Any fallback is then an error, so a passing test has run the kernels. Child processes inherit it.
 os.environ["FUSEDOPS_STRICT"] = "1"
@@ -22,23 +23,37 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
-_ISA_FEATURES = {"avx512": ["avx512_bw", "avx512_dq", "avx512_vl"], "avx2": ["avx2", "fma3"], "portable": []}
-ISAS = [isa for isa, features in _ISA_FEATURES.items() if all(map(torch.cpu.get_capabilities().get, features))]
+
+def pytest_addoption(parser):
+    parser.addoption("--emulate", choices=EMULATORS, help="test this backend's kernels on the CPU, and nothing else")
 
 
-def pytest_terminal_summary(terminalreporter):
-    terminalreporter.write_line(f"instruction sets that this processor runs: {', '.join(ISAS)}")
+def _own_folder(config):
+    name = config.getoption("emulate")
+    return name and EMULATORS[name][0]
 
 
-class UseReferences(TorchDispatchMode):
-    """Serves each op as the fallback would."""
+def pytest_ignore_collect(collection_path, config):
+    """An emulator's own tests need its toolchain."""
+    if collection_path.name in {folder for folder, _ in EMULATORS.values()} - {_own_folder(config)}:
+        return True
 
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if function.namespace != "fusedops":
-            return function(*args, **(kwargs or {}))
-        op = OPS[function._opname]
-        op.check(*args)
-        return op.reference(*args)
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        emulator = metafunc.config.getoption("emulate")
+        metafunc.parametrize("backend", [emulator] if emulator else [*ISAS, "reference", *DEVICES], indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    if folder := _own_folder(config):
+        items[:] = [item for item in items if "backend" in item.fixturenames or item.path.parent.name == folder]
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    emulator = config.getoption("emulate")
+    ran = f"{emulator}, emulated" if emulator else ", ".join([*ISAS, *DEVICES])
+    terminalreporter.write_line(f"kernels under test: {ran}")
 
 
 @pytest.fixture(autouse=True)
@@ -59,13 +74,22 @@ def isa(request):
     yield from use_isa(request.param)
 
 
-@pytest.fixture(params=[*ISAS, "reference"])
-def backend(request):
-    if request.param == "reference":
-        with UseReferences():
-            yield request.param
-    else:
+@pytest.fixture
+def serving(request):
+    """Makes the context in which a backend, by name, serves the ops."""
+    if request.config.getoption("emulate"):
+        return backends.emulated
+    return lambda name: backends.references() if name == "reference" else backends.on_device(name)
+
+
+@pytest.fixture
+def backend(request, serving, monkeypatch):
+    if request.param in ISAS:
         yield from use_isa(request.param)
+        return
+    monkeypatch.setattr(oracles, "on_accelerator", backends.is_accelerator(request.param))
+    with serving(request.param):
+        yield request.param
 
 
 @pytest.fixture

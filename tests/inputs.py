@@ -20,14 +20,16 @@ def positive(*shape):
     return torch.rand(shape) + 0.5
 
 
-def make_weight(n, k, kind, dtype):
+def make_weight(n, k, kind, dtype, groups=()):
     if kind in ("fp8 blocks", "int8 blocks"):
-        values = randn(n, k, dtype=FP8 if kind == "fp8 blocks" else torch.int8)
-        return fusedops.preshuffle(values, scale=positive(math.ceil(n / 128), math.ceil(k / 128)) / 64)
+        values = randn(*groups, n, k, dtype=FP8 if kind == "fp8 blocks" else torch.int8)
+        return fusedops.preshuffle(values, scale=positive(*groups, math.ceil(n / 128), math.ceil(k / 128)) / 64)
     if kind == "int4 given":
-        values = torch.randint(-8, 8, (n, k), dtype=torch.int8)
-        return fusedops.preshuffle(values, quant="int4", scale=randn(n, math.ceil(k / 64)), group_size=64)
-    weight = randn(n, k, dtype=dtype)
+        values = torch.randint(-8, 8, (*groups, n, k), dtype=torch.int8)
+        return fusedops.preshuffle(values, quant="int4", scale=randn(*groups, n, math.ceil(k / 64)), group_size=64)
+    if kind == "transposed":
+        return randn(*groups, k, n, dtype=dtype).mT
+    weight = randn(*groups, n, k, dtype=dtype)
     if kind == "plain":
         return weight
     return fusedops.preshuffle(weight, quant=None if kind == "packed" else kind)
@@ -47,6 +49,23 @@ def gemm(rows, n, k, kind="packed", dtype=BF16, x_dtype=None, x_group=None, bias
     if "out" in more:
         arguments["out"] = torch.full((*rows, n), math.nan, dtype=more["out"])
     return arguments
+
+
+def grouped(sizes, n, k, kind="packed", dtype=BF16, spare_rows=0, served=None, index=torch.int32, **more):
+    first, count = more.get("group_offset", 0), len(sizes) if served is None else served
+    arguments = gemm((sum(sizes) + spare_rows,), 0, k, "plain", dtype, **more)
+    arguments |= {"weight": make_weight(n, k, kind, dtype, (count,)), "group_sizes": torch.tensor(sizes, dtype=index)}
+    unread = arguments.get("x_scale", arguments["x"])
+    unread[: sum(sizes[:first])] = unread[sum(sizes[: first + count]) :] = math.nan
+    if kind == "plain":
+        arguments["weight"][arguments["group_sizes"][first : first + count] == 0] = math.nan
+    return arguments
+
+
+def wgrad(sizes, n, k, dtype=BF16, spare_rows=0, index=torch.int64, **more):
+    x, grad = (randn(sum(sizes) + spare_rows, width, dtype=dtype) for width in (k, n))
+    x[sum(sizes) :] = grad[sum(sizes) :] = math.nan
+    return {"x": x, "grad": grad, "group_sizes": torch.tensor(sizes, dtype=index), **more}
 
 
 def decode(lengths, heads, kv_heads, dim, dtype=BF16, starts=None, masked=False, page_size=None, fp8=False, **more):

@@ -12,6 +12,9 @@ from inputs import BF16, FP8, FP32, owned_rows
 import fusedops
 
 FP32_ERROR = 1e-6
+MATRIX_UNIT_ERROR = 4  # Times that: such units truncate their sums, and do not restart them.
+
+on_accelerator = False  # Set by the backend fixture.
 
 
 def assert_close(actual, expected, dtype, magnitude=None, error=FP32_ERROR):
@@ -35,33 +38,63 @@ def spread(scales, group, width):
     return scales.double().repeat_interleave(group, -1)[..., :width]
 
 
-def gemm(run, x, weight, residual=None, out=None, x_scale=None, bias=None, out_dtype=None):
-    packed, k = isinstance(weight, fusedops.PackedWeight), x.shape[-1]
-    w, real_x = (weight.dequantize() if packed else weight).double(), x.double()
+def real_weight(weight):
+    return (weight.dequantize() if isinstance(weight, fusedops.PackedWeight) else weight).double()
+
+
+def product(x, x_scale, w, quant):
+    """Returns x @ w.T and its magnitude."""
+    real_x, k = x.double(), x.shape[-1]
     if x_scale is not None:
         group = next(
             g for g in (max(k, 1), 128, 32) if x_scale.shape[-1] in (math.ceil(k / g), math.ceil(max(k, 1) / g))
         )
         real_x = real_x * spread(x_scale, group, k)
-    expected, magnitude = real_x @ w.T, real_x.abs() @ w.abs().T
-    if packed and weight.quant in ("int8", "int4") and k:
+    magnitude = real_x.abs() @ w.abs().T * (MATRIX_UNIT_ERROR if on_accelerator else 1)
+    if quant in ("int8", "int4") and k and not on_accelerator:
         # The kernel may round each group of 32 inputs to 12 or 8 bits.
         peaks = torch.nn.functional.pad(real_x.abs(), (0, -k % 32)).unflatten(-1, (math.ceil(k / 32), 32)).amax(-1)
-        steps = spread(peaks, 32, k) / (2047 if weight.quant == "int8" else 127)
+        steps = spread(peaks, 32, k) / (2047 if quant == "int8" else 127)
         magnitude = magnitude + (steps / 2) @ w.abs().T / FP32_ERROR
+    return real_x @ w.T, magnitude
+
+
+def gemm(run, x, weight, residual=None, out=None, x_scale=None, bias=None, out_dtype=None):
+    quant = getattr(weight, "quant", None)
+    expected, magnitude = product(x, x_scale, real_weight(weight), quant)
     for term in (bias, residual):
         if term is not None:
             expected, magnitude = expected + term.double(), magnitude + term.double().abs()
     like = next(t for t in (out, residual, x) if t is not None)
     result = run()
     assert_close(result, expected, out_dtype or (like.dtype if like.element_size() > 1 else BF16), magnitude)
-    if packed and weight.quant and expected.numel() >= 64:
+    if quant and expected.numel() >= 64:
         assert (result.double() - expected).norm() <= 2e-2 * expected.norm()
     return result
 
 
 def down_proj_writeback(run, residual, out=None, **arguments):
     assert gemm(run, residual=residual, out=out, **arguments) is (residual if out is None else out)
+
+
+def row_slices(group_sizes):
+    ends = group_sizes.cumsum(0).tolist()
+    return [slice(end - size, end) for end, size in zip(ends, group_sizes.tolist(), strict=True)]
+
+
+def grouped_gemm(run, x, weight, group_sizes, x_scale=None, group_offset=0, out_dtype=None):
+    expected, magnitude = torch.zeros(2, len(x), weight.shape[1], dtype=torch.float64)
+    for w, rows in zip(real_weight(weight), row_slices(group_sizes)[group_offset:], strict=False):
+        scales = None if x_scale is None else x_scale[rows]
+        expected[rows], magnitude[rows] = product(x[rows], scales, w, getattr(weight, "quant", None))
+    assert_close(run(), expected, out_dtype or (x.dtype if x.element_size() > 1 else BF16), magnitude)
+
+
+def grouped_gemm_wgrad(run, x, grad, group_sizes, out_dtype=None):
+    expected, magnitude = torch.zeros(2, len(group_sizes), grad.shape[1], x.shape[1], dtype=torch.float64)
+    for group, rows in enumerate(row_slices(group_sizes)):
+        expected[group], magnitude[group] = product(grad[rows].T, None, x[rows].T.double(), None)
+    assert_close(run(), expected, out_dtype or x.dtype, magnitude)
 
 
 def as_float(scale):
@@ -91,7 +124,8 @@ def flash_decode_attention(
     if return_lse:
         result, actual_lse = result
         assert_close(actual_lse, lse, FP32, lse.abs().nan_to_num(posinf=0) + 10)
-    assert_close(result, expected, q.dtype, magnitude * 10)
+    rounded_probabilities = on_accelerator * torch.finfo(q.dtype).eps / 2
+    assert_close(result, expected, q.dtype, magnitude, 10 * FP32_ERROR + rounded_probabilities)
 
 
 def rotate(x, cos, sin, rotary_dim, interleaved):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from backends import is_accelerator
 from cases import case
 from inputs import BF16, FP8, FP16, FP32
 from oracles import same_bits
@@ -20,6 +21,8 @@ PACKED = case("preshuffle_gemm", (4,), 24, 64)
 GEMM8 = case("preshuffle_gemm", (4,), 24, 300, x_dtype=FP8)
 RESIDUAL = case("out_proj_residual", (4,), 24, 64, residual=FP32)
 WRITEBACK = case("down_proj_writeback", (4,), 64, 64, "plain", residual=BF16)
+GROUPED = case("grouped_gemm", [2, 0, 2], 24, 64)
+WGRAD = case("grouped_gemm_wgrad", [2, 0, 2], 24, 64)
 DECODE = case("flash_decode_attention", [5, 13], 8, 4, 16)
 PAGED = case("flash_decode_attention", [5, 13], 8, 4, 16, page_size=8, fp8=True)
 ROPE = case("rope_repeat", 2, 8, 4, 5, 16)
@@ -55,6 +58,15 @@ BAD_CALLS = [
     (WRITEBACK, {"out": zeros(64).expand(4, 64)}, "out must not overlap itself, got shape [4, 64] with strides [0, 1]"),
     (WRITEBACK, {"residual": lambda a: a["x"]}, "residual must not overlap x, but they share memory"),
     (WRITEBACK, {"out": lambda a: a["weight"][60:]}, "out must not overlap weight, but they share memory"),
+    (PACKED, {"weight": lambda _: fusedops.preshuffle(zeros(2, 24, 64))}, "weight must have shape [N, K], got [2, 24, 64]"),
+    (GROUPED, {"weight": lambda _: fusedops.preshuffle(zeros(24, 64))}, "weight must have shape [G, N, K], got [24, 64]"),
+    (GROUPED, {"x": zeros(2, 2, 64)}, "x must have shape [M, K], got [2, 2, 64]"),
+    (GROUPED, {"group_sizes": zeros(3)}, "group_sizes must be int32 or int64, got float32"),
+    (GROUPED, {"group_offset": -1}, "group_offset must be at least 0, got -1"),
+    (GROUPED, {"group_offset": 1}, "group_sizes must have at least 4 groups (group_offset + G), got 3"),
+    (WGRAD, {"grad": zeros(5, 24)}, "grad must have shape [4, 24] (M is that of x), got [5, 24]"),
+    (WGRAD, {"grad": zeros(4, 24)}, "grad must be bfloat16, got float32"),
+    (WGRAD, {"group_sizes": ints([4])}, "group_sizes must have shape [groups], got [1, 1]"),
     (DECODE, {"q": zeros(2, 8, 1, 16)}, "q must have shape [B, Hq, D], got [2, 8, 1, 16]"),
     (DECODE, {"q": zeros(2, 10, 16, dtype=BF16)}, "q must have a multiple of the cache's 4 heads, got 10"),
     (DECODE, {"q": zeros(2, 8, 257)}, "q must have D from 1 to 256, got 257"),
@@ -62,15 +74,10 @@ BAD_CALLS = [
     (DECODE, {"q": zeros(3, 8, 16, dtype=BF16)}, "k_cache must have shape [3, 4, 16, 16] (B is that of q), got [2, 4, 16, 16]"),
     (DECODE, {"v_cache": zeros(2, 4, 15, 16)}, "v_cache must have shape [2, 4, 16, 16] (that of k_cache), got [2, 4, 15, 16]"),
     (DECODE, {"v_cache": lambda a: a["v_cache"].mT}, "v_cache must have stride 1 in its last dimension, got 16"),
-    (DECODE, {"seq_lens": ints(5, 17)}, "seq_lens must be from 0 to 16, got 17"),
-    (DECODE, {"seq_lens": ints(-1, 3)}, "seq_lens must be from 0 to 16, got -1"),
     (DECODE, {"seq_lens": zeros(2)}, "seq_lens must be int32 or int64, got float32"),
-    (DECODE, {"seq_starts": ints(0, -2)}, "seq_starts must be at least 0, got -2"),
     (DECODE, {"mask": zeros(2, 16)}, "mask must be bool, got float32"),
     (DECODE, {"k_scale": 2.0}, "k_scale must be None unless the cache is float8_e4m3fn, got a cache of bfloat16"),
     (PAGED, {"v_scale": zeros(2)}, "v_scale must be one float32 value, got shape [2] of float32"),
-    (PAGED, {"block_table": ints([0, 99], [1, 4])}, "block_table must be from 0 to 3, got 4"),
-    (PAGED, {"block_table": ints([0], [1])}, "seq_lens must be from 0 to 8, got 13"),
     (ROPE, {"q": zeros(2, 10, 5, 16, dtype=BF16)}, "q must have a multiple of k's 4 heads, got 10"),
     (ROPE, {"k": zeros(2, 4, 5, 16)}, "k must be bfloat16, got float32"),
     (ROPE, {"v": zeros(2, 4, 5, 8)}, "v must have shape [2, 4, 5, 16] (that of k), got [2, 4, 5, 8]"),
@@ -79,8 +86,6 @@ BAD_CALLS = [
     (ROPE, {"cos": zeros(3, 5, 16)}, "cos must have shape [S, W] or [2, S, W], got [3, 5, 16]"),
     (ROPE, {"cos": zeros(6, 16), "sin": zeros(6, 16)}, "cos must have the 5 positions of q, got [6, 16]"),
     (ROPE, {"cos": zeros(5, 16, dtype=FP16)}, "cos must be float32 or bfloat16, got float16"),
-    (WRITE, {"slots": ints(0, 1, 10)}, "slots must be at most 9, got 10"),
-    (WRITE, {"positions": ints(0, 1, 10)}, "positions must be from 0 to 9, got 10"),
     (WRITE, {"cos": zeros(2, 8), "sin": zeros(2, 8)}, "cos must have a row for each of the 3 tokens, got [2, 8]"),
     (WRITE, {"k_weight": zeros(64)}, "k_weight must have shape [16] (the features of a head), got [64]"),
     (WRITE, {"v_cache": lambda a: a["k_cache"]}, "k_cache must not overlap v_cache, but they share memory"),
@@ -88,15 +93,12 @@ BAD_CALLS = [
     (WRITE, {"out_dtype": FP8}, f"out_dtype must be {FLOAT_NAMES}, got float8_e4m3fn"),
     (NORM, {"weight": zeros(4, 16)}, "weight must have shape [16] (the features of x), got [4, 16]"),
     (NORM, {"eps": -0.5}, "eps must be at least 0, got -0.5"),
-    (NORM, {"weight": zeros(16, device="meta")}, "weight must be on cpu like x, got meta"),
     (SWIGLU, {"x": zeros(4, 15)}, "x must have shape [..., 2H], got [4, 15]"),
     (SWIGLU, {"up": zeros(4, 16)}, "up must have shape [4, 32] (that of x), got [4, 16]"),
     (SWIGLU, {"clamp": None}, "clamp must be given with clamp_counts, got None"),
     (SWIGLU, {"clamp": -1.0}, "clamp must be above 0, got -1"),
     (SWIGLU, {"clamp_counts": zeros(4)}, "clamp_counts must be int64, got float32"),
     (SWIGLU, {"weights": zeros(3)}, "weights must have shape [4] (the rows of x), got [3]"),
-    (SWIGLU, {"expert_ends": ints(3, 2)}, "expert_ends must not decrease and must be from 0 to 4, got 2"),
-    (SWIGLU, {"expert_ends": ints(5)}, "expert_ends must not decrease and must be from 0 to 4, got 5"),
     (SWIGLU, {"expert_alignment": 0}, "expert_alignment must be at least 1, got 0"),
     (QUANT, {"group_size": 64}, "group_size must be 32 or 128, got 64"),
     (QUANT, {"packed_ue8m0": True}, "round_scale must be True with packed_ue8m0, got False"),
@@ -107,9 +109,28 @@ BAD_CALLS = [
     (case("fp8_quant", (4,), 16), {"x": zeros(4, 16, dtype=FP8)}, f"x must be {FLOAT_NAMES}, got float8_e4m3fn"),
 ]  # fmt: skip
 
+# Values held in tensors, which only the CPU checks.
+BAD_INDICES = [
+    (DECODE, {"seq_lens": ints(5, 17)}, "seq_lens must be from 0 to 16, got 17"),
+    (DECODE, {"seq_lens": ints(-1, 3)}, "seq_lens must be from 0 to 16, got -1"),
+    (DECODE, {"seq_starts": ints(0, -2)}, "seq_starts must be at least 0, got -2"),
+    (PAGED, {"block_table": ints([0, 99], [1, 4])}, "block_table must be from 0 to 3, got 4"),
+    (PAGED, {"block_table": ints([0], [1])}, "seq_lens must be from 0 to 8, got 13"),
+    (WRITE, {"slots": ints(0, 1, 10)}, "slots must be at most 9, got 10"),
+    (WRITE, {"positions": ints(0, 1, 10)}, "positions must be from 0 to 9, got 10"),
+    (SWIGLU, {"expert_ends": ints(3, 2)}, "expert_ends must not decrease and must be from 0 to 4, got 2"),
+    (SWIGLU, {"expert_ends": ints(5)}, "expert_ends must not decrease and must be from 0 to 4, got 5"),
+    (GROUPED, {"group_sizes": ints(2, -1, 2)}, "group_sizes must be from 0 to 4, got -1"),
+    (GROUPED, {"group_sizes": ints(2, 1, 2)}, "group_sizes must sum to at most 4, got 5"),
+    (WGRAD, {"group_sizes": ints(3, 3)}, "group_sizes must sum to at most 4, got 6"),
+]  # fmt: skip
 
-@pytest.mark.parametrize(("good", "changes", "message"), BAD_CALLS, ids=[message for *_, message in BAD_CALLS])
-def test_bad_argument(backend, good, changes, message):
+
+def each_of(calls):
+    return pytest.mark.parametrize(("good", "changes", "message"), calls, ids=[message for *_, message in calls])
+
+
+def assert_refused(good, changes, message):
     arguments = good.make()
     arguments |= {name: value(arguments) if type(value) is type(ints) else value for name, value in changes.items()}
     before = {n: t.clone() for n, t in arguments.items() if isinstance(t, torch.Tensor) and not t.is_meta}
@@ -117,6 +138,18 @@ def test_bad_argument(backend, good, changes, message):
         getattr(fusedops, good.op)(**arguments)
     assert str(raised.value) == f"{good.op}: {message}"
     assert all(same_bits(arguments[name], tensor) for name, tensor in before.items())
+
+
+@each_of(BAD_CALLS)
+def test_bad_argument(backend, good, changes, message):
+    assert_refused(good, changes, message)
+
+
+@each_of(BAD_INDICES)
+def test_bad_index(backend, good, changes, message):
+    if is_accelerator(backend):
+        pytest.skip("an accelerator clamps instead; see test_accelerators.py")
+    assert_refused(good, changes, message)
 
 
 @pytest.mark.parametrize("change", [{0: zeros(2, 8, dtype=torch.int8)}, {1: None}, {2: 9}, {3: 400}, {4: 640}, {5: 32}])
@@ -129,3 +162,7 @@ def test_packed_data_that_does_not_match_its_description_is_never_read(backend, 
 def test_sparse_tensor():
     with pytest.raises(ValueError, match="rms_norm: x must be a dense tensor"):
         fusedops.rms_norm(zeros(2, 4).to_sparse())
+
+
+def test_tensors_on_two_devices():
+    assert_refused(NORM, {"weight": zeros(16, device="meta")}, "weight must be on cpu like x, got meta")

@@ -15,6 +15,18 @@ def gemm(x, weight, residual=0, bias=None, x_scale=1, out_dtype=None):
     return (x.double() * x_scale) @ weight.T + residual + (0 if bias is None else bias)
 
 
+def grouped(x, weight, group_sizes, group_offset=0, x_scale=1, out_dtype=None):
+    weight = weight.dequantize().double() if isinstance(weight, fusedops.PackedWeight) else weight
+    x, out = x.double() * x_scale, torch.zeros(len(x), weight.shape[1], dtype=torch.float64)
+    for w, rows in zip(weight, oracles.row_slices(group_sizes)[group_offset:], strict=False):
+        out[rows] = x[rows] @ w.T
+    return out
+
+
+def wgrad(x, grad, group_sizes):
+    return torch.stack([grad[rows].T @ x[rows] for rows in oracles.row_slices(group_sizes)])
+
+
 def rope(q, k, v, cos, sin, rotary_dim=None, interleaved=False, repeat=True):
     copies = q.shape[1] // k.shape[1] if repeat else 1
     q, k = (oracles.rotate(x, cos.unsqueeze(-3), sin.unsqueeze(-3), rotary_dim, interleaved)[0] for x in (q, k))
@@ -30,6 +42,8 @@ def swiglu(x, up=None, weights=None, routed_scale=1, clamp=torch.inf, **_):
 FORMULAS = {
     "preshuffle_gemm": gemm,
     "out_proj_residual": gemm,
+    "grouped_gemm": grouped,
+    "grouped_gemm_wgrad": wgrad,
     "rope_repeat": rope,
     "swiglu": swiglu,
     "rms_norm": lambda x, weight, **_: oracles.normalise(x, torch.ones(1) if weight is None else weight, 1e-6),
@@ -43,6 +57,11 @@ DIFFERENTIABLE = [
     case("out_proj_residual", (5,), 20, 40, "plain", FP32, bias=BF16, residual=FP32),
     case("out_proj_residual", (5,), 20, 40, "packed", BF16, residual=FP32),
     case("out_proj_residual", (5,), 20, 40, "int4", FP32, residual=FP32),
+    case("grouped_gemm", [3, 0, 20], 20, 40, "plain", FP32, spare_rows=2),
+    case("grouped_gemm", [2, 1, 3, 0, 20, 4], 24, 40, "plain", BF16, group_offset=2, served=3),
+    case("grouped_gemm", [3, 0, 20], 20, 40, "int8", FP32),
+    case("grouped_gemm", [3, 0, 20], 20, 40, "plain", FP32, x_dtype=FP8),
+    case("grouped_gemm_wgrad", [3, 0, 20], 20, 40, FP32, spare_rows=2),
     case("rms_norm", (2, 3), 40, FP32, FP32),
     case("rms_norm", (), 40, FP32, FP32),
     case("rms_norm", (5,), 40, BF16, None, out_dtype=FP32),

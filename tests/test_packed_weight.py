@@ -122,7 +122,7 @@ def test_a_newer_format_is_refused():
 @pytest.mark.parametrize(
     ("weight", "options", "message"),
     [
-        (torch.ones(4), {}, r"weight must have shape \[N, K\], got \[4\]"),
+        (torch.ones(4), {}, r"weight must have shape \[N, K\] or \[G, N, K\], got \[4\]"),
         (torch.ones(4, 4).double(), {}, "weight must be bfloat16 or float16 or float32, got float64"),
         (torch.ones(4, 4), {"quant": "nf4"}, "quant must be .* got 'nf4'"),
         (torch.ones(4, 4), {"group_size": 16}, "group_size must be 32, 64 or 128, got 16"),

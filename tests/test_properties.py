@@ -62,6 +62,28 @@ def test_gemm(backend, seed, op, residual, out, **arguments):
     verify_scattered(op, seed, inputs.gemm, **arguments)
 
 
+group_sizes = st.lists(st.sampled_from([0, 0, 1, 2, 7, 16, 17, 70]), max_size=6)
+
+
+@given(
+    seed=seeds, sizes=group_sizes, spare_rows=st.integers(0, 3), n=st.integers(0, 70), k=st.integers(0, 300),
+    kind=st.sampled_from(("plain", *WEIGHT_KINDS)), dtype=dtypes, x_dtype=st.sampled_from([None, None, FP8]),
+    x_group=st.sampled_from([None, 32, 128]), out_dtype=dtypes, unserved=st.tuples(st.integers(0, 2), st.integers(0, 2)),
+)  # fmt: skip
+def test_grouped_gemm(backend, seed, sizes, unserved, **arguments):
+    before, after = unserved
+    arguments |= {"sizes": [5] * before + sizes + [3] * after, "group_offset": before, "served": len(sizes)}
+    verify_scattered("grouped_gemm", seed, inputs.grouped, **arguments)
+
+
+@given(
+    seed=seeds, sizes=group_sizes, spare_rows=st.integers(0, 3), n=st.integers(0, 140), k=st.integers(0, 300),
+    dtype=dtypes, out_dtype=dtypes,
+)  # fmt: skip
+def test_grouped_gemm_wgrad(backend, seed, **arguments):
+    verify_scattered("grouped_gemm_wgrad", seed, inputs.wgrad, **arguments)
+
+
 @given(
     seed=seeds, ranges=st.lists(st.tuples(st.integers(0, 1200), st.integers(0, 60)), max_size=3),
     group=st.integers(1, 5), kv_heads=st.integers(1, 3), dim=st.integers(1, 256), dtype=dtypes, masked=flags,

@@ -1,7 +1,6 @@
 // flash_decode_attention, and the causal attention that the models use for prefill.
 #include "bindings/kv_cache.h"
-#include "bindings/recording.h"
-#include "cpu/runtime.h"
+#include "bindings/backend.h"
 
 namespace fusedops {
 
@@ -23,7 +22,6 @@ float softmax_scale(std::optional<double> scale, int64_t head_dim) {
   return scale.value_or(1 / std::sqrt(static_cast<double>(head_dim)));
 }
 
-// Reads the index tensors, so it is for the CPU alone.
 void check_ranges(const Checker& check, const DecodeAttentionParams& p, int64_t pages) {
   for (int64_t row = 0; row < p.batch; ++row) {
     const int64_t begin = p.begin(row), end = p.end(row);
@@ -44,7 +42,7 @@ std::tuple<Tensor, Tensor> flash_decode_attention(const Tensor& q, const Tensor&
                                                   const OptionalTensor& seq_lens, const OptionalTensor& seq_starts,
                                                   const OptionalTensor& mask, const OptionalTensor& block_table,
                                                   std::optional<double> scale) {
-  const Checker check("flash_decode_attention");
+  const Checker check("flash_decode_attention", "q", q);
   DecodeAttentionParams p = {};
   p.cache = check_query_and_cache(check, q, k_cache, v_cache, k_scale, v_scale);
   p.batch = q.size(0);
@@ -64,7 +62,7 @@ std::tuple<Tensor, Tensor> flash_decode_attention(const Tensor& q, const Tensor&
   p.seq_starts = view_of(seq_starts);
   p.mask = view_of(mask);
   p.block_table = view_of(block_table);
-  check_ranges(check, p, k_cache.size(0));
+  if (kChecksIndices) check_ranges(check, p, k_cache.size(0));
 
   const Tensor out = allocate(q, shape_of(q), dtype_of(q));
   const Tensor lse = allocate(q, {p.batch, p.heads}, Dtype::kFloat32);
@@ -74,13 +72,13 @@ std::tuple<Tensor, Tensor> flash_decode_attention(const Tensor& q, const Tensor&
   p.scale = softmax_scale(scale, p.cache.head_dim);
   p.out = view_of(out);
   p.lse = view_of(lse);
-  launch(cpu::kernels().decode_attention, p);
+  launch(kernels().decode_attention, p, q);
   return {out, lse};
 }
 
 Tensor causal_attention(const Tensor& q, const Tensor& k_cache, const Tensor& v_cache, const OptionalTensor& k_scale,
                         const OptionalTensor& v_scale, int64_t page, int64_t start, std::optional<int64_t> window) {
-  const Checker check("causal_attention");
+  const Checker check("causal_attention", "q", q);
   CausalAttentionParams p = {};
   p.cache = check_query_and_cache(check, q, k_cache, v_cache, k_scale, v_scale);
   p.tokens = q.size(0);
@@ -99,13 +97,13 @@ Tensor causal_attention(const Tensor& q, const Tensor& k_cache, const Tensor& v_
   p.start = start;
   p.window = std::min<int64_t>(window.value_or(INT32_MAX), INT32_MAX);
   p.scale = softmax_scale(std::nullopt, p.cache.head_dim);
-  launch(cpu::kernels().causal_attention, p);
+  launch(kernels().causal_attention, p, q);
   return out;
 }
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(fusedops, CPU, m) {
+FUSEDOPS_KERNELS(m) {
   m.impl("flash_decode_attention", TORCH_BOX(&flash_decode_attention));
   m.impl("causal_attention", TORCH_BOX(&causal_attention));
 }

@@ -1,14 +1,12 @@
 // qk_norm_rope_cache
 #include "bindings/kv_cache.h"
 #include "bindings/rotary.h"
-#include "bindings/recording.h"
-#include "cpu/runtime.h"
+#include "bindings/backend.h"
 
 namespace fusedops {
 
 namespace {
 
-// Reads the index tensors, so it is for the CPU alone.
 void check_slots_and_positions(const Checker& check, const CacheWriteParams& p, int64_t slots, int64_t table_rows) {
   for (int64_t token = 0; token < p.tokens; ++token) {
     const int64_t slot = p.slots.index(token);
@@ -26,7 +24,7 @@ void qk_norm_rope_cache(const Tensor& q_out, const Tensor& k_cache, const Tensor
                         const Tensor& v, const Tensor& cos, const Tensor& sin, const Tensor& slots,
                         const OptionalTensor& positions, const OptionalTensor& q_weight, const OptionalTensor& k_weight,
                         double eps, std::optional<int64_t> rotary_dim, bool interleaved) {
-  const Checker check("qk_norm_rope_cache");
+  const Checker check("qk_norm_rope_cache", "q_out", q_out);
   check.rank("q", q, 3, "[T, Hq, D]");
   const Dtype dtype = check.dtype("q", q, kFloatDtypes);
   const int64_t head_dim = q.size(2);
@@ -58,7 +56,7 @@ void qk_norm_rope_cache(const Tensor& q_out, const Tensor& k_cache, const Tensor
   check.apart("k_cache", k_cache, "v_cache", v_cache);
   p.slots = view_of(slots);
   p.positions = view_of(positions);
-  check_slots_and_positions(check, p, k_cache.size(0) * p.cache.page_size, table_rows);
+  if (kChecksIndices) check_slots_and_positions(check, p, k_cache.size(0) * p.cache.page_size, table_rows);
 
   p.q = inputs.vectors(q);
   p.k = inputs.vectors(k);
@@ -67,11 +65,11 @@ void qk_norm_rope_cache(const Tensor& q_out, const Tensor& k_cache, const Tensor
   p.k_weight = inputs.vectors(k_weight);
   p.eps = eps;
   p.q_out = view_of(q_out);
-  if (head_dim > 0) launch(cpu::kernels().cache_write, p);
+  if (head_dim > 0) launch(kernels().cache_write, p, q);
 }
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(fusedops, CPU, m) { m.impl("qk_norm_rope_cache", TORCH_BOX(&qk_norm_rope_cache)); }
+FUSEDOPS_KERNELS(m) { m.impl("qk_norm_rope_cache", TORCH_BOX(&qk_norm_rope_cache)); }
 
 }  // namespace fusedops

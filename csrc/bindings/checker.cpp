@@ -33,6 +33,14 @@ Dtype Checker::dtype(const char* name, torch::headeronly::ScalarType type, Dtype
   fail(name, " must be ", choices, ", got ", name_of(type));
 }
 
+// An op reaches a GPU's kernel as soon as one of its tensors is there.
+void Checker::device(const char* name, const Tensor& tensor) const {
+  const auto place = [](const Tensor& t) { return t.is_cpu() ? -1 : t.get_device_index(); };
+  if (place(tensor) == place(first_)) return;
+  const auto spelled = [&](const Tensor& t) { return t.is_cpu() ? "cpu" : "cuda:" + std::to_string(place(t)); };
+  fail(name, " must be on ", spelled(first_), " like ", first_name_, ", got ", spelled(tensor));
+}
+
 void Checker::tensor(const char* name, const OptionalTensor& tensor, const Shape& expected, const char* why,
                      Dtypes allowed) const {
   if (!tensor) return;

@@ -21,7 +21,9 @@ std::ostream& operator<<(std::ostream& stream, const Tensor& tensor);
 
 class Checker {
  public:
-  explicit Checker(const char* op) : op_(op) {}
+  // Every other tensor must be on the device of the op's first.
+  Checker(const char* op, const char* first_name, const Tensor& first)
+      : op_(op), first_name_(first_name), first_(first) {}
 
   // Raises ValueError, with the parts as its message, unless the condition holds.
   template <typename... Parts>
@@ -36,7 +38,10 @@ class Checker {
   // `why` tells where the expected sizes come from.
   void shape(const char* name, const Tensor& tensor, const Shape& expected, const char* why) const;
   Dtype dtype(const char* name, torch::headeronly::ScalarType type, Dtypes allowed) const;
+  void device(const char* name, const Tensor& tensor) const;
+  // Every tensor has its dtype checked, so this checks its device too.
   Dtype dtype(const char* name, const Tensor& tensor, Dtypes allowed) const {
+    device(name, tensor);
     return dtype(name, tensor.scalar_type(), allowed);
   }
   Dtype out_dtype(OptionalScalarType type, Dtype absent) const {
@@ -59,7 +64,8 @@ class Checker {
     throw std::invalid_argument(message.str());
   }
 
-  const char* op_;
+  const char *op_, *first_name_;
+  const Tensor& first_;
 };
 
 }  // namespace fusedops

@@ -1,8 +1,7 @@
 // fp8_quant
 #include "bindings/fp8_quant.h"
 
-#include "bindings/recording.h"
-#include "cpu/runtime.h"
+#include "bindings/backend.h"
 
 namespace fusedops {
 
@@ -25,18 +24,18 @@ namespace {
 
 std::tuple<Tensor, Tensor> fp8_quant(const Tensor& x, int64_t group_size, bool round_scale, bool column_major_scales,
                                      bool packed_ue8m0) {
-  const Checker check("fp8_quant");
+  const Checker check("fp8_quant", "x", x);
   check.that(x.dim() >= 1, "x must have shape [..., H], got []");
   check.dtype("x", x, kFloatDtypes);
   const Fp8Tensors out =
       allocate_fp8(check, x, shape_of(x), {group_size, round_scale, column_major_scales, packed_ue8m0});
   Inputs inputs;
-  if (x.numel() > 0) launch(cpu::kernels().fp8_quant, {row_count(x), x.sizes().back(), inputs.rows(x), out.views});
+  if (x.numel() > 0) launch(kernels().fp8_quant, {row_count(x), x.sizes().back(), inputs.rows(x), out.views}, x);
   return {out.codes, out.scales};
 }
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(fusedops, CPU, m) { m.impl("fp8_quant", TORCH_BOX(&fp8_quant)); }
+FUSEDOPS_KERNELS(m) { m.impl("fp8_quant", TORCH_BOX(&fp8_quant)); }
 
 }  // namespace fusedops

@@ -1,14 +1,13 @@
 // rms_norm
 #include "bindings/checker.h"
-#include "bindings/recording.h"
-#include "cpu/runtime.h"
+#include "bindings/backend.h"
 
 namespace fusedops {
 
 namespace {
 
 Tensor rms_norm(const Tensor& x, const OptionalTensor& weight, double eps, OptionalScalarType out_dtype) {
-  const Checker check("rms_norm");
+  const Checker check("rms_norm", "x", x);
   check.that(x.dim() >= 1, "x must have shape [..., H], got []");
   const Dtype dtype = check.dtype("x", x, kFloatDtypes);
   const int64_t width = x.sizes().back();
@@ -18,17 +17,18 @@ Tensor rms_norm(const Tensor& x, const OptionalTensor& weight, double eps, Optio
   const Tensor out = allocate(x, shape_of(x), check.out_dtype(out_dtype, dtype));
   if (x.numel() == 0) return out;
   Inputs inputs;
-  launch(cpu::kernels().rms_norm, {.rows = row_count(x),
-                                   .width = width,
-                                   .x = inputs.rows(x),
-                                   .weight = inputs.vectors(weight),
-                                   .out = *rows_in_place(out),
-                                   .eps = static_cast<float>(eps)});
+  const RmsNormParams p = {.rows = row_count(x),
+                           .width = width,
+                           .x = inputs.rows(x),
+                           .weight = inputs.vectors(weight),
+                           .out = *rows_in_place(out),
+                           .eps = static_cast<float>(eps)};
+  launch(kernels().rms_norm, p, x);
   return out;
 }
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(fusedops, CPU, m) { m.impl("rms_norm", TORCH_BOX(&rms_norm)); }
+FUSEDOPS_KERNELS(m) { m.impl("rms_norm", TORCH_BOX(&rms_norm)); }
 
 }  // namespace fusedops

@@ -1,7 +1,6 @@
 // The four SwiGLU ops. A result that was not asked for is an empty tensor.
 #include "bindings/fp8_quant.h"
-#include "bindings/recording.h"
-#include "cpu/runtime.h"
+#include "bindings/backend.h"
 
 namespace fusedops {
 
@@ -18,7 +17,6 @@ struct SwigluOptions {
 
 Shape leading_shape(const Tensor& x) { return Shape(x.sizes().begin(), x.sizes().end() - 1); }
 
-// Reads the tensor, so it is for the CPU alone.
 void check_expert_ends(const Checker& check, const SwigluInputs& p) {
   int64_t previous = 0;
   for (int64_t expert = 0; expert < p.experts; ++expert) {
@@ -48,13 +46,13 @@ SwigluInputs check_swiglu_inputs(const Checker& check, Inputs& inputs, const Ten
   p.gate = inputs.rows(x);
   p.up = up ? inputs.rows(*up) : p.gate;
   if (!up) p.up.data += p.width * size_of(dtype);
-  p.clamp = options.clamp.value_or(cpu::kInfinity);
+  p.clamp = options.clamp.value_or(INFINITY);
   if (options.weights) p.weights = inputs.flat(*options.weights);
   p.routed_scale = options.routed_scale;
   p.expert_ends = inputs.vectors(options.expert_ends);
   p.experts = options.expert_ends ? options.expert_ends->numel() : -1;
   p.expert_alignment = options.expert_alignment;
-  check_expert_ends(check, p);
+  if (kChecksIndices) check_expert_ends(check, p);
   return p;
 }
 
@@ -62,7 +60,7 @@ SwigluInputs check_swiglu_inputs(const Checker& check, Inputs& inputs, const Ten
 Tensor launch_swiglu(SwigluParams p, const Tensor& x, bool count_clamps) {
   const Tensor counts = allocate(x, {count_clamps ? 4 : 0}, Dtype::kInt64);
   p.clamp_counts = view_of(counts);
-  launch(cpu::kernels().swiglu, p);
+  launch(kernels().swiglu, p, x);
   return counts;
 }
 
@@ -70,7 +68,7 @@ std::tuple<Tensor, Tensor> swiglu(const Tensor& x, const OptionalTensor& up, boo
                                   OptionalScalarType out_dtype, const OptionalTensor& weights,
                                   const OptionalTensor& expert_ends, std::optional<double> clamp, double routed_scale,
                                   int64_t expert_alignment) {
-  const Checker check("swiglu");
+  const Checker check("swiglu", "x", x);
   Inputs inputs;
   const SwigluOptions options = {weights, expert_ends, clamp, routed_scale, expert_alignment};
   const SwigluInputs in = check_swiglu_inputs(check, inputs, x, up, options, kFloatDtypes);
@@ -83,7 +81,7 @@ std::tuple<Tensor, Tensor, Tensor> swiglu_fp8_quant(const Tensor& x, const Optio
                                                     bool packed_ue8m0, const OptionalTensor& weights,
                                                     const OptionalTensor& expert_ends, std::optional<double> clamp,
                                                     double routed_scale, int64_t expert_alignment) {
-  const Checker check("swiglu_fp8_quant");
+  const Checker check("swiglu_fp8_quant", "x", x);
   Inputs inputs;
   const SwigluOptions options = {weights, expert_ends, clamp, routed_scale, expert_alignment};
   const SwigluInputs in = check_swiglu_inputs(check, inputs, x, up, options, kFloatDtypes);
@@ -106,7 +104,7 @@ std::tuple<Tensor, Tensor, Tensor> launch_swiglu_backward(const Checker& check, 
   p.x_grad = *rows_in_place(x_grad);
   p.weights_grad = inputs.flat(weights_grad);
   p.y = *rows_in_place(y);
-  launch(cpu::kernels().swiglu_backward, p);
+  launch(kernels().swiglu_backward, p, x);
   return {x_grad, weights_grad, y};
 }
 
@@ -114,7 +112,7 @@ std::tuple<Tensor, Tensor, Tensor> swiglu_backward(const Tensor& x, const Option
                                                    bool recompute, const OptionalTensor& weights,
                                                    const OptionalTensor& expert_ends, std::optional<double> clamp,
                                                    double routed_scale, int64_t expert_alignment) {
-  const Checker check("swiglu_backward");
+  const Checker check("swiglu_backward", "x", x);
   Inputs inputs;
   const SwigluOptions options = {weights, expert_ends, clamp, routed_scale, expert_alignment};
   const SwigluBackwardParams p = {check_swiglu_inputs(check, inputs, x, up, options, kFloatDtypes)};
@@ -125,7 +123,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> swiglu_fp8_quant_backward(
     const Tensor& x, const Tensor& x_scales, const Tensor& grad, bool recompute, int64_t group_size, bool round_scale,
     bool column_major_scales, bool packed_ue8m0, const OptionalTensor& weights, const OptionalTensor& expert_ends,
     std::optional<double> clamp, double routed_scale, int64_t expert_alignment) {
-  const Checker check("swiglu_fp8_quant_backward");
+  const Checker check("swiglu_fp8_quant_backward", "x", x);
   Inputs inputs;
   const SwigluOptions options = {weights, expert_ends, clamp, routed_scale, expert_alignment};
   SwigluBackwardParams p = {check_swiglu_inputs(check, inputs, x, std::nullopt, options, {Dtype::kFloat8})};
@@ -143,7 +141,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> swiglu_fp8_quant_backward(
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(fusedops, CPU, m) {
+FUSEDOPS_KERNELS(m) {
   m.impl("swiglu", TORCH_BOX(&swiglu));
   m.impl("swiglu_fp8_quant", TORCH_BOX(&swiglu_fp8_quant));
   m.impl("swiglu_backward", TORCH_BOX(&swiglu_backward));

@@ -6,7 +6,7 @@
 
 #include <algorithm>
 
-#include "bindings/recording.h"
+#include "bindings/backend.h"
 
 namespace fusedops {
 
@@ -91,7 +91,7 @@ Tensor allocate(const Tensor& like, const Shape& shape, Dtype dtype, Shape strid
 }
 
 View view_of(const Tensor& tensor) {
-  if (Recording* recording = current_recording()) recording->tensors.push_back(tensor);
+  note_viewed(tensor);
   View view;
   view.data = tensor.numel() > 0 ? static_cast<std::byte*>(tensor.data_ptr()) : nullptr;
   view.dtype = dtype_of(tensor);
@@ -119,7 +119,7 @@ std::optional<View> rows_in_place(const Tensor& tensor) {
 }
 
 const Tensor& Inputs::contiguous(const Tensor& tensor) {
-  note_unrecorded_work();
+  note_copied();
   return copies_.emplace_back(torch::stable::contiguous(tensor));
 }
 

@@ -15,17 +15,66 @@ inline void widen_input(const GemmParams& p, int64_t row, float* target) {
   if (p.format == WeightFormat::kInt4) quantise_inputs<Int4Weights>(target, depth);
 }
 
+// Rows of x that share a weight.
+struct RowRun {
+  int64_t begin, end, weight;
+};
+
+// One run for a dense GEMM. For a grouped one, a run for each weight, and the other rows are zeroed.
+inline std::vector<RowRun> served_runs(const GemmParams& p) {
+  if (!p.grouped) return {{0, p.m, 0}};
+  std::vector<RowRun> runs;
+  int64_t row = 0;
+  for (int64_t group = 0; group < p.groups.first + p.groups.weights; ++group) {
+    const int64_t begin = std::exchange(row, row + p.groups.sizes.index(group));
+    if (group >= p.groups.first && begin < row) runs.push_back({begin, row, group - p.groups.first});
+  }
+  const int64_t first = runs.empty() ? row : runs.front().begin;
+  for (int64_t r = 0; r < p.m; ++r) {
+    if (r < first || r >= row) std::memset(p.out.at(r).data, 0, p.n * size_of(p.out.dtype));
+  }
+  return runs;
+}
+
+// All the runs share one parallel region, whose items are a block of rows by kPanelWidth outputs.
+inline void multiply_runs(const GemmParams& p, const WideRows& x, const std::vector<RowRun>& runs) {
+  const bool plain = p.format == WeightFormat::kPlain;
+  std::vector<std::pair<WideRows, int64_t>> blocks;
+  for (const RowRun& run : runs) {
+    const int64_t begin = std::max(run.begin, x.first), rows = std::min(run.end, x.first + x.count) - begin;
+    const int64_t parts = ceil_div(rows, plain ? kDotBlockRows : kBlockRows);
+    for (int64_t i = 0; i < parts; ++i) {
+      const Share share(rows, parts, i);
+      blocks.emplace_back(x.slice(begin - x.first + share.begin, share.size), run.weight);
+    }
+  }
+  const int64_t units = ceil_div(p.n, kPanelWidth), items = std::ssize(blocks) * units;
+  const int64_t grain = std::max(grain_for(kPanelWidth * p.k), std::min<int64_t>(4, items / (4 * thread_count())));
+  parallel_for(items, grain, [&](int64_t begin, int64_t end) {
+    GemmParams own = p;
+    for (int64_t count; begin < end; begin += count) {
+      const auto& [rows, weight] = blocks[begin / units];
+      own.weight.data = p.weight.data + weight * p.groups.weight_bytes;
+      if (p.weight_scale) own.weight_scale.data = p.weight_scale.data + weight * p.groups.weight_scale_bytes;
+      count = std::min(end - begin, units - begin % units);
+      (plain ? multiply_plain : multiply_packed)(own, rows, begin % units, count);
+    }
+  });
+}
+
 inline void gemm(const GemmParams& p) {
+  const std::vector<RowRun> runs = served_runs(p);
+  if (runs.empty()) return;
   // An odd number of cache lines, so that the rows of a tile fall in different sets.
   const int64_t stride = round_up(p.k, kDepthAlignment) + kCacheLine / sizeof(float);
   const int64_t max_rows = round_up(ceil_div(kWideRowsFloats, stride), kBlockRows);
-  const int64_t batches = ceil_div(p.m, max_rows);
+  const int64_t first = runs.front().begin, served = runs.back().end - first, batches = ceil_div(served, max_rows);
   for (int64_t i = 0; i < batches; ++i) {
-    const Share rows(p.m, batches, i);
-    const WideRows x = {call_scratch(rows.size * stride), stride, rows.begin, rows.size};
+    const Share rows(served, batches, i);
+    const WideRows x = {call_scratch(rows.size * stride), stride, first + rows.begin, rows.size};
     parallel_for(x.count, grain_for(p.k), [&](int64_t begin, int64_t end) {
       for (int64_t r = begin; r < end; ++r) widen_input(p, x.first + r, x.row(r));
     });
-    p.format == WeightFormat::kPlain ? multiply_plain(p, x) : multiply_packed(p, x);
+    multiply_runs(p, x, runs);
   }
 }

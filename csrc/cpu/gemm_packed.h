@@ -95,8 +95,8 @@ inline void stream_panels(const GemmParams& p, const WideRows& x, int64_t first,
 constexpr int64_t kBlockRows = 96;
 constexpr int64_t kBlockPanels = 16;
 
-inline void multiply_block(const GemmParams& p, const WideRows& x, int64_t first_row, int64_t rows, int64_t first_panel,
-                           int64_t panels) {
+inline void multiply_block(const GemmParams& p, const WideRows& x, int64_t first_panel, int64_t panels) {
+  const int64_t rows = x.count;
   const PackedKernel& kernel = packed_kernel(p.format);
   const int64_t depth = round_up(p.k, kDepthAlignment), tiles = ceil_div(rows, kernel.tile_rows);
   const int64_t sums_stride = (panels + 1) * kPanelWidth;  // The spare line spreads rows over cache sets.
@@ -128,7 +128,7 @@ inline void multiply_block(const GemmParams& p, const WideRows& x, int64_t first
       tile.upcoming_step = ceil_div(kernel.bytes(k_end - k), lines * tiles);
       for (int64_t i = 0; i < tiles; ++i) {
         const Share share(rows, tiles, i);
-        tile.x = x.row(first_row + share.begin);
+        tile.x = x.row(share.begin);
         tile.sums = sums + share.begin * sums_stride + panel * kPanelWidth;
         tile.upcoming = next + i * lines * tile.upcoming_step;
         tile_kernel.one_panel[share.size - 1](tile);
@@ -136,17 +136,13 @@ inline void multiply_block(const GemmParams& p, const WideRows& x, int64_t first
     }
   }
   for (int64_t r = 0; r < rows; ++r) {
-    finish_outputs(p, x.first + first_row + r, first_panel * kPanelWidth, sums + r * sums_stride, panels * kPanelWidth);
+    finish_outputs(p, x.first + r, first_panel * kPanelWidth, sums + r * sums_stride, panels * kPanelWidth);
   }
 }
 
-inline void multiply_packed(const GemmParams& p, const WideRows& x) {
-  if (x.count <= packed_kernel(p.format).tile_rows) {
-    for_each_block(p, x, kTileRows, p.n,
-                   [&](int64_t, int64_t, int64_t panel, int64_t panels) { stream_panels(p, x, panel, panels); });
-  } else {
-    for_each_block(p, x, kBlockRows, kBlockPanels, [&](int64_t row, int64_t rows, int64_t panel, int64_t panels) {
-      multiply_block(p, x, row, rows, panel, panels);
-    });
-  }
+// For at most kBlockRows rows.
+inline void multiply_packed(const GemmParams& p, const WideRows& x, int64_t first_panel, int64_t panels) {
+  if (x.count <= packed_kernel(p.format).tile_rows) return stream_panels(p, x, first_panel, panels);
+  for (int64_t i = 0; i < panels; i += kBlockPanels)
+    multiply_block(p, x, first_panel + i, std::min(kBlockPanels, panels - i));
 }

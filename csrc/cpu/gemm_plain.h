@@ -73,10 +73,9 @@ inline void gather_weights(float* target, const View& weight, int64_t output, in
   });
 }
 
-// Adds one segment of K to the sums of `rows` rows of x with four outputs that lie `run` apart.
-inline void dot_segment(const GemmParams& p, const WideRows& x, int64_t first_row, int64_t rows, int64_t output,
-                        int64_t run, int64_t k, Quad* sums) {
-  const int64_t tiles = ceil_div(rows, kDotRows);
+// Adds one segment of K to the sums of the rows of x with four outputs that lie `run` apart.
+inline void dot_segment(const GemmParams& p, const WideRows& x, int64_t output, int64_t run, int64_t k, Quad* sums) {
+  const int64_t rows = x.count, tiles = ceil_div(rows, kDotRows);
   DotTile tile = {};
   tile.x_stride = x.stride;
   tile.depth = std::min(kDotDepth, p.k - k);
@@ -98,7 +97,7 @@ inline void dot_segment(const GemmParams& p, const WideRows& x, int64_t first_ro
   for (int64_t i = 0, row = 0; i < tiles; ++i, next += segment_bytes / kCacheLine * tile.upcoming_step) {
     // Four rows are two and two, not three and one.
     const int64_t height = rows - row == kDotRows + 1 ? 2 : std::min<int64_t>(kDotRows, rows - row);
-    tile.x = x.row(first_row + row) + k;
+    tile.x = x.row(row) + k;
     tile.sums = sums + row;
     tile.upcoming = next;
     run_dot_tile(tile, dtype, height);
@@ -108,9 +107,8 @@ inline void dot_segment(const GemmParams& p, const WideRows& x, int64_t first_ro
 
 // Computes a multiple of four outputs, cut into four runs that are read side by side, or else one output,
 // which is read four times over.
-inline void dot_outputs(const GemmParams& p, const WideRows& x, int64_t first_row, int64_t rows, int64_t first_output,
-                        int64_t outputs) {
-  const int64_t quads = ceil_div(outputs, kDotOutputs), width = quads * kDotOutputs;
+inline void dot_outputs(const GemmParams& p, const WideRows& x, int64_t first_output, int64_t outputs) {
+  const int64_t rows = x.count, quads = ceil_div(outputs, kDotOutputs), width = quads * kDotOutputs;
   float* const row = task_scratch((rows + 1) * width);
   Quad* const sums = reinterpret_cast<Quad*>(row + width);  // [quads][rows]
   std::fill_n(sums, quads * rows, Quad{});
@@ -120,7 +118,7 @@ inline void dot_outputs(const GemmParams& p, const WideRows& x, int64_t first_ro
   for (int64_t block = 0; block < p.k; block += block_depth) {
     for (int64_t quad = 0; quad < quads; ++quad) {
       for (int64_t k = block; k < std::min(p.k, block + block_depth); k += kDotDepth) {
-        dot_segment(p, x, first_row, rows, first_output + quad, outputs / kDotOutputs, k, sums + quad * rows);
+        dot_segment(p, x, first_output + quad, outputs / kDotOutputs, k, sums + quad * rows);
       }
     }
   }
@@ -128,16 +126,17 @@ inline void dot_outputs(const GemmParams& p, const WideRows& x, int64_t first_ro
     for (int64_t quad = 0; quad < quads; ++quad) {
       for (int o = 0; o < kDotOutputs; ++o) row[o * quads + quad] = sums[quad * rows + r][o];
     }
-    finish_outputs(p, x.first + first_row + r, first_output, row, outputs);
+    finish_outputs(p, x.first + r, first_output, row, outputs);
   }
 }
 
-inline void multiply_plain(const GemmParams& p, const WideRows& x) {
-  const int64_t max_units = kDotBlockUnits * (kDotBlockRows / std::min(x.count, kDotBlockRows));
-  for_each_block(p, x, kDotBlockRows, max_units, [&](int64_t row, int64_t rows, int64_t unit, int64_t units) {
-    const int64_t first = unit * kPanelWidth, end = std::min(p.n, first + units * kPanelWidth);
-    const int64_t in_quads = (end - first) / kDotOutputs * kDotOutputs;
-    if (in_quads > 0) dot_outputs(p, x, row, rows, first, in_quads);
-    for (int64_t output = first + in_quads; output < end; ++output) dot_outputs(p, x, row, rows, output, 1);
-  });
+// For at most kDotBlockRows rows. A unit is as wide as a panel.
+inline void multiply_plain(const GemmParams& p, const WideRows& x, int64_t first_unit, int64_t units) {
+  const int64_t step = kDotBlockUnits * (kDotBlockRows / x.count) * kPanelWidth;
+  const int64_t last = std::min(p.n, (first_unit + units) * kPanelWidth);
+  for (int64_t first = first_unit * kPanelWidth; first < last; first += step) {
+    const int64_t end = std::min(last, first + step), in_quads = (end - first) / kDotOutputs * kDotOutputs;
+    if (in_quads > 0) dot_outputs(p, x, first, in_quads);
+    for (int64_t output = first + in_quads; output < end; ++output) dot_outputs(p, x, output, 1);
+  }
 }

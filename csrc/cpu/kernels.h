@@ -10,6 +10,7 @@
 #include "cpu/gemm_packed.h"
 #include "cpu/gemm_plain.h"
 #include "cpu/gemm.h"
+#include "cpu/wgrad.h"
 
 #include "cpu/decode_attention.h"
 #include "cpu/causal_attention.h"
@@ -21,17 +22,20 @@
 #include "cpu/probes.h"
 
 extern const Kernels kKernels = {
-    .isa = kIsa,
-    .gemm = gemm,
-    .decode_attention = decode_attention,
-    .causal_attention = causal_attention,
-    .rope_repeat = rope_repeat,
-    .rope_repeat_backward = rope_repeat_backward,
-    .cache_write = cache_write,
-    .rms_norm = rms_norm,
-    .swiglu = swiglu,
-    .swiglu_backward = swiglu_backward,
-    .fp8_quant = fp8_quant,
-    .read_probe = read_probe,
-    .fma_probe = fma_probe,
+    {
+        .gemm = gemm,
+        .wgrad = wgrad,
+        .decode_attention = decode_attention,
+        .causal_attention = causal_attention,
+        .rope_repeat = rope_repeat,
+        .rope_repeat_backward = rope_repeat_backward,
+        .cache_write = cache_write,
+        .rms_norm = rms_norm,
+        .swiglu = swiglu,
+        .swiglu_backward = swiglu_backward,
+        .fp8_quant = fp8_quant,
+    },
+    kIsa,
+    read_probe,
+    fma_probe,
 };

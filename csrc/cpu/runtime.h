@@ -24,18 +24,8 @@
 
 namespace fusedops::cpu {
 
-struct Kernels {
+struct Kernels : KernelTable<> {
   const char* isa;
-  void (*gemm)(const GemmParams&);
-  void (*decode_attention)(const DecodeAttentionParams&);
-  void (*causal_attention)(const CausalAttentionParams&);
-  void (*rope_repeat)(const RopeRepeatParams&);
-  void (*rope_repeat_backward)(const RopeRepeatParams&);
-  void (*cache_write)(const CacheWriteParams&);
-  void (*rms_norm)(const RmsNormParams&);
-  void (*swiglu)(const SwigluParams&);
-  void (*swiglu_backward)(const SwigluBackwardParams&);
-  void (*fp8_quant)(const Fp8QuantParams&);
   int64_t (*read_probe)(const std::byte* data, int64_t bytes, int64_t streams);
   int64_t (*fma_probe)(int64_t rounds);
 };

@@ -125,7 +125,7 @@ class _Reader:
             rows = _join([piece.to(torch.float32 if quant else self.dtype) for piece in real])
             return quantise(rows, quant, _INT4_GROUP, Checker("load"), " or ".join(names))
 
-        return PackedWeight(sum(heights), read_rows)
+        return PackedWeight([sum(heights)], read_rows)
 
     def _stored_rows(self, name: str, begin: int, end: int) -> WeightRows:
         values = self.checkpoint.read(name, begin, end).to(self.device)

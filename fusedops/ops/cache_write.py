@@ -104,13 +104,17 @@ def _fake(q_out: Tensor, *args: Any) -> None:
     check.dtype("out_dtype", q_out.dtype, FLOAT_DTYPES)
 
 
-def _reference(q_out: Tensor, *args: Any) -> None:
+def _check_memory(q_out: Tensor, *args: Any) -> None:
     check, cache, new = Checker(_NAME), CacheArguments(*args[:4]), _Tokens(*args[4:])
     for name, stored in (("k_cache", cache.k), ("v_cache", cache.v)):
         check.writable(name, stored)
         for other in ("q", "k", "v"):
             check.apart(name, stored, other, getattr(new, other))
     check.apart("k_cache", cache.k, "v_cache", cache.v)
+
+
+def _reference(q_out: Tensor, *args: Any) -> None:
+    check, cache, new = Checker(_NAME), CacheArguments(*args[:4]), _Tokens(*args[4:])
     pages, _, page_size, _ = cache.k.shape
     table_rows = new.cos.shape[-2]
     check.indices("slots", new.slots, None, pages * page_size - 1)
@@ -143,4 +147,5 @@ _write = define(
     " Tensor? k_weight, float eps, SymInt? rotary_dim, bool interleaved) -> ()",
     _fake,
     _reference,
+    _check_memory,
 )

@@ -68,7 +68,7 @@ class Checker:
             self.shape(name, tensor, expected, why)
             self.dtype(name, tensor.dtype, allowed)
 
-    # The checks below need real tensors, so they belong in a reference and not in a fake.
+    # The checks below need real tensors, so they do not belong in a fake.
 
     def indices(self, name: str, values: Tensor | None, low: int | None, high: int | None) -> None:
         """Accelerators would have to synchronise for this, so they skip it."""

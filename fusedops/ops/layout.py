@@ -1,7 +1,10 @@
 """The packed layouts.
 
 Rows are grouped into panels of 16 and cut into words, and a panel stores word 0 of all its rows, then word 1,
-and so on. A kernel thus loads one word for each of 16 outputs as a vector. N and K are padded with zeros.
+and so on. A kernel thus loads one word for each of 16 outputs at once. N and K are padded with zeros.
+
+Devices differ in the size of a word. The bytes are held as int8 `[panels, words, 16 * word bytes]`, so their
+shape tells the layout.
 """
 
 from enum import IntEnum
@@ -14,7 +17,6 @@ from torch.nn.functional import pad
 from fusedops.ops.checker import FP8, ceil_div, round_up
 
 PANEL_WIDTH = 16
-DEPTH_ALIGNMENT = 32
 
 
 class WeightFormat(IntEnum):
@@ -32,27 +34,51 @@ class WeightFormat(IntEnum):
 class Layout(NamedTuple):
     dtype: torch.dtype  # Of the plain values.
     bits: int
-    word: torch.dtype
+    word_bytes: int
 
-    def panel_bytes(self, k: int) -> int:
-        return round_up(k, DEPTH_ALIGNMENT) * PANEL_WIDTH * self.bits // 8
+    def depth(self, k: int) -> int:
+        """K with its padding: whole runs of 32 inputs, and of four words."""
+        return round_up(k, max(32, 4 * self.word_bytes * 8 // self.bits))
+
+    def shape(self, n: int, k: int) -> tuple[int, int, int]:
+        words = self.depth(k) * self.bits // 8 // self.word_bytes
+        return ceil_div(n, PANEL_WIDTH), words, PANEL_WIDTH * self.word_bytes
 
 
-LAYOUTS: dict[int, Layout] = {
-    WeightFormat.BFLOAT16: Layout(torch.bfloat16, 16, torch.int32),  # A shift or a mask widens each of the two.
-    WeightFormat.FLOAT16: Layout(torch.float16, 16, torch.int16),
-    WeightFormat.FLOAT32: Layout(torch.float32, 32, torch.int32),
-    WeightFormat.FP8: Layout(FP8, 8, torch.int8),
-    WeightFormat.INT8: Layout(torch.int8, 8, torch.int32),
-    WeightFormat.INT4: Layout(torch.int8, 4, torch.int32),
+CPU_LAYOUTS: dict[int, Layout] = {
+    WeightFormat.BFLOAT16: Layout(torch.bfloat16, 16, 4),  # A shift or a mask widens each of the two.
+    WeightFormat.FLOAT16: Layout(torch.float16, 16, 2),
+    WeightFormat.FLOAT32: Layout(torch.float32, 32, 4),
+    WeightFormat.FP8: Layout(FP8, 8, 1),
+    WeightFormat.INT8: Layout(torch.int8, 8, 4),
+    WeightFormat.INT4: Layout(torch.int8, 4, 4),
 }
 
+_GPU_WORD_BYTES = 16  # One lane's load. This is the layout of AMD's aiter.
 
-def by_row(panels: Tensor, word: torch.dtype) -> Tensor:
-    """Views [panels, bytes] as [panels, 16 rows, words]. This is the whole permutation."""
-    if panels.numel() == 0:
-        return panels.new_empty(len(panels), PANEL_WIDTH, panels.shape[1] // PANEL_WIDTH // word.itemsize, dtype=word)
-    return panels.view(word).unflatten(1, (-1, PANEL_WIDTH)).transpose(1, 2)
+# By type of device, for every format. Other devices take the CPU's layouts.
+WORD_BYTES = {
+    "cuda": _GPU_WORD_BYTES,
+    "npu": 32,  # With 16 rows, one fractal of the cube unit.
+}
+
+_UNITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def for_device(weight_format: int, device: torch.device) -> Layout:
+    layout = CPU_LAYOUTS[weight_format]
+    return layout._replace(word_bytes=WORD_BYTES.get(device.type, layout.word_bytes))
+
+
+def of_panels(weight_format: int, panels: Tensor) -> Layout:
+    return CPU_LAYOUTS[weight_format]._replace(word_bytes=int(panels.shape[-1]) // PANEL_WIDTH)
+
+
+def by_row(panels: Tensor) -> Tensor:
+    """Views the stored bytes as [panels, 16 rows, words, parts of a word]. This is the whole permutation."""
+    word_bytes = int(panels.shape[-1]) // PANEL_WIDTH
+    unit = _UNITS[min(word_bytes, 8)]  # The wider, the faster it copies.
+    return panels.view(unit).unflatten(-1, (PANEL_WIDTH, word_bytes // unit.itemsize)).transpose(-3, -2)
 
 
 def to_panels(rows: Tensor) -> Tensor:
@@ -63,41 +89,47 @@ def to_panels(rows: Tensor) -> Tensor:
     return rows.unflatten(0, (panels, PANEL_WIDTH))
 
 
-def to_words(values: Tensor, layout: Layout) -> Tensor:
-    """Plain [n, k] values as [n, words]."""
+def store_values(panels: Tensor, values: Tensor, layout: Layout) -> None:
+    """Fills `panels` with plain [n, k] values."""
+    if panels.numel() == 0:
+        return
     n, k = values.shape
-    padded = values.new_zeros(n, round_up(k, DEPTH_ALIGNMENT))
+    padded = values.new_zeros(n, layout.depth(k))
     padded[:, :k] = values
+    padded = _reordered(padded.view(torch.int8), layout)
     if layout.bits == 4:
-        # Eight inputs to a word, each plus 8: the first four in the low nibbles of its bytes.
+        # Eight inputs to four bytes, each plus 8: the first four in the low nibbles.
         low, high = (padded + 8).unflatten(1, (-1, 2, 4)).unbind(2)
         padded = (low | high << 4).flatten(1)
-    elif layout.dtype == torch.int8:
-        padded = _swap_middle_bytes(padded)
-    return padded.view(layout.word)
+    target = by_row(panels)
+    target.copy_(to_panels(padded.view(target.dtype)).view(target.shape))
 
 
 def from_words(words: Tensor, layout: Layout, k: int) -> Tensor:
-    """The inverse of to_words, with any leading dimensions."""
+    """Rows of `by_row`, with any leading dimensions, as plain values."""
     if words.numel() == 0:
-        return words.new_empty(*words.shape[:-1], k, dtype=layout.dtype)
-    values = words.contiguous().view(layout.dtype)
+        return words.new_empty(*words.shape[:-2], k, dtype=layout.dtype)
+    values = words.flatten(-2).contiguous().view(torch.int8)
     if layout.bits == 4:
         nibbles = values.unflatten(-1, (-1, 4))
         values = torch.stack([nibbles & 15, nibbles >> 4 & 15], -2).flatten(-3) - 8
-    elif layout.dtype == torch.int8:
-        values = _swap_middle_bytes(values)
-    return values[..., :k]
+    return _reordered(values, layout).view(layout.dtype)[..., :k]
 
 
-def _swap_middle_bytes(values: Tensor) -> Tensor:
-    """Four int8 inputs to a word, the first two in the low bytes of its halves. Its own inverse."""
-    return torch.stack(values.unflatten(-1, (-1, 2, 2)).unbind(-2), -1).flatten(-3)
+def _reordered(values: Tensor, layout: Layout) -> Tensor:
+    """Between the order of the inputs and that of the words. Each case is its own inverse."""
+    if layout == CPU_LAYOUTS[WeightFormat.INT8]:
+        # Four inputs to a word, the first two in the low bytes of its halves.
+        return torch.stack(values.unflatten(-1, (-1, 2, 2)).unbind(-2), -1).flatten(-3)
+    if layout.bits == 4 and layout.word_bytes == _GPU_WORD_BYTES:
+        # A matrix instruction takes eight inputs from each of four words, and those 32 must share a scale.
+        return values.unflatten(-1, (-1, 4, 4, 8)).transpose(-3, -2).flatten(-4)
+    return values
 
 
 def scales_by_row(scale_bits: Tensor) -> Tensor:
     """Views the stored [panels, groups, 16] bits as [panels, 16 rows, groups] scales."""
-    return scale_bits.view(torch.float32 if scale_bits.dtype == torch.int32 else torch.bfloat16).transpose(1, 2)
+    return scale_bits.view(torch.float32 if scale_bits.dtype == torch.int32 else torch.bfloat16).mT
 
 
 def scaled(values: Tensor, scales: Tensor | None, group: int) -> Tensor:
@@ -112,7 +144,6 @@ def scaled(values: Tensor, scales: Tensor | None, group: int) -> Tensor:
 def unpack_rows(
     panels: Tensor, scale_bits: Tensor | None, weight_format: int, n: int, k: int
 ) -> tuple[Tensor, Tensor | None]:
-    """The plain [n, k] values, and a row of scales for each of their rows."""
-    layout = LAYOUTS[weight_format]
-    values = from_words(by_row(panels, layout.word).flatten(0, 1)[:n], layout, k)
-    return values, None if scale_bits is None else scales_by_row(scale_bits).flatten(0, 1)[:n]
+    """The plain [..., n, k] values, and a row of scales for each of their rows."""
+    values = from_words(by_row(panels), of_panels(weight_format, panels), k).flatten(-3, -2)[..., :n, :]
+    return values, None if scale_bits is None else scales_by_row(scale_bits).flatten(-3, -2)[..., :n, :]

@@ -1,6 +1,8 @@
 """PackedWeight, and preshuffle, which makes one."""
 
-from collections.abc import Callable
+import itertools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor
 from fusedops.ops import layout
 from fusedops.ops.checker import FLOAT_DTYPES, FP8, INDEX_DTYPES, Checker, ceil_div, round_up
 from fusedops.ops.huge_pages import allocate_bytes
-from fusedops.ops.layout import LAYOUTS, PANEL_WIDTH, WeightFormat
+from fusedops.ops.layout import CPU_LAYOUTS, PANEL_WIDTH, WeightFormat
 from fusedops.ops.weight_quant import QUANT_FORMATS, WeightRows, check_quant, quantise
 
 SCALE_BLOCK = 128
@@ -18,7 +20,7 @@ _CHUNK_ELEMENTS = 1 << 18  # Packed at a time, so that the temporaries stay in c
 
 
 class PackedWeight(torch.nn.Module):
-    """An `[N, K]` weight in the layout that the GEMM kernels read fastest. Make one with `preshuffle`.
+    """An `[N, K]` or `[G, N, K]` weight in the layout that its device reads fastest. Make one with `preshuffle`.
 
     It is a module so that it moves with the model that holds it. Its buffers are integers, so dtype casts
     leave it alone, and they are not persistent, so the layout never reaches a file.
@@ -27,33 +29,49 @@ class PackedWeight(torch.nn.Module):
     _panels: Tensor
     _scale_bits: Tensor | None
 
-    def __init__(self, n: int, read_rows: Callable[[int, int], WeightRows], *, block_scales: bool = False) -> None:
-        """Private. Packs a few rows at a time from `read_rows(begin, end)`, so no second copy is ever whole."""
+    def __init__(
+        self, rows: Sequence[int], read_rows: Callable[[int, int], WeightRows], *, block_scales: bool = False
+    ) -> None:
+        """Private. `rows` is `[N]` or `[G, N]`, and `read_rows(begin, end)` counts through all of them."""
         super().__init__()
-        weight_format, values, scales, group = read_rows(0, min(n, 1))
-        k, panels, words = values.shape[1], ceil_div(n, PANEL_WIDTH), LAYOUTS[weight_format]
-        self._description = (int(weight_format), n, k, group)
         self._block_scales = block_scales
-        scale_bits = None
+        self._pack(rows, read_rows)
+
+    def _pack(self, rows: Sequence[int], read_rows: Callable[[int, int], WeightRows]) -> None:
+        """A few rows of one matrix at a time, so no second copy is ever whole."""
+        *leading, n = rows
+        weight_format, values, scales, group = read_rows(0, min(math.prod(rows), 1))
+        k, words = values.shape[1], layout.for_device(weight_format, values.device)
+        shape = (math.prod(leading), *words.shape(n, k))
+        panels, scale_bits = allocate_bytes(math.prod(shape), values.device).view(shape), None
         if scales is not None:
             bits = torch.int32 if scales.dtype == torch.float32 else torch.int16
-            scale_bits = scales.new_empty(panels, scales.shape[1], PANEL_WIDTH, dtype=bits)
-        storage = allocate_bytes(panels * words.panel_bytes(k), values.device)
-        self.register_buffer("_panels", storage.view(panels, words.panel_bytes(k)), persistent=False)
-        self.register_buffer("_scale_bits", scale_bits, persistent=False)
+            scale_bits = scales.new_empty(*shape[:2], scales.shape[1], PANEL_WIDTH, dtype=bits)
 
         step = round_up(ceil_div(_CHUNK_ELEMENTS, max(k, 1)), PANEL_WIDTH)
-        for begin in range(0, n, step):
-            _, values, scales, _ = read_rows(begin, min(begin + step, n))
-            chunk = slice(begin // PANEL_WIDTH, (begin + step) // PANEL_WIDTH)
-            if k:
-                layout.by_row(self._panels, words.word)[chunk] = layout.to_panels(layout.to_words(values, words))
+        for matrix, begin in itertools.product(range(shape[0]), range(0, n, step)):
+            _, values, scales, _ = read_rows(matrix * n + begin, matrix * n + min(begin + step, n))
+            chunk = matrix, slice(begin // PANEL_WIDTH, (begin + step) // PANEL_WIDTH)
+            layout.store_values(panels[chunk], values, words)
             if scales is not None and scale_bits is not None:
                 layout.scales_by_row(scale_bits)[chunk] = layout.to_panels(scales)
 
+        self._description = (int(weight_format), n, k, group)
+        for name, buffer in (("_panels", panels), ("_scale_bits", scale_bits)):
+            self.register_buffer(name, buffer if leading or buffer is None else buffer[0], persistent=False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "PackedWeight":
+        """Repacks a weight that has moved to another type of device."""
+        super()._apply(fn, recurse)
+        weight_format, n, k, group = self._description
+        if layout.of_panels(weight_format, self._panels) != layout.for_device(weight_format, self.device):
+            values, scales = layout.unpack_rows(self._panels, self._scale_bits, weight_format, n, k)
+            self._pack(self.shape[:-1], _slicer(WeightRows(WeightFormat(weight_format), values, scales, group)))
+        return self
+
     @property
     def shape(self) -> torch.Size:
-        return torch.Size(self._description[1:3])
+        return torch.Size((*self._panels.shape[:-3], *self._description[1:3]))
 
     @property
     def device(self) -> torch.device:
@@ -62,7 +80,7 @@ class PackedWeight(torch.nn.Module):
     @property
     def dtype(self) -> torch.dtype:
         """That of the values which `unpack` gives."""
-        return LAYOUTS[self._description[0]].dtype
+        return CPU_LAYOUTS[self._description[0]].dtype
 
     @property
     def quant(self) -> str | None:
@@ -79,35 +97,36 @@ class PackedWeight(torch.nn.Module):
         weight_format, n, k, group = self._description
         values, scales = layout.unpack_rows(self._panels, self._scale_bits, weight_format, n, k)
         if scales is not None:
-            scales = scales[:: SCALE_BLOCK if self._block_scales else 1] if group else scales[:, 0]
+            scales = scales[..., :: SCALE_BLOCK if self._block_scales else 1, :] if group else scales[..., 0]
             scales = scales.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         return values.clone(memory_format=torch.contiguous_format), scales
 
     def dequantize(self) -> Tensor:
-        """The real values, as fp32 `[N, K]`."""
+        """The real values, in fp32."""
         return dequantise(*self._operands()).clone(memory_format=torch.contiguous_format)
 
     def rows(self, ids: Tensor) -> Tensor:
         """`dequantize()[ids]`, reading only those rows: an embedding lookup."""
         weight_format, n, k, group = self._description
         check = Checker("PackedWeight.rows")
+        check.that(len(self.shape) == 2, "the weight must have shape [N, K], got ", self.shape)
         check.dtype("ids", ids.dtype, INDEX_DTYPES)
         if not torch.compiler.is_compiling():
             check.indices("ids", ids, 0, n - 1)
-        where, words = (ids // PANEL_WIDTH, ids % PANEL_WIDTH), LAYOUTS[weight_format]
-        values = layout.from_words(layout.by_row(self._panels, words.word)[where], words, k)
+        where, words = (ids // PANEL_WIDTH, ids % PANEL_WIDTH), layout.of_panels(weight_format, self._panels)
+        values = layout.from_words(layout.by_row(self._panels)[where], words, k)
         scales = None if self._scale_bits is None else layout.scales_by_row(self._scale_bits)[where]
         return layout.scaled(values, scales, group)
 
     @staticmethod
     def from_aiter(tensor: Tensor, scale: Tensor | None = None) -> "PackedWeight":
-        """Takes an `[N, K]` weight that AMD's aiter or FlyDSL shuffled, with its scale if it is 8-bit."""
+        """Takes a weight that AMD's aiter or FlyDSL shuffled, with its scale if it is 8-bit."""
         check = Checker("PackedWeight.from_aiter")
-        check.rank("tensor", tensor, 2, "[N, K]")
+        check.that(tensor.dim() in (2, 3), "tensor must have shape [N, K] or [G, N, K], got ", tensor)
         check.dtype("tensor", tensor.dtype, (*FLOAT_DTYPES, FP8, torch.int8))
-        (n, k), run = tensor.shape, 16 // tensor.element_size()
+        (*leading, n, k), run = tensor.shape, 16 // tensor.element_size()
         check.that(n % 16 == 0 and k % run == 0, f"tensor must have N and K multiples of 16 and {run}, got ", tensor)
-        plain = tensor.reshape(n // 16, k // run, 16, run).transpose(1, 2).reshape(n, k)
+        plain = tensor.reshape(*leading, n // 16, k // run, 16, run).transpose(-3, -2).reshape(tensor.shape)
         return preshuffle(plain, scale=scale)
 
     def _operands(self) -> tuple[Any, ...]:
@@ -116,8 +135,7 @@ class PackedWeight(torch.nn.Module):
         return (buffers["_panels"], buffers["_scale_bits"], *self._description)
 
     def extra_repr(self) -> str:
-        weight_format, n, k, _ = self._description
-        return f"{n} x {k}, {WeightFormat(weight_format).name.lower()}"
+        return f"{' x '.join(map(str, self.shape))}, {WeightFormat(self._description[0]).name.lower()}"
 
     def __reduce__(self) -> tuple[Any, ...]:
         group_size = self._description[3] if self.quant == "int4" else 32
@@ -135,7 +153,7 @@ torch.serialization.add_safe_globals([_rebuild])
 
 
 def dequantise(weight: Tensor, scale_bits: Tensor | None, weight_format: int, n: int, k: int, group: int) -> Tensor:
-    """The fp32 `[N, K]` weight that a GEMM op's arguments describe."""
+    """The fp32 weight that a GEMM op's arguments describe."""
     if weight_format == WeightFormat.PLAIN:
         return weight.float()
     return layout.scaled(*layout.unpack_rows(weight, scale_bits, weight_format, n, k), group)
@@ -145,6 +163,8 @@ def preshuffle(
     weight: Tensor | PackedWeight, *, quant: str | None = None, scale: Tensor | None = None, group_size: int = 32
 ) -> PackedWeight:
     """Packs an `[N, K]` weight for the GEMM ops. The result is a frozen copy, which gets no gradient.
+
+    For `grouped_gemm`, the weight and its scale have a leading `G`.
 
     Args:
         weight: bf16, fp16 or fp32; with `scale`, already e4m3fn or int8. A `PackedWeight` is returned as it is.
@@ -161,7 +181,7 @@ def preshuffle(
         check.that(unchanged, "weight must be a plain tensor to take a new quant or scale, got a PackedWeight")
         return weight
     check.that(isinstance(weight, Tensor), "weight must be a tensor, got ", type(weight).__name__)
-    check.rank("weight", weight, 2, "[N, K]")
+    check.that(weight.dim() in (2, 3), "weight must have shape [N, K] or [G, N, K], got ", weight)
     values = weight.detach()
     if scale is not None:
         return _pack_quantised(check, values, scale.detach(), quant, group_size)
@@ -169,35 +189,40 @@ def preshuffle(
         values.dtype not in (FP8, torch.int8), "scale must be given for a weight of ", values.dtype, ", got None"
     )
     check.dtype("weight", values.dtype, FLOAT_DTYPES)
-    return PackedWeight(len(values), lambda begin, end: quantise(values[begin:end], quant, group_size, check, "weight"))
+    rows = values.flatten(0, -2)
+    return PackedWeight(values.shape[:-1], lambda i, j: quantise(rows[i:j], quant, group_size, check, "weight"))
+
+
+def _slicer(whole: WeightRows) -> Callable[[int, int], WeightRows]:
+    """Reads the rows of a weight that is all in memory."""
+    values, scales = whole.values.flatten(0, -2), None if whole.scales is None else whole.scales.flatten(0, -2)
+    return lambda i, j: whole._replace(values=values[i:j], scales=None if scales is None else scales[i:j])
 
 
 def _pack_quantised(check: Checker, values: Tensor, scale: Tensor, quant: str | None, group_size: int) -> PackedWeight:
-    n, k = values.shape
+    *leading, n, k = values.shape
     weight_format = QUANT_FORMATS[quant or ("fp8" if values.dtype == FP8 else "int8")]
-    allowed = [LAYOUTS[weight_format].dtype] if quant else [FP8, torch.int8]
+    allowed = [CPU_LAYOUTS[weight_format].dtype] if quant else [FP8, torch.int8]
     check.dtype("weight, with a scale,", values.dtype, allowed)
     check.dtype("scale", scale.dtype, FLOAT_DTYPES)
     check.that(scale.device == values.device, f"scale must be on {values.device} like weight, got {scale.device}")
-    scales, blocks = scale.float(), (ceil_div(n, SCALE_BLOCK), ceil_div(k, SCALE_BLOCK))
+    scales, rows = scale.float(), (*leading, n)
+    blocks = (*leading, ceil_div(n, SCALE_BLOCK), ceil_div(k, SCALE_BLOCK))
 
     group, block_scales = SCALE_BLOCK, False
     if weight_format == WeightFormat.INT4:
         group = group_size
-        check.shape("scale", scale, [n, ceil_div(k, group)], "one for each group of inputs")
+        check.shape("scale", scale, [*rows, ceil_div(k, group)], "one for each group of inputs")
         if torch.equal(scales.bfloat16().float(), scales):
             scales = scales.bfloat16()
-    elif scale.shape in ((n,), (n, 1)):
-        group, scales = 0, scales.reshape(n, 1)
+    elif scale.shape in (rows, (*rows, 1)):
+        group, scales = 0, scales.reshape(*rows, 1)
     elif scale.shape == blocks:
-        block_scales, scales = True, scales.repeat_interleave(SCALE_BLOCK, 0)
-    elif scale.shape != (n, blocks[1]):
-        check.fail("scale must have shape ", [n], ", ", blocks, " or ", [n, blocks[1]], ", got ", scale)
-
-    def read_rows(begin: int, end: int) -> WeightRows:
-        return checked_rows(check, "weight", WeightRows(weight_format, values[begin:end], scales[begin:end], group))
-
-    return PackedWeight(n, read_rows, block_scales=block_scales)
+        block_scales, scales = True, scales.repeat_interleave(SCALE_BLOCK, -2)[..., :n, :]
+    elif scale.shape != (*rows, blocks[-1]):
+        check.fail("scale must have shape ", rows, ", ", blocks, " or ", [*rows, blocks[-1]], ", got ", scale)
+    read_rows = _slicer(WeightRows(weight_format, values, scales, group))
+    return PackedWeight(rows, lambda i, j: checked_rows(check, "weight", read_rows(i, j)), block_scales=block_scales)
 
 
 def checked_rows(check: Checker, name: str, rows: WeightRows) -> WeightRows:

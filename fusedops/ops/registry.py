@@ -21,12 +21,16 @@ class FallbackWarning(UserWarning):
 
 @dataclass(frozen=True)
 class Op:
-    """`fake` checks the arguments and returns empty results. `reference` is the op's specification."""
+    """`fake` checks the arguments and returns empty results. `reference` is the op's specification.
+
+    An op that writes also has `check_memory`, which refuses overlaps and so needs real tensors.
+    """
 
     name: str
     argument_names: list[str]
     fake: Callable[..., Any]
     reference: Callable[..., Any]
+    check_memory: Callable[..., None]
 
     def check(self, *args: Any) -> Any:
         tensors = [(name, a) for name, a in zip(self.argument_names, args, strict=True) if isinstance(a, Tensor)]
@@ -43,23 +47,47 @@ class Op:
     def load_kernel_or_fall_back(self, *args: Any) -> Any:
         """Runs only where no native kernel is registered, since those take precedence."""
         self.check(*args)
-        device_type = next(a for a in args if isinstance(a, Tensor)).device.type
-        reason = native.why_no_kernels(device_type)
+        reason = native.why_no_kernels(_device_type(args))
         if reason is None:
             return getattr(torch.ops.fusedops, self.name)(*args)
         announce_fallback(self.name, reason)
-        with torch.autocast(device_type, enabled=False):
+        return self.run_reference(*args)
+
+    def run_reference(self, *args: Any) -> Any:
+        self.check(*args)
+        self.check_memory(*args)
+        with torch.autocast(_device_type(args), enabled=False):
             return self.reference(*args)
+
+    def run_launcher(self, launcher: Callable[..., None], *args: Any) -> Any:
+        """For kernels that are launched from Python: `launcher(results, *args)` fills the empty results."""
+        results = self.check(*args)
+        self.check_memory(*args)
+        try:
+            launcher(results, *args)
+        except NotImplementedError as error:
+            announce_fallback(self.name, str(error))
+            return self.run_reference(*args)
+        return results
+
+
+def _device_type(args: tuple[Any, ...]) -> str:
+    return next(a for a in args if isinstance(a, Tensor)).device.type
 
 
 OPS: dict[str, Op] = {}
 
 
-def define(schema: str, fake: Callable[..., Any], reference: Callable[..., Any]) -> Any:
+def define(
+    schema: str,
+    fake: Callable[..., Any],
+    reference: Callable[..., Any],
+    check_memory: Callable[..., None] = lambda *_: None,
+) -> Any:
     """Returns the overload to call. Schemas have no defaults, so every callback gets every argument."""
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     overload = getattr(torch.ops.fusedops, name).default
-    op = OPS[name] = Op(name, [argument.name for argument in overload._schema.arguments], fake, reference)
+    op = OPS[name] = Op(name, [argument.name for argument in overload._schema.arguments], fake, reference, check_memory)
     _library.impl(name, op.load_kernel_or_fall_back, "CompositeExplicitAutograd")
     torch.library.register_fake(overload, op.check, lib=_library)
     return overload

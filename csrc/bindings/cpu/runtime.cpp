@@ -17,7 +17,7 @@ namespace {
 std::string select_cpu_isa() { return cpu::select_kernels().isa; }
 
 int64_t read_probe(const Tensor& buffer, int64_t streams) {
-  Checker("read_probe")
+  Checker("read_probe", "buffer", buffer)
       .that(buffer.is_cpu() && buffer.is_contiguous() && streams > 0,
             "needs a contiguous CPU buffer and at least one stream");
   return cpu::kernels().read_probe(view_of(buffer).data, buffer.numel() * buffer.element_size(), streams);

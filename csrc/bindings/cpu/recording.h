@@ -18,15 +18,4 @@ struct Recording {
 // The recording that this thread is making, if any.
 Recording* current_recording();
 
-template <typename Params>
-void launch(void (*kernel)(const Params&), const std::type_identity_t<Params>& params) {
-  kernel(params);
-  if (Recording* recording = current_recording()) recording->launches.emplace_back([=] { kernel(params); });
-}
-
-// For work that torch does, which a replay would leave out.
-inline void note_unrecorded_work() {
-  if (Recording* recording = current_recording()) recording->complete = false;
-}
-
 }  // namespace fusedops

@@ -1,5 +1,5 @@
 // Python owns a recording by its address; see fusedops/native/recording.py.
-#include "bindings/recording.h"
+#include "bindings/cpu/recording.h"
 
 #include <stdexcept>
 

@@ -1,0 +1,34 @@
+// See bindings/backend.h.
+#pragma once
+
+#include "bindings/cpu/recording.h"
+#include "cpu/runtime.h"
+
+#define FUSEDOPS_KERNELS(m) STABLE_TORCH_LIBRARY_IMPL(fusedops, CPU, m)
+
+namespace fusedops {
+
+constexpr bool kChecksIndices = true;
+
+constexpr int64_t word_bytes(WeightFormat format) {
+  return format == WeightFormat::kFloat8 ? 1 : format == WeightFormat::kFloat16 ? 2 : 4;
+}
+
+using cpu::kernels;
+
+template <typename Params>
+void launch(void (*kernel)(const Params&), const std::type_identity_t<Params>& params, const Tensor&) {
+  kernel(params);
+  if (Recording* recording = current_recording()) recording->launches.emplace_back([=] { kernel(params); });
+}
+
+inline void note_viewed(const Tensor& tensor) {
+  if (Recording* recording = current_recording()) recording->tensors.push_back(tensor);
+}
+
+// torch does the copying, so a replay would leave it out.
+inline void note_copied() {
+  if (Recording* recording = current_recording()) recording->complete = false;
+}
+
+}  // namespace fusedops

@@ -1,0 +1,122 @@
+#include "bindings/gemm_operands.h"
+
+#include "bindings/backend.h"
+
+namespace fusedops {
+
+namespace {
+
+bool is_8_bit(Dtype dtype) { return size_of(dtype) == 1; }
+
+// Returns the dtype of the weights that were packed.
+Dtype check_packed_weight(const Checker& check, const GemmOperands& in) {
+  constexpr Dtype kDtypes[] = {Dtype::kBFloat16, Dtype::kFloat16, Dtype::kFloat32,
+                               Dtype::kFloat8,   Dtype::kInt8,    Dtype::kInt8};
+  const char* const malformed = "weight must be a tensor or a PackedWeight, got malformed packed data";
+  check.device("weight", in.weight);
+  check.that(in.format >= 1 && in.format <= std::ssize(kDtypes) && in.n >= 0 && in.k >= 0 && in.weight.dim() >= 3,
+             malformed);
+  const auto format = static_cast<WeightFormat>(in.format);
+  const int64_t bits = bits_of(format), word_depth = word_bytes(format) * 8 / bits;
+  const int64_t words = round_up(in.k, std::max(kDepthAlignment, 4 * word_depth)) / word_depth;
+  const auto holds_panels = [&](const Tensor& tensor, int64_t rows, int64_t width) {
+    Shape shape(in.weight.sizes().begin(), in.weight.sizes().end() - 3);
+    shape.insert(shape.end(), {ceil_div(in.n, kPanelWidth), rows, width});
+    return tensor.is_contiguous() && shape_of(tensor) == shape;
+  };
+  const bool aligned = reinterpret_cast<uintptr_t>(in.weight.data_ptr()) % word_bytes(format) == 0;
+  check.that(dtype_of(in.weight) == Dtype::kInt8 && aligned &&
+                 holds_panels(in.weight, words, kPanelWidth * word_bytes(format)),
+             malformed);
+  check.that(in.weight_scale.has_value() == (bits <= 8), malformed);
+  const bool group_valid =
+      in.group == 0 ? bits != 4 : (bits <= 8 && in.group == 128) || (bits == 4 && (in.group == 32 || in.group == 64));
+  check.that(group_valid, malformed);
+  if (in.weight_scale) {
+    check.device("weight_scale", *in.weight_scale);
+    const Dtype bits_dtype = dtype_of(*in.weight_scale);
+    check.that((bits_dtype == Dtype::kInt32 || (bits_dtype == Dtype::kInt16 && bits == 4)) &&
+                   holds_panels(*in.weight_scale, in.group ? ceil_div(in.k, in.group) : 1, kPanelWidth),
+               malformed);
+  }
+  return kDtypes[in.format - 1];
+}
+
+// Returns the inputs that share a scale.
+int64_t check_x_scale(const Checker& check, const GemmOperands& in, int64_t k) {
+  const Dtype x_dtype = dtype_of(in.x);
+  if (!is_8_bit(x_dtype)) {
+    check.that(!in.x_scale, "x_scale must be None unless x is 8-bit, got x of ", name_of(x_dtype));
+    return 0;
+  }
+  check.that(in.x_scale.has_value(), "x_scale must be given for x of ", name_of(x_dtype), ", got None");
+  check.dtype("x_scale", *in.x_scale, {Dtype::kFloat32});
+  const Shape given = shape_of(*in.x_scale), per_row = with_last(shape_of(in.x), 1);
+  if (given == per_row) return k;
+  for (const int64_t group : {128, 32}) {
+    if (given == with_last(per_row, ceil_div(k, group))) return group;
+  }
+  check.that(false, "x_scale must have shape ", per_row, ", or one scale for each 32 or 128 of the ", k,
+             " inputs, got ", given);
+  return 0;
+}
+
+// Takes the leading dimension off the view of a grouped weight, and returns its stride.
+int64_t drop_groups(View& view) {
+  const auto [groups, rows, columns] = view.byte_strides;
+  view = {view.data, view.dtype, {rows, columns}};
+  return groups;
+}
+
+}  // namespace
+
+GemmParams check_operands(const Checker& check, const GemmOperands& in, bool grouped) {
+  GemmParams p = {.grouped = grouped};
+  check.that(in.x.dim() >= 1, "x must have shape [..., K], got []");
+  const Dtype x_dtype =
+      check.dtype("x", in.x, {Dtype::kBFloat16, Dtype::kFloat16, Dtype::kFloat32, Dtype::kFloat8, Dtype::kInt8});
+  p.format = static_cast<WeightFormat>(in.format);
+  const bool plain = p.format == WeightFormat::kPlain;
+  Dtype weight_dtype = plain ? Dtype::kOther : check_packed_weight(check, in);
+  Shape shape = shape_of(in.weight);
+  if (!plain) {
+    shape.resize(shape.size() - 3);
+    shape.insert(shape.end(), {in.n, in.k});
+  }
+  check.that(std::ssize(shape) == 2 + grouped, "weight must have shape ", grouped ? "[G, N, K]" : "[N, K]", ", got ",
+             shape);
+  if (plain) weight_dtype = check.dtype("weight", in.weight, kFloatDtypes);
+  p.m = row_count(in.x);
+  p.n = shape[grouped];
+  p.k = shape.back();
+  p.weight_group = in.group;
+  check.shape("x", in.x, with_last(shape_of(in.x), p.k), "K is the inputs of weight");
+  if (!is_8_bit(x_dtype) && !is_8_bit(weight_dtype) && x_dtype != weight_dtype) {
+    check.that(false, "weight must be ", name_of(x_dtype), ", got ", name_of(weight_dtype));
+  }
+  p.x_group = check_x_scale(check, in, p.k);
+  check.tensor("bias", in.bias, {p.n}, "the outputs of weight", kFloatDtypes);
+  return p;
+}
+
+void launch_gemm(GemmParams p, const GemmOperands& in, const OptionalTensor& residual, const Tensor& out) {
+  if (p.m == 0 || p.n == 0) return;
+  Inputs inputs;
+  p.x = inputs.rows(in.x);
+  p.x_scale = inputs.rows(in.x_scale);
+  p.weight = view_of(in.weight);
+  if (p.format != WeightFormat::kPlain && in.weight_scale) {
+    p.weight_scale = view_of(*in.weight_scale);
+    p.weight_scale.dtype = p.weight_scale.dtype == Dtype::kInt16 ? Dtype::kBFloat16 : Dtype::kFloat32;
+  }
+  if (p.grouped) {
+    p.groups.weight_bytes = drop_groups(p.weight);
+    p.groups.weight_scale_bytes = drop_groups(p.weight_scale);
+  }
+  p.bias = inputs.vectors(in.bias);
+  p.residual = inputs.rows(residual);
+  p.out = *rows_in_place(out);
+  launch(kernels().gemm, p, out);
+}
+
+}  // namespace fusedops

@@ -1,0 +1,26 @@
+// What the dense and the grouped GEMM share.
+#pragma once
+
+#include "bindings/checker.h"
+
+namespace fusedops {
+
+// The last five describe a packed weight.
+struct GemmOperands {
+  const Tensor& x;
+  const OptionalTensor& x_scale;
+  const OptionalTensor& bias;
+  const Tensor& weight;
+  const OptionalTensor& weight_scale;
+  int64_t format, n, k, group;
+
+  Dtype default_out_dtype() const { return size_of(dtype_of(x)) == 1 ? Dtype::kBFloat16 : dtype_of(x); }
+};
+
+// The params that this returns hold no views yet.
+GemmParams check_operands(const Checker& check, const GemmOperands& in, bool grouped = false);
+
+// `out` must pass rows_in_place.
+void launch_gemm(GemmParams p, const GemmOperands& in, const OptionalTensor& residual, const Tensor& out);
+
+}  // namespace fusedops

@@ -1,0 +1,113 @@
+"""The arguments that the dense and the grouped GEMMs share: their check, and the real values they stand for."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusedops.ops import layout
+from fusedops.ops.checker import FLOAT_DTYPES, FP8, Checker, ceil_div
+from fusedops.ops.layout import CPU_LAYOUTS, PANEL_WIDTH, WeightFormat
+from fusedops.ops.packed_weight import PackedWeight, dequantise
+
+WEIGHT_OPERANDS = "Tensor weight, Tensor? weight_scale, int format, int n, int k, int group"
+
+
+def weight_operands(op: str, weight: Tensor | PackedWeight) -> tuple[Any, ...]:
+    if isinstance(weight, PackedWeight):
+        return weight._operands()
+    if not isinstance(weight, Tensor):
+        Checker(op).fail("weight must be a tensor or a PackedWeight, got ", type(weight).__name__)
+    return weight, None, 0, 0, 0, 0
+
+
+class Operands(NamedTuple):
+    """The last five describe a packed weight."""
+
+    x: Tensor
+    x_scale: Tensor | None
+    bias: Tensor | None
+    weight: Tensor
+    weight_scale: Tensor | None
+    format: int
+    n: int
+    k: int
+    group: int
+
+    @property
+    def default_out_dtype(self) -> torch.dtype:
+        return self.x.dtype if self.x.dtype.itemsize > 1 else torch.bfloat16
+
+    def check(self, check: Checker, *, grouped: bool = False) -> list[int]:
+        """Returns the shape of the result."""
+        x = self.x
+        check.that(x.dim() >= 1, "x must have shape [..., K], got []")
+        check.dtype("x", x.dtype, (*FLOAT_DTYPES, FP8, torch.int8))
+        plain, weight = self.format == WeightFormat.PLAIN, self.weight
+        check.that(
+            plain or self._is_well_packed(), "weight must be a tensor or a PackedWeight, got malformed packed data"
+        )
+        shape = weight.shape if plain else (*weight.shape[:-3], self.n, self.k)
+        check.that(
+            len(shape) == 2 + grouped, "weight must have shape ", "[G, N, K]" if grouped else "[N, K]", ", got ", shape
+        )
+        weight_dtype = check.dtype("weight", weight.dtype, FLOAT_DTYPES) if plain else CPU_LAYOUTS[self.format].dtype
+        n, k = shape[-2:]
+        check.shape("x", x, [*x.shape[:-1], k], "K is the inputs of weight")
+        if x.dtype.itemsize > 1 and weight_dtype.itemsize > 1:
+            check.dtype("weight", weight_dtype, [x.dtype])
+        self._x_group(check)
+        check.tensor("bias", self.bias, [n], "the outputs of weight", FLOAT_DTYPES)
+        return [*x.shape[:-1], n]
+
+    def _is_well_packed(self) -> bool:
+        if self.format not in CPU_LAYOUTS:
+            return False
+        words = layout.for_device(self.format, self.weight.device)
+        scale_shape = (*self.weight.shape[:-2], ceil_div(self.k, self.group) if self.group else 1, PANEL_WIDTH)
+        given_scale_shape = None if self.weight_scale is None else self.weight_scale.shape
+        return self.weight.shape[-3:] == words.shape(self.n, self.k) and given_scale_shape == (
+            scale_shape if words.bits <= 8 else None
+        )
+
+    def _x_group(self, check: Checker) -> int:
+        """The inputs that share one of x's scales, or 0 for the whole row."""
+        x, x_scale = self.x, self.x_scale
+        if x.dtype.itemsize > 1:
+            check.that(x_scale is None, "x_scale must be None unless x is 8-bit, got x of ", x.dtype)
+            return 0
+        if x_scale is None:
+            check.fail("x_scale must be given for x of ", x.dtype, ", got None")
+        check.dtype("x_scale", x_scale.dtype, [torch.float32])
+        *rows, k = x.shape
+        for group in (0, 128, 32):
+            if x_scale.shape == (*rows, ceil_div(k, group) if group else 1):
+                return group
+        alternative = (", or one scale for each 32 or 128 of the ", k, " inputs")
+        check.fail("x_scale must have shape ", [*rows, 1], *alternative, ", got ", x_scale)
+
+    def real_x(self) -> Tensor:
+        return layout.scaled(self.x, self.x_scale, self._x_group(Checker("gemm")))
+
+    def real_weight(self, which: int | slice = slice(None)) -> Tensor:
+        """`which` picks one of a grouped weight's matrices."""
+        scale = None if self.weight_scale is None else self.weight_scale[which]
+        return dequantise(self.weight[which], scale, self.format, self.n, self.k, self.group)
+
+    def product(self) -> Tensor:
+        product = self.real_x() @ self.real_weight().T
+        return product if self.bias is None else product + self.bias.float()
+
+    def save(self, ctx: Any, op: str, *others: Tensor) -> None:
+        """Keeps what the backward pass needs."""
+        if self.x_scale is not None and (self.x.requires_grad or self.x_scale.requires_grad):
+            raise RuntimeError(f"{op}: gives no gradient for 8-bit x or x_scale, but one requires grad; detach it")
+        # x serves only the weight's gradient, so a frozen weight keeps no activation alive.
+        x = self.x if self.weight.requires_grad else None
+        ctx.save_for_backward(x, self.x_scale, None, self.weight, self.weight_scale, *others)
+        ctx.description = self[5:]
+
+    @staticmethod
+    def saved(ctx: Any) -> tuple["Operands", tuple[Tensor, ...]]:
+        tensors = ctx.saved_tensors
+        return Operands(*tensors[:5], *ctx.description), tensors[5:]

@@ -1,0 +1,99 @@
+"""What can serve the ops in a test. Tests build CPU tensors, and a dispatch mode takes each call elsewhere."""
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from fusedops.models import model
+from fusedops.ops import layout
+from fusedops.ops.registry import OPS
+
+_ISA_FEATURES = {"avx512": ["avx512_bw", "avx512_dq", "avx512_vl"], "avx2": ["avx2", "fma3"], "portable": []}
+ISAS = [isa for isa, features in _ISA_FEATURES.items() if all(map(torch.cpu.get_capabilities().get, features))]
+
+# The folder that holds each one's emulator.py and tests, and the type of device that it stands for.
+EMULATORS = {"cuda": ("gpu", "cuda"), "hip": ("gpu", "cuda"), "ascend": ("ascend", "npu")}
+
+
+def _devices():
+    if importlib.util.find_spec("torch_npu"):
+        importlib.import_module("torch_npu")
+    return [name for name in ("cuda", "npu") if hasattr(torch, name) and getattr(torch, name).is_available()]
+
+
+DEVICES = _devices()
+
+
+def is_accelerator(backend):
+    return backend not in (*ISAS, "reference")
+
+
+class _Serve(TorchDispatchMode):
+    def __init__(self, run):
+        super().__init__()
+        self.run = run
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.namespace != "fusedops":
+            return function(*args, **(kwargs or {}))
+        return self.run(OPS[function._opname], args)
+
+
+@contextlib.contextmanager
+def served_by(run, device_type="cpu"):
+    """Inside, `run(op, args)` serves every op, and weights are packed as for that type of device."""
+    words = {name: size for name, size in layout.WORD_BYTES.items() if name != "cpu"}
+    if device_type != "cpu":
+        words["cpu"] = words[device_type]
+    # A replay would go round the dispatcher.
+    with mock.patch.object(layout, "WORD_BYTES", words), mock.patch.object(model, "_RECORDED_ROWS", 0), _Serve(run):
+        yield
+
+
+def references():
+    return served_by(lambda op, args: op.run_reference(*args))
+
+
+@contextlib.contextmanager
+def cpu_kernels():
+    """Suspends whichever backend is serving."""
+    with _disable_current_modes(), served_by(lambda op, args: getattr(torch.ops.fusedops, op.name)(*args)):
+        yield
+
+
+def emulated(name):
+    folder, device_type = EMULATORS[name]
+    run = importlib.import_module(f"{folder}.emulator").run
+    return served_by(functools.partial(run, vendor=name) if folder == "gpu" else run, device_type)
+
+
+def on_device(device_type):
+    return served_by(functools.partial(_run_on_device, device_type), device_type)
+
+
+def _run_on_device(device, op, args):
+    """Whole storages go there and back, so that strides, alignment, aliasing and stray writes carry over."""
+    storages = {}
+
+    def moved(tensor):
+        if not isinstance(tensor, torch.Tensor) or not tensor.is_cpu:
+            return tensor
+        here = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+        _, there = storages.setdefault(here.data_ptr(), (here, here.to(device, copy=True)))
+        view = torch.empty(0, dtype=tensor.dtype, device=device)
+        return view.set_(there.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    def fetched(tensor):
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor)
+
+    results = getattr(torch.ops.fusedops, op.name)(*map(moved, args))
+    for here, there in storages.values():
+        here.copy_(there)
+    if isinstance(results, torch.Tensor):
+        return fetched(results)
+    return results and tuple(map(fetched, results))
