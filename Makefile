@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 READY := .venv/ready
-CXX_SOURCES = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
+CXX_SOURCES = $(shell find csrc kernels_cuda kernels_hip tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.hip')
 
 .PHONY: run test bench lint format
 

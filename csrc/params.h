@@ -34,7 +34,7 @@ struct Span {
   std::byte* data;
   Dtype dtype;
 
-  FUSEDOPS_HOST_DEVICE Span operator+(int64_t elements) const { return {data + elements * size_of(dtype), dtype}; }
+  constexpr Span operator+(int64_t elements) const { return {data + elements * size_of(dtype), dtype}; }
 };
 
 // A strided tensor. It is false when the argument is absent or has no elements.
@@ -43,11 +43,13 @@ struct View {
   Dtype dtype = Dtype::kOther;
   int64_t byte_strides[3] = {};  // A fourth dimension is always contiguous.
 
-  FUSEDOPS_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+  constexpr explicit operator bool() const { return data != nullptr; }
 
-  FUSEDOPS_HOST_DEVICE Span at(int64_t i = 0, int64_t j = 0, int64_t k = 0) const {
-    return {data + i * byte_strides[0] + j * byte_strides[1] + k * byte_strides[2], dtype};
+  constexpr int64_t offset(int64_t i, int64_t j, int64_t k) const {
+    return i * byte_strides[0] + j * byte_strides[1] + k * byte_strides[2];
   }
+
+  constexpr Span at(int64_t i = 0, int64_t j = 0, int64_t k = 0) const { return {data + offset(i, j, k), dtype}; }
 
   template <typename T>
   FUSEDOPS_HOST_DEVICE T& get(int64_t i = 0, int64_t j = 0) const {
@@ -115,7 +117,7 @@ constexpr int64_t kMaxHeadDim = 256;
 struct KvCache {
   View k, v;              // [pages, kv_heads, page_size, head_dim]
   View k_scale, v_scale;  // One fp32 each, for an FP8 cache.
-  int64_t kv_heads, page_size, head_dim;
+  int64_t kv_heads, page_size, head_dim, pages;
 };
 
 struct DecodeAttentionParams {
@@ -171,6 +173,7 @@ struct CacheWriteParams {
   View positions, slots;  // [tokens]
   KvCache cache;
   View q_out;
+  int64_t table_rows;
 };
 
 struct RmsNormParams {

@@ -18,8 +18,8 @@ DTYPES = [FP32, BF16, FP16, FP8]  # In the order of Dtype in csrc/params.h.
 
 def start_build(compiler, program):
     """The x86 instruction sets are left out: here they only make the build slower."""
-    sources = [Path(__file__).with_name("kernel_sampler.cpp"), recipe.SOURCE_ROOT / "cpu" / "isa_portable.cpp"]
-    return subprocess.Popen([compiler, *recipe.FLAGS, "-static", "-I", recipe.SOURCE_ROOT, *sources, "-o", program])
+    sources = [Path(__file__).with_name("kernel_sampler.cpp"), recipe.ROOT / "csrc" / "cpu" / "isa_portable.cpp"]
+    return subprocess.Popen([compiler, *recipe.FLAGS, "-static", *recipe.include_flags(), *sources, "-o", program])
 
 
 def samples(*command):

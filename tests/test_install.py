@@ -45,7 +45,8 @@ def test_a_wheel_built_with_torch_needs_no_compiler(source, tmp_path):
     (wheel,) = tmp_path.glob("fusedops-*-abi3-*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.split("/")[0] for name in names if ".dist-info/" not in name} == {"fusedops"}
-    assert "fusedops/csrc/cpu/simd.h" in names
+    sources = ("csrc/cpu/simd.h", "kernels_cuda/kernels.cu", "kernels_hip/kernels.hip", "kernels_ascend/__init__.py")
+    assert {f"fusedops/{source}" for source in sources} <= set(names)
     pip("install", "--target", tmp_path / "site", wheel)
     assert "Paris" in generate(tmp_path / "site", CXX="absent")[0]
     assert not (tmp_path / "cache").exists()
@@ -61,11 +62,11 @@ def test_a_git_install_builds_on_first_use_even_inside_a_trace(source, tmp_path)
     assert not list(site.rglob("*.so"))
 
     code = (
-        "import torch, fusedops; print(fusedops.native.recipe.SOURCE_ROOT);"
+        "import torch, fusedops; print(fusedops.native.recipe.ROOT);"
         " print(torch.compile(fusedops.rms_norm, backend='aot_eager', fullgraph=True)(torch.full((2,), 3.0), eps=0.0))"
     )
     out, err = run_installed(site, "-c", code)
-    assert out == f"{site / 'fusedops' / 'csrc'}\ntensor([1., 1.])\n"
+    assert out == f"{site / 'fusedops'}\ntensor([1., 1.])\n"
     assert "building the CPU kernels" in err
     assert "Warning" not in err
     out, err = generate(site)

@@ -15,6 +15,7 @@ from fusedops import native
 from fusedops.native import recipe
 from fusedops.native.recording import Recording
 
+CPU = recipe.Recipe("cpu")
 NORM = "import torch, fusedops; print(fusedops.rms_norm(torch.full((2,), 3.0), eps=0.0).tolist())"
 
 
@@ -38,16 +39,18 @@ def finish(process, status=0):
 @pytest.fixture
 def small_build(tmp_path):
     """Code that builds a one-line library by the real path, in a second rather than half a minute."""
-    (tmp_path / "source files").mkdir()
-    (tmp_path / "source files" / "only.cpp").write_text("#include <vector>\nstd::vector<int> numbers(3);\n")
+    (tmp_path / "source files" / "csrc").mkdir(parents=True)
+    (tmp_path / "source files" / "csrc" / "only.cpp").write_text("#include <vector>\nstd::vector<int> numbers(3);\n")
     return (
         "import pathlib; from fusedops import native;"
-        f" native.recipe.SOURCE_ROOT = pathlib.Path({str(tmp_path / 'source files')!r}); print(native.load())"
+        f" native.recipe.ROOT = pathlib.Path({str(tmp_path / 'source files')!r}); print(native.load())"
     )
 
 
 def test_import_builds_nothing_and_loads_no_extra(tmp_path):
-    code = "import sys, fusedops; print({'transformers', 'huggingface_hub', 'torch._dynamo'} & set(sys.modules))"
+    code = (
+        "import sys, fusedops; print({'triton', 'transformers', 'huggingface_hub', 'torch._dynamo'} & set(sys.modules))"
+    )
     assert finish(start(code, FUSEDOPS_CACHE_DIR=tmp_path / "cache")) == ("set()\n", "")
     assert not (tmp_path / "cache").exists()
 
@@ -70,7 +73,7 @@ def test_four_first_uses_at_once_after_a_killed_build(tmp_path, small_build):
 
 
 def test_a_source_that_does_not_compile_names_its_log(tmp_path, small_build):
-    (tmp_path / "source files" / "only.cpp").write_text("not C++")
+    (tmp_path / "source files" / "csrc" / "only.cpp").write_text("not C++")
     _, err = finish(start(small_build, FUSEDOPS_CACHE_DIR=tmp_path), 1)
     (log,) = tmp_path.glob("*.log")
     assert f"see {log}" in err
@@ -78,15 +81,16 @@ def test_a_source_that_does_not_compile_names_its_log(tmp_path, small_build):
 
 
 def test_the_cache_key_follows_sources_flags_and_compiler(tmp_path, monkeypatch):
-    names = [native.build.cached_library()]
-    monkeypatch.setattr(recipe, "SOURCE_ROOT", shutil.copytree(recipe.SOURCE_ROOT, tmp_path / "csrc"))
-    assert native.build.cached_library() == names[0]
+    names = [native.build.cached_library(CPU)]
+    shutil.copytree(recipe.ROOT / "csrc", tmp_path / "csrc")
+    monkeypatch.setattr(recipe, "ROOT", tmp_path)
+    assert native.build.cached_library(CPU) == names[0]
     (tmp_path / "csrc" / "cpu" / "simd.h").write_text("")
-    names.append(native.build.cached_library())
+    names.append(native.build.cached_library(CPU))
     monkeypatch.setattr(recipe, "FLAGS", ("-O1",))
-    names.append(native.build.cached_library())
+    names.append(native.build.cached_library(CPU))
     monkeypatch.setattr(native.build, "compiler", lambda: "another")
-    assert len({*names, native.build.cached_library()}) == 4
+    assert len({*names, native.build.cached_library(CPU)}) == 4
 
 
 def test_without_a_compiler_the_fallback_warns_once_or_raises(tmp_path):

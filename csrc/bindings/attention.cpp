@@ -22,7 +22,8 @@ float softmax_scale(std::optional<double> scale, int64_t head_dim) {
   return scale.value_or(1 / std::sqrt(static_cast<double>(head_dim)));
 }
 
-void check_ranges(const Checker& check, const DecodeAttentionParams& p, int64_t pages) {
+void check_ranges(const Checker& check, const DecodeAttentionParams& p) {
+  const int64_t pages = p.cache.pages;
   for (int64_t row = 0; row < p.batch; ++row) {
     const int64_t begin = p.begin(row), end = p.end(row);
     check.that(end >= 0 && end <= p.capacity, "seq_lens must be from 0 to ", p.capacity, ", got ", end);
@@ -62,7 +63,7 @@ std::tuple<Tensor, Tensor> flash_decode_attention(const Tensor& q, const Tensor&
   p.seq_starts = view_of(seq_starts);
   p.mask = view_of(mask);
   p.block_table = view_of(block_table);
-  if (kChecksIndices) check_ranges(check, p, k_cache.size(0));
+  if (kChecksIndices) check_ranges(check, p);
 
   const Tensor out = allocate(q, shape_of(q), dtype_of(q));
   const Tensor lse = allocate(q, {p.batch, p.heads}, Dtype::kFloat32);

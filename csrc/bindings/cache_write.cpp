@@ -7,13 +7,14 @@ namespace fusedops {
 
 namespace {
 
-void check_slots_and_positions(const Checker& check, const CacheWriteParams& p, int64_t slots, int64_t table_rows) {
+void check_slots_and_positions(const Checker& check, const CacheWriteParams& p) {
+  const int64_t slots = p.cache.pages * p.cache.page_size;
   for (int64_t token = 0; token < p.tokens; ++token) {
     const int64_t slot = p.slots.index(token);
     check.that(slot < slots, "slots must be at most ", slots - 1, ", got ", slot);
     if (!p.positions) continue;
     const int64_t position = p.positions.index(token);
-    check.that(position >= 0 && position < table_rows, "positions must be from 0 to ", table_rows - 1, ", got ",
+    check.that(position >= 0 && position < p.table_rows, "positions must be from 0 to ", p.table_rows - 1, ", got ",
                position);
   }
 }
@@ -37,8 +38,8 @@ void qk_norm_rope_cache(const Tensor& q_out, const Tensor& k_cache, const Tensor
   check.tensor("v", v, shape_of(k), "that of k", {dtype});
   Inputs inputs;
   p.rotary = check_rotary(check, inputs, q, cos, sin, 1, rotary_dim, interleaved);
-  const int64_t table_rows = cos.size(cos.dim() - 2);
-  check.that(positions || table_rows >= p.tokens, "cos must have a row for each of the ", p.tokens, " tokens, got ",
+  p.table_rows = cos.size(cos.dim() - 2);
+  check.that(positions || p.table_rows >= p.tokens, "cos must have a row for each of the ", p.tokens, " tokens, got ",
              cos);
   check.tensor("slots", slots, {p.tokens}, "the tokens of q", kIndexDtypes);
   check.tensor("positions", positions, {p.tokens}, "the tokens of q", kIndexDtypes);
@@ -56,7 +57,7 @@ void qk_norm_rope_cache(const Tensor& q_out, const Tensor& k_cache, const Tensor
   check.apart("k_cache", k_cache, "v_cache", v_cache);
   p.slots = view_of(slots);
   p.positions = view_of(positions);
-  if (kChecksIndices) check_slots_and_positions(check, p, k_cache.size(0) * p.cache.page_size, table_rows);
+  if (kChecksIndices) check_slots_and_positions(check, p);
 
   p.q = inputs.vectors(q);
   p.k = inputs.vectors(k);

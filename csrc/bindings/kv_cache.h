@@ -26,7 +26,8 @@ inline KvCache check_kv_cache(const Checker& check, const Tensor& k_cache, const
   };
   check_side("k", k_cache, k_scale);
   check_side("v", v_cache, v_scale);
-  return {view_of(k_cache), view_of(v_cache), view_of(k_scale), view_of(v_scale), shape[1], shape[2], head_dim};
+  return {view_of(k_cache), view_of(v_cache), view_of(k_scale), view_of(v_scale),
+          shape[1],         shape[2],         head_dim,         shape[0]};
 }
 
 }  // namespace fusedops

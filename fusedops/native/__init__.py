@@ -1,4 +1,4 @@
-"""Loads the native library, which registers its kernels with torch's dispatcher."""
+"""Loads the native libraries, which register their kernels with torch's dispatcher."""
 
 import functools
 import sys
@@ -7,36 +7,44 @@ from pathlib import Path
 
 import torch
 
-from fusedops.native import build, recipe
+from fusedops.native import ascend, build, gpu, recipe
 
 _loading = threading.Lock()
 
 
-def installed_library() -> Path | None:
+def backend_of(device_type: str) -> str:
+    return gpu.backend() if device_type == "cuda" else device_type
+
+
+def installed_library(device_type: str = "cpu") -> Path | None:
     """The library that was built at install time, if there is one for these sources."""
-    path = Path(__file__).with_name(f"{recipe.library_name()}.so")
+    path = Path(__file__).with_name(f"{recipe.Recipe(backend_of(device_type)).library_name()}.so")
     return path if path.exists() else None
 
 
-def load() -> Path:
-    """Loads the library, building it if need be, and returns its path. Raises BuildError if it cannot."""
+def load(device_type: str = "cpu") -> Path:
+    """Loads the library for `"cpu"` or `"cuda"`, building it if need be. Raises BuildError if it cannot."""
     with _loading:
-        outcome = _load_once()
+        outcome = _load_once(device_type)
     if isinstance(outcome, str):
         raise build.BuildError(outcome)
     return outcome
 
 
 @functools.cache
-def _load_once() -> Path | str:
+def _load_once(device_type: str) -> Path | str:
     """A failure is kept too, as its reason, so that a fallback does not retry the build on every call."""
+    if device_type not in ("cpu", "cuda"):
+        return f"there are no {device_type} kernels"
     if sys.platform == "win32":
         return "the kernels do not build on Windows"
+    if device_type == "cuda" and (reason := gpu.why_unsupported()):
+        return reason
     try:
-        if installed := installed_library():
+        if installed := installed_library(device_type):
             torch.ops.load_library(str(installed))
             return installed
-        return build.load_cached()
+        return build.load_cached(recipe.Recipe(backend_of(device_type)))
     except build.BuildError as error:
         return str(error)
     except OSError as error:
@@ -45,10 +53,8 @@ def _load_once() -> Path | str:
 
 def why_no_kernels(device_type: str) -> str | None:
     """None if native kernels serve this type of device."""
-    if device_type != "cpu":
-        return f"there are no {device_type} kernels"
     try:
-        load()
+        ascend.launchers() if device_type == "npu" else load(device_type)
     except build.BuildError as error:
         return str(error)
     return None

@@ -15,7 +15,8 @@ from pathlib import Path
 
 import torch
 
-from fusedops.native import recipe
+from fusedops.native import gpu, recipe
+from fusedops.native.recipe import Recipe
 
 
 class BuildError(RuntimeError):
@@ -28,30 +29,39 @@ def cache_root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fusedops")
 
 
+def _version(command: str, advice: str) -> str:
+    try:
+        return subprocess.run([*shlex.split(command), "--version"], capture_output=True, text=True, check=True).stdout
+    except (OSError, ValueError, subprocess.CalledProcessError) as error:
+        raise BuildError(f"the C++ compiler {command!r} does not run ({advice})") from error
+
+
 def compiler() -> str:
     """The first line of the version of the compiler that torch would use."""
-    command = os.environ.get("CXX", "c++")
-    try:
-        result = subprocess.run([*shlex.split(command), "--version"], capture_output=True, text=True, check=True)
-    except (OSError, ValueError, subprocess.CalledProcessError) as error:
-        raise BuildError(f"the C++ compiler {command!r} does not run (install g++, or set CXX)") from error
-    return result.stdout.partition("\n")[0]
+    return _version(os.environ.get("CXX", "c++"), "install g++, or set CXX").partition("\n")[0]
 
 
-def cached_library() -> Path:
-    """Where the library for these sources, flags and compiler is, or will be."""
-    toolchain = hashlib.sha256(f"{compiler()} {platform.machine()}".encode()).hexdigest()[:8]
-    return cache_root() / f"{recipe.library_name()}_{toolchain}.so"
+def _gpu_toolchain() -> str:
+    advice = "install ROCm, or set ROCM_HOME" if torch.version.hip else "install the CUDA toolkit, or set CUDA_HOME"
+    if (path := gpu.compiler()) is None:
+        raise BuildError(f"there is no GPU compiler ({advice})")
+    return f"{_version(shlex.quote(str(path)), advice)} {gpu.architectures()} {torch.version.hip or torch.version.cuda}"
 
 
-def load_cached() -> Path:
+def cached_library(source: Recipe) -> Path:
+    """Where the library for these sources, flags, compilers and architectures is, or will be."""
+    toolchain = f"{compiler()} {platform.machine()}" + ("" if source.backend == "cpu" else _gpu_toolchain())
+    return cache_root() / f"{source.library_name()}_{hashlib.sha256(toolchain.encode()).hexdigest()[:8]}.so"
+
+
+def load_cached(source: Recipe) -> Path:
     """Loads the cached library, building it first if there is none."""
-    library = cached_library()
+    library = cached_library(source)
     try:
         if not library.exists():
-            with _exclusive(library.with_suffix(".lock")):
+            with exclusive(library.with_suffix(".lock")):
                 if not library.exists():
-                    _build_and_load(library)
+                    _build_and_load(source, library)
                     return library
     except OSError as error:
         raise BuildError(f"cannot build in {library.parent} (set FUSEDOPS_CACHE_DIR): {error}") from error
@@ -60,7 +70,7 @@ def load_cached() -> Path:
 
 
 @contextlib.contextmanager
-def _exclusive(path: Path) -> Iterator[None]:
+def exclusive(path: Path) -> Iterator[None]:
     """The system frees this lock when its holder dies, unlike the lock file of torch's own builds."""
     import fcntl  # Missing on Windows, where the package must still import.
 
@@ -74,30 +84,34 @@ def _exclusive(path: Path) -> Iterator[None]:
         yield
 
 
-def _build_and_load(library: Path) -> None:
+def _build_and_load(source: Recipe, library: Path) -> None:
     """Builds in a folder of its own and publishes by renaming, so no reader sees half a file."""
     from torch.utils.cpp_extension import load_inline  # Slow to import.
 
     for abandoned in library.parent.glob(f"{library.stem}.build-*"):
         shutil.rmtree(abandoned, ignore_errors=True)
-    _say(f"building the CPU kernels into {library.parent}; this happens once and takes about a minute")
+    name = source.backend.upper()
+    _say(f"building the {name} kernels into {library.parent}; this happens once and takes about a minute")
+    # As flags, since on ROCm torch rewrites the headers that it finds through its own list of include paths.
+    includes = [shlex.quote(flag) for flag in recipe.include_flags()]
     start = time.perf_counter()
     with tempfile.TemporaryDirectory(prefix=f"{library.stem}.build-", dir=library.parent) as folder:
         try:
             with _ninja_on_path():
                 built = load_inline(
                     library.stem,
-                    [f'#include "{source}"' for source in recipe.sources()],
-                    extra_cflags=list(recipe.FLAGS),
-                    extra_include_paths=[str(recipe.SOURCE_ROOT)],
+                    [f'#include "{path}"' for path in source.host_sources()],
+                    [f'#include "{path}"' for path in [source.device_source()] if path],
+                    extra_cflags=source.host_flags() + includes,
+                    extra_cuda_cflags=source.device_flags() + includes,
                     build_directory=folder,
                     is_python_module=False,
                     no_implicit_headers=True,
                 )
-        except RuntimeError as error:
+        except (RuntimeError, ValueError) as error:  # The second for an architecture that torch does not know.
             log = library.with_suffix(".log")
             log.write_text(str(error))
-            raise BuildError(f"the kernels did not compile with {compiler()}; see {log}") from error
+            raise BuildError(f"the {name} kernels did not compile with {compiler()}; see {log}") from error
         with open(built, "rb") as file:
             os.fsync(file.fileno())
         os.replace(built, library)

@@ -1,12 +1,14 @@
-"""The sources and flags of the native library. setup.py runs this file, so it must not import torch."""
+"""The sources and flags of the native libraries. setup.py runs this file, so it must not import torch."""
 
 import hashlib
 from pathlib import Path
+from typing import NamedTuple
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 
-# Inside the package once installed, and beside it in a checkout.
-SOURCE_ROOT = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
+# The source folders are inside the package once it is installed, and beside it in a checkout.
+SOURCE_FOLDERS = ("csrc", "kernels_cuda", "kernels_hip", "kernels_ascend")
+ROOT = _PACKAGE if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent
 
 FLAGS = (
     "-std=c++20",
@@ -19,16 +21,49 @@ FLAGS = (
     "-DTORCH_TARGET_VERSION=0x020a000000000000",  # libtorch's stable ABI as of 2.10
 )
 
+_DEVICE_SOURCES = {"cuda": "kernels_cuda/kernels.cu", "hip": "kernels_hip/kernels.hip"}
+_DEVICE_FLAGS = {
+    "cuda": ("--expt-relaxed-constexpr", "-Xcompiler=-fvisibility=hidden"),
+    "hip": ("-fvisibility=hidden", "-fno-strict-aliasing"),
+}
 
-def sources() -> list[str]:
-    """The files to compile, relative to SOURCE_ROOT."""
-    return sorted(path.relative_to(SOURCE_ROOT).as_posix() for path in SOURCE_ROOT.rglob("*.cpp"))
+# torch reads these itself, and without them builds for the GPUs that it sees.
+ARCHITECTURE_VARIABLES = {"cuda": "TORCH_CUDA_ARCH_LIST", "hip": "PYTORCH_ROCM_ARCH"}
 
 
-def library_name() -> str:
-    """A name that changes with any source or flag, so that a stale library is never loaded."""
-    digest = hashlib.sha256(" ".join(FLAGS).encode())
-    for path in sorted(SOURCE_ROOT.rglob("*")):
-        if path.suffix in (".cpp", ".h"):
-            digest.update(path.relative_to(SOURCE_ROOT).as_posix().encode() + b"\0" + path.read_bytes())
-    return f"kernels_{digest.hexdigest()[:16]}"
+def include_flags() -> list[str]:
+    return [f"-I{ROOT / 'csrc'}", f"-I{ROOT}"]
+
+
+class Recipe(NamedTuple):
+    """One library: the bindings, and the kernels of `"cpu"`, `"cuda"` or `"hip"`. Paths are relative to ROOT."""
+
+    backend: str
+
+    def host_sources(self) -> list[str]:
+        return [path for path in self._files() if path.endswith(".cpp")]
+
+    def host_flags(self) -> list[str]:
+        return [*FLAGS] if self.backend == "cpu" else [*FLAGS, "-DFUSEDOPS_GPU", "-DUSE_CUDA"]
+
+    def device_source(self) -> str | None:
+        return _DEVICE_SOURCES.get(self.backend)
+
+    def device_flags(self) -> list[str]:
+        return [] if self.backend == "cpu" else ["-std=c++20", "-O3", *_DEVICE_FLAGS[self.backend]]
+
+    def library_name(self) -> str:
+        """A name that changes with any source or flag, so that a stale library is never loaded."""
+        digest = hashlib.sha256(" ".join([*self.host_flags(), *self.device_flags()]).encode())
+        for path in self._files():
+            digest.update(path.encode() + b"\0" + (ROOT / path).read_bytes())
+        return f"{self.backend}_kernels_{digest.hexdigest()[:16]}"
+
+    def _files(self) -> list[str]:
+        foreign = "gpu" if self.backend == "cpu" else "cpu"
+        found = (
+            path.relative_to(ROOT) for top in ("csrc", f"kernels_{self.backend}") for path in (ROOT / top).rglob("*")
+        )
+        return sorted(
+            p.as_posix() for p in found if p.suffix in (".cpp", ".h", ".cu", ".hip") and foreign not in p.parts
+        )

@@ -1,5 +1,6 @@
 """Defines an op, and what serves it until, or unless, a native kernel does."""
 
+import functools
 import os
 import warnings
 from collections.abc import Callable
@@ -47,8 +48,11 @@ class Op:
     def load_kernel_or_fall_back(self, *args: Any) -> Any:
         """Runs only where no native kernel is registered, since those take precedence."""
         self.check(*args)
-        reason = native.why_no_kernels(_device_type(args))
+        device_type = _device_type(args)
+        reason = native.why_no_kernels(device_type)
         if reason is None:
+            if device_type == "npu":
+                _register_ascend_launchers()
             return getattr(torch.ops.fusedops, self.name)(*args)
         announce_fallback(self.name, reason)
         return self.run_reference(*args)
@@ -76,6 +80,12 @@ def _device_type(args: tuple[Any, ...]) -> str:
 
 
 OPS: dict[str, Op] = {}
+
+
+@functools.cache
+def _register_ascend_launchers() -> None:
+    for name, op in OPS.items():
+        _library.impl(name, functools.partial(op.run_launcher, native.ascend.launchers()[name]), "PrivateUse1")
 
 
 def define(

@@ -1,0 +1,39 @@
+// See bindings/backend.h. A ROCm build of torch calls its devices CUDA too.
+#pragma once
+
+#include <cmath>
+#include <memory>
+
+#include "bindings/tensors.h"
+#include "gpu/runtime.h"
+
+#define FUSEDOPS_KERNELS(m) STABLE_TORCH_LIBRARY_IMPL(fusedops, CUDA, m)
+
+namespace fusedops {
+
+constexpr bool kChecksIndices = false;  // It would have to wait for the device. The kernels clamp instead.
+
+constexpr int64_t word_bytes(WeightFormat) { return 16; }
+
+using gpu::kernels;
+
+template <typename Params>
+void launch(void (*kernel)(const Params&, const gpu::Queue&), const std::type_identity_t<Params>& params,
+            const Tensor& like) {
+  // torch's allocator reuses a freed block only later on the same stream, so these need not outlive the kernels.
+  std::vector<Tensor> workspaces;
+  gpu::Queue queue = {like.get_device_index(), nullptr, [&](int64_t bytes) {
+                        return view_of(workspaces.emplace_back(allocate(like, {bytes}, Dtype::kInt8))).data;
+                      }};
+  CUDAGuardHandle handle;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_create_cuda_guard(queue.device, &handle));
+  const std::unique_ptr<CUDAGuardOpaque, decltype(&aoti_torch_delete_cuda_guard)> guard(handle,
+                                                                                        aoti_torch_delete_cuda_guard);
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(queue.device, &queue.stream));
+  kernel(params, queue);
+}
+
+inline void note_viewed(const Tensor&) {}
+inline void note_copied() {}
+
+}  // namespace fusedops

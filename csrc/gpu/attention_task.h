@@ -1,0 +1,167 @@
+// How attention is dealt to warps, and how their results are merged.
+//
+// A warp takes some queries that share a KV head, and one split of their keys. The number of splits follows from
+// the shapes alone, and each row divides its own range among them, so a graph can be replayed with new lengths.
+#pragma once
+
+#include "gpu/lanes.h"
+#include "gpu/octet.h"
+
+namespace fusedops::gpu {
+
+constexpr int kKeyBlock = kFragmentDepth;
+
+struct KeyRange {
+  int64_t begin, end;
+};
+
+// A running softmax: the largest score, and the sum of exp(score - peak).
+struct Softmax {
+  float peak = -kInfinity, sum = 0;
+
+  // What scores are measured from. It is finite even when there is none yet.
+  FUSEDOPS_DEVICE float origin() const { return peak == -kInfinity ? 0 : peak; }
+
+  // Returns the factor by which everything summed so far must shrink.
+  FUSEDOPS_DEVICE float raise_to(float score) {
+    const float previous = peak;
+    peak = larger(peak, score);
+    const float factor = exp(previous - origin());
+    sum *= factor;
+    return factor;
+  }
+};
+
+// Its queries count through the tokens of the row, and within a token through the heads of the group.
+struct AttentionTask {
+  int64_t row, kv_head, first_query, first_feature, split;
+  KeyRange keys;
+};
+
+// Byte offsets into the two caches, or -1 for a key that must not be read.
+struct KeyPlace {
+  int64_t k, v;
+};
+
+// Decode has one token in each row. Causal attention has one row, whose tokens are positions start, start + 1, ...
+struct AttentionPlan {
+  DecodeAttentionParams p;
+  bool causal;
+  int64_t tokens, start, window;
+  int64_t group, query_tiles, feature_tiles, splits;
+  Softmax* partial_softmax;  // [rows * tokens * heads, splits], if there are several
+  Octet* partial_sums;       // The same, by the octets of a head.
+
+  constexpr int64_t queries() const { return tokens * group; }
+  constexpr int64_t head_octets() const { return ceil_div(p.cache.head_dim, kOctet); }
+
+  FUSEDOPS_DEVICE KeyRange keys_of(int64_t row, int64_t query) const {
+    if (causal) return {larger(start + query / group + 1 - window, 0), start + query / group + 1};
+    const int64_t end = p.cache.pages > 0 ? clamped(p.end(row), 0, p.capacity) : 0;
+    return {clamped(p.begin(row), 0, end), end};
+  }
+
+  // Warps that read the same keys are neighbours, so that only the first of them reaches memory.
+  FUSEDOPS_DEVICE AttentionTask task(int64_t index, int queries_per_tile, int features_per_tile) const {
+    AttentionTask task = {};
+    task.first_feature = take(index, feature_tiles) * features_per_tile;
+    task.first_query = take(index, query_tiles) * queries_per_tile;
+    task.split = take(index, splits);
+    task.kv_head = take(index, p.cache.kv_heads);
+    task.row = index;
+    if (task.row >= p.batch) return task;
+    const int64_t begin = keys_of(task.row, task.first_query).begin;
+    const int64_t end = keys_of(task.row, smaller(task.first_query + queries_per_tile, queries()) - 1).end;
+    const int64_t length = round_up(ceil_div(end - begin, splits), kKeyBlock);
+    task.keys = {begin + task.split * length, smaller(begin + (task.split + 1) * length, end)};
+    return task;
+  }
+
+  // The query's place among all of them: the row of q, times its heads, plus the head.
+  FUSEDOPS_DEVICE int64_t place_of(const AttentionTask& task, int64_t query) const {
+    return (task.row * tokens + query / group) * p.heads + task.kv_head * group + query % group;
+  }
+
+  FUSEDOPS_DEVICE Span query_at(int64_t place) const { return p.q.at(place / p.heads, place % p.heads); }
+
+  FUSEDOPS_DEVICE KeyPlace locate(const AttentionTask& task, int64_t key) const {
+    if (key >= task.keys.end || !p.attends(task.row, key)) return {-1, -1};
+    int64_t page = task.row, offset = key;
+    if (p.block_table) {
+      offset = take(key, p.cache.page_size);
+      page = clamped(p.block_table.index(task.row, key), 0, p.cache.pages - 1);
+    }
+    return {p.cache.k.offset(page, task.kv_head, offset), p.cache.v.offset(page, task.kv_head, offset)};
+  }
+
+  // `out` and `lse` are contiguous.
+  FUSEDOPS_DEVICE void store_result(int64_t place, int64_t feature, const Softmax& softmax, const Octet& sums) const {
+    const Octet values = softmax.sum == 0 ? Octet{} : sums / softmax.sum * p.cache.v_scale.scalar_or(1);
+    store(p.out.at() + place * p.cache.head_dim + feature, values, p.cache.head_dim - feature);
+    if (p.lse && feature == 0) reinterpret_cast<float*>(p.lse.data)[place] = softmax.peak + log(softmax.sum);
+  }
+
+  // `sums` is an octet of the values, weighted by exp(score - peak).
+  FUSEDOPS_DEVICE void finish(int64_t place, int64_t split, int64_t feature, const Softmax& softmax,
+                              const Octet& sums) const {
+    if (feature >= p.cache.head_dim) return;
+    if (splits == 1) return store_result(place, feature, softmax, sums);
+    const int64_t part = place * splits + split;
+    if (feature == 0) partial_softmax[part] = softmax;
+    if (softmax.sum != 0) partial_sums[part * head_octets() + feature / kOctet] = sums;
+  }
+};
+
+// Merges the softmax and sums of `count` lanes that lie `stride` apart.
+FUSEDOPS_DEVICE void merge_lanes(Softmax& softmax, Octet& sums, int count, int stride) {
+  const float factor = softmax.raise_to(max_lanes(softmax.peak, count, stride));
+  softmax.sum = sum_lanes(softmax.sum, count, stride);
+  sums = octet_of([&](int i) { return sum_lanes(sums.at[i] * factor, count, stride); });
+}
+
+// Eight lanes share the splits of each octet.
+struct MergeSplits {
+  static constexpr int kThreads = 128, kTeam = 8;
+
+  AttentionPlan plan;
+  int64_t places;
+
+  FUSEDOPS_DEVICE void run(int64_t block) const {
+    int64_t place = grid_thread(block, kThreads);
+    const int64_t member = take(place, kTeam), octet = take(place, plan.head_octets());
+    Softmax softmax;
+    Octet sums = {};
+    for (int64_t split = member; place < places && split < plan.splits; split += kTeam) {
+      const int64_t part = place * plan.splits + split;
+      const Softmax other = plan.partial_softmax[part];
+      const Octet other_sums = plan.partial_sums[part * plan.head_octets() + octet];
+      if (other.sum == 0) continue;  // An empty split wrote no sums.
+      const float shrink = softmax.raise_to(other.peak), weight = exp(other.peak - softmax.origin());
+      softmax.sum += other.sum * weight;
+      sums = sums * shrink + other_sums * weight;
+    }
+    merge_lanes(softmax, sums, kTeam, 1);
+    if (place < places && member == 0) plan.store_result(place, octet * kOctet, softmax, sums);
+  }
+};
+
+// An attention kernel has an AttentionPlan, and gives the kQueries and kFeatures of a warp's result.
+template <typename Kernel>
+void launch_attention(AttentionPlan plan, const Queue& queue) {
+  constexpr int kResidentWarps = 8, kMaxSplits = 128;
+  const DecodeAttentionParams& p = plan.p;
+  plan.query_tiles = ceil_div(plan.queries(), Kernel::kQueries);
+  plan.feature_tiles = ceil_div(p.cache.head_dim, Kernel::kFeatures);
+  const int64_t tasks = p.batch * p.cache.kv_heads * plan.query_tiles * plan.feature_tiles;
+  plan.splits =
+      clamped(smaller(kResidentWarps * multiprocessors(queue) / tasks, p.capacity / (2 * kKeyBlock)), 1, kMaxSplits);
+  const int64_t places = p.batch * plan.tokens * p.heads, octets = places * plan.head_octets();
+  if (plan.splits > 1) {
+    plan.partial_softmax = reinterpret_cast<Softmax*>(queue.workspace(places * plan.splits * sizeof(Softmax)));
+    plan.partial_sums = reinterpret_cast<Octet*>(queue.workspace(octets * plan.splits * sizeof(Octet)));
+  }
+  launch_threads(queue, Kernel{plan}, tasks * plan.splits * kLanes);
+  if (plan.splits > 1) launch_threads(queue, MergeSplits{plan, places}, octets * MergeSplits::kTeam);
+}
+
+}  // namespace fusedops::gpu

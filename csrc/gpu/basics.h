@@ -1,0 +1,80 @@
+// The types that both vendors' primitives are written in. Include the vendor's runtime header first.
+#pragma once
+
+#include <climits>
+#include <type_traits>
+
+#include "gpu/runtime.h"
+
+#define FUSEDOPS_DEVICE __device__ __forceinline__
+#define FUSEDOPS_UNROLL _Pragma("unroll")
+#define FUSEDOPS_NO_UNROLL _Pragma("unroll 1")
+
+namespace fusedops::gpu {
+
+// The two 16-bit formats that matrix instructions take. A pair of either is a uint32_t, the first in its low half.
+struct BFloat16 {};
+struct Float16 {};
+
+template <typename T>
+constexpr bool kIsBFloat16 = std::is_same_v<T, BFloat16>;
+
+// What a lane loads in one instruction.
+struct alignas(16) Word {
+  uint32_t at[4];
+};
+
+struct alignas(8) HalfWord {
+  uint32_t at[2];
+};
+
+constexpr float kInfinity = __builtin_huge_valf();
+
+template <typename To, typename From>
+FUSEDOPS_DEVICE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  __builtin_memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+// By value, since device code cannot refer to a constant of the host's. A NaN in `a` comes through.
+template <typename T>
+constexpr T smaller(T a, std::type_identity_t<T> b) {
+  return a > b ? b : a;
+}
+
+template <typename T>
+constexpr T larger(T a, std::type_identity_t<T> b) {
+  return a < b ? b : a;
+}
+
+template <typename T>
+constexpr T clamped(T value, std::type_identity_t<T> low, std::type_identity_t<T> high) {
+  return larger(smaller(value, high), low);
+}
+
+// What to shift an index by to get its group, of 32, 64 or 128. A group of 0 is the whole row.
+constexpr int shift_for(int64_t group) { return group == 32 ? 5 : group == 64 ? 6 : group == 128 ? 7 : 63; }
+
+// Matrix instructions, as the shared kernels see them. Each vendor's tiles.h spreads a 16 x 32 operand and a
+// 16 x 16 result over a warp, so that a lane has `Rows` of their rows:
+//
+//   Fragment  rows[i]   inputs 8 * fragment_slice() and the next seven, of row fragment_row(i)
+//   Tile      at[i][j]  row fragment_row(i), column tile_column(j)
+//
+// multiply_add<T>(tile, own, spread) adds own * spread^T. A lane's rows of the result are thus its rows of `own`.
+template <int Rows>
+struct BasicFragment {
+  Word rows[Rows];
+};
+
+template <int Rows>
+struct BasicTile {
+  float at[Rows][4];
+};
+
+constexpr int kTileSize = 16;
+constexpr int kFragmentDepth = 32;
+
+}  // namespace fusedops::gpu

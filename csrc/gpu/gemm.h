@@ -1,0 +1,86 @@
+// out = x * weight^T + bias + residual, dense or grouped: chooses a kernel for the operands and the rows.
+#pragma once
+
+#include "gpu/gemm_fma.h"
+#include "gpu/gemm_streaming.h"
+#include "gpu/gemm_tiled.h"
+
+namespace fusedops::gpu {
+
+// Copies x into aligned 16-bit rows that are padded with zeros. 8-bit values widen exactly, without their scales.
+struct AlignInputs {
+  static constexpr int kThreads = kBlockThreads;
+
+  View x, aligned;
+  int64_t m, k;
+
+  FUSEDOPS_DEVICE void run(int64_t block) const {
+    int64_t row = grid_thread(block);
+    const int64_t column = take(row, ceil_div(k, kOctet)) * kOctet;
+    if (row < m) store(aligned.at(row) + column, load<kAnyDtype>(x.at(row) + column, k - column), kOctet);
+  }
+};
+
+inline View aligned_inputs(const GemmParams& p, Dtype dtype, const Queue& queue) {
+  if (p.k == 0 || (p.x.dtype == dtype && has_whole_octets(p.x, 1, p.k))) return p.x;
+  const int64_t octets = ceil_div(p.k, kOctet), row_bytes = octets * sizeof(Word);
+  const View aligned = {queue.workspace(p.m * row_bytes), dtype, {row_bytes, 2}};
+  launch_threads(queue, AlignInputs{p.x, aligned, p.m, p.k}, p.m * octets);
+  return aligned;
+}
+
+template <typename T, Weights Kind, bool GroupedX>
+void multiply_on_matrix_units(GemmParams p, const Queue& queue) {
+  using Step = MatrixStep<T, Kind, GroupedX>;
+  p.x = aligned_inputs(p, kIsBFloat16<T> ? Dtype::kBFloat16 : Dtype::kFloat16, queue);
+  const int64_t rows = p.grouped ? p.m / larger(p.groups.count, 1) : p.m;  // That share a weight, on average.
+  if constexpr (Kind == Weights::k16Bit && !GroupedX) {  // The others need the registers for scales or addresses.
+    if (rows > 64) return launch_gemm<TiledGemm<Step, 8>>(p, queue);
+  }
+  rows <= kTileSize ? launch_gemm<StreamingGemm<Step>>(p, queue) : launch_gemm<TiledGemm<Step, 4>>(p, queue);
+}
+
+template <Weights Kind>
+void multiply_weights(const GemmParams& p, Dtype dtype, bool grouped_x, const Queue& queue) {
+  if (!grouped_x) {
+    return dtype == Dtype::kBFloat16 ? multiply_on_matrix_units<BFloat16, Kind, false>(p, queue)
+                                     : multiply_on_matrix_units<Float16, Kind, false>(p, queue);
+  }
+  if constexpr (Kind == Weights::kStrided) {
+    launch_gemm<FmaGemm>(p, queue);
+  } else if (dtype == Dtype::kFloat16) {
+    multiply_on_matrix_units<Float16, Kind, true>(p, queue);
+  } else if constexpr (Kind == Weights::k16Bit) {  // Only bf16 weights make 8-bit x bf16.
+    multiply_on_matrix_units<BFloat16, Kind, true>(p, queue);
+  }
+}
+
+// The dtype that both operands are multiplied in.
+inline Dtype product_dtype(const GemmParams& p) {
+  switch (p.format) {
+    case WeightFormat::kPlain: return p.weight.dtype;
+    case WeightFormat::kBFloat16: return Dtype::kBFloat16;
+    case WeightFormat::kFloat16: return Dtype::kFloat16;
+    case WeightFormat::kFloat32: return Dtype::kFloat32;
+    default: return size_of(p.x.dtype) == 1 ? Dtype::kFloat16 : p.x.dtype;
+  }
+}
+
+inline void gemm(const GemmParams& p, const Queue& queue) {
+  const Dtype dtype = product_dtype(p);
+  if (dtype == Dtype::kFloat32) return launch_gemm<FmaGemm>(p, queue);
+  const bool grouped_x = p.x_scale && p.x_group < p.k;
+  switch (p.format) {
+    case WeightFormat::kFloat8: return multiply_weights<Weights::kFloat8>(p, dtype, grouped_x, queue);
+    case WeightFormat::kInt8: return multiply_weights<Weights::kInt8>(p, dtype, grouped_x, queue);
+    case WeightFormat::kInt4: return multiply_weights<Weights::kInt4>(p, dtype, grouped_x, queue);
+    default: break;
+  }
+  const bool has_words =
+      p.format != WeightFormat::kPlain || (p.weight.byte_strides[1] == 2 && has_whole_octets(p.weight, 1, p.k) &&
+                                           p.groups.weight_bytes % sizeof(Word) == 0);
+  has_words ? multiply_weights<Weights::k16Bit>(p, dtype, grouped_x, queue)
+            : multiply_weights<Weights::kStrided>(p, dtype, grouped_x, queue);
+}
+
+}  // namespace fusedops::gpu

@@ -1,0 +1,188 @@
+// One step along K of a GEMM on matrix instructions. Weights go from memory to registers and no further: each
+// lane loads one word for each of its rows of a panel, and widens it there into one, two or four fragments.
+#pragma once
+
+#include "gpu/gemm_block.h"
+
+namespace fusedops::gpu {
+
+enum class Weights {
+  k16Bit,    // Packed, or plain with aligned words.
+  kStrided,  // Any other plain weight.
+  kFloat8,
+  kInt8,
+  kInt4,
+};
+
+// x is aligned and of type T. With GroupedX, its scales change along K.
+template <typename T, Weights Kind, bool GroupedX>
+struct MatrixStep {
+  static constexpr bool kQuantised = Kind != Weights::k16Bit && Kind != Weights::kStrided;
+  static constexpr int kPieces = !kQuantised ? 1 : Kind == Weights::kInt4 ? 4 : 2;  // Fragments in a word.
+  static constexpr int kDepth = kPieces * kFragmentDepth;
+  // A run of pieces shares a scale. Those of an 8-bit word interleave, and each of int4's is 32 adjacent inputs.
+  static constexpr int kRunPieces = kPieces == 2 ? 2 : 1, kRuns = kPieces / kRunPieces;
+
+  // Where this lane's eight inputs for a piece start.
+  static FUSEDOPS_DEVICE int64_t input(int64_t step, int piece) {
+    const int slice = fragment_slice();
+    return step * kDepth + (kPieces == 2 ? 2 * slice + piece : 4 * piece + slice) * kOctet;
+  }
+
+  // This lane's share of one step of a panel, as it lies in memory.
+  struct Loaded {
+    Fragment words;
+    uint32_t scales[kFragmentRows][kRuns];
+  };
+
+  class Panel {
+   public:
+    // Outputs past the last repeat it.
+    FUSEDOPS_DEVICE void open(const GemmParams& p, const GemmBlock& block, int64_t first_output) {
+      const std::byte* weight = p.weight.data + larger(block.rows.weight, 0) * p.groups.weight_bytes;
+      const std::byte* scales = p.weight_scale.data + larger(block.rows.weight, 0) * p.groups.weight_scale_bytes;
+      FUSEDOPS_UNROLL
+      for (int i = 0; i < kFragmentRows; ++i) {
+        const int64_t output = smaller(first_output + fragment_row(i), p.n - 1);
+        const int64_t panel = output / kPanelWidth, row = output % kPanelWidth, stride = p.weight.byte_strides[0];
+        rows_[i] = weight + (p.format == WeightFormat::kPlain ? output * stride : panel * stride + row * sizeof(Word));
+        // The aligned 32 bits that hold the scale, so that fp32 and bf16 scales take the same load.
+        scales_[i] = scales + panel * p.weight_scale.byte_strides[0] + row * size_of(p.weight_scale.dtype) / 4 * 4;
+        scale_is_low_[i] = row % 2 == 0;
+      }
+    }
+
+    // Unless `present`, zeros.
+    template <bool Once>
+    FUSEDOPS_DEVICE Loaded load(const GemmParams& p, int step, bool present) const {
+      const int64_t k = input(step, 0), word = 4 * int64_t{step} + fragment_slice();
+      Loaded loaded = {};
+      if (!present) return loaded;
+      FUSEDOPS_UNROLL
+      for (int i = 0; i < kFragmentRows; ++i) {
+        if constexpr (Kind == Weights::kStrided) {
+          const int64_t stride = p.weight.byte_strides[1];
+          loaded.words.rows[i] = gather_as<uint16_t>(rows_[i] + k * stride, stride, p.k - k).word();
+        } else if (kQuantised || k < p.k) {
+          const std::byte* source =
+              rows_[i] + word * sizeof(Word) * (p.format == WeightFormat::kPlain ? 1 : kPanelWidth);
+          loaded.words.rows[i] = Once ? load_once(source) : *reinterpret_cast<const Word*>(source);
+        }
+        FUSEDOPS_UNROLL
+        for (int run = 0; kQuantised && run < kRuns; ++run) {
+          const int64_t group =
+              smaller(int64_t{step} * kDepth + run * kFragmentDepth, p.k - 1) >> shift_for(p.weight_group);
+          loaded.scales[i][run] =
+              *reinterpret_cast<const uint32_t*>(scales_[i] + group * p.weight_scale.byte_strides[1]);
+        }
+      }
+      return loaded;
+    }
+
+    FUSEDOPS_DEVICE float scale(const GemmParams& p, const Loaded& loaded, int i, int run) const {
+      if (!kQuantised) return 1;
+      const uint32_t bits = loaded.scales[i][run];
+      if (Kind != Weights::kInt4 || p.weight_scale.dtype == Dtype::kFloat32) return bit_cast<float>(bits);
+      return bit_cast<float>(scale_is_low_[i] ? bits << 16 : bits & 0xffff0000);
+    }
+
+   private:
+    const std::byte *rows_[kFragmentRows], *scales_[kFragmentRows];
+    bool scale_is_low_[kFragmentRows];
+  };
+
+  static FUSEDOPS_DEVICE Fragment widened(const Fragment& words, int piece) {
+    Fragment fragment = words;
+    FUSEDOPS_UNROLL
+    for (int i = 0; i < kFragmentRows; ++i) {
+      const uint32_t* bits = words.rows[i].at + piece * 4 / kPieces;
+      if constexpr (Kind == Weights::kFloat8) fragment.rows[i] = widen_float8<T, false>(bits[0], bits[1]);
+      if constexpr (Kind == Weights::kInt8) fragment.rows[i] = widen_int8<T>(bits[0], bits[1]);
+      if constexpr (Kind == Weights::kInt4) fragment.rows[i] = widen_int4<T>(bits[0]);
+    }
+    return fragment;
+  }
+
+  // sums[panel][tile] holds outputs by rows of x. inputs_of(tile, piece) gives a fragment of x.
+  template <int Panels, int Tiles, typename InputsOf>
+  static FUSEDOPS_DEVICE void multiply(const GemmParams& p, const GemmBlock& block, int step,
+                                       const Panel (&panels)[Panels], const Loaded (&loaded)[Panels],
+                                       InputsOf inputs_of, Tile (&sums)[Panels][Tiles]) {
+    // An 8-bit step covers two groups of 32, in its first two slices and its last two. Each takes a pass of its own.
+    const int passes = GroupedX && kRunPieces == 2 && p.x_group == kFragmentDepth ? 2 : 1;
+    FUSEDOPS_UNROLL
+    for (int run = 0; run < kRuns; ++run) {
+      Fragment weights[Panels][kRunPieces];
+      FUSEDOPS_UNROLL
+      for (int i = 0; i < Panels * kRunPieces; ++i) {
+        weights[i / kRunPieces][i % kRunPieces] =
+            widened(loaded[i / kRunPieces].words, run * kRunPieces + i % kRunPieces);
+      }
+      FUSEDOPS_NO_UNROLL
+      for (int pass = 0; pass < passes; ++pass) {
+        const int64_t k = smaller(int64_t{step} * kDepth + (run + pass) * kFragmentDepth, p.k - 1);
+        FUSEDOPS_UNROLL
+        for (int tile = 0; tile < Tiles; ++tile) {
+          Fragment inputs[kRunPieces];
+          FUSEDOPS_UNROLL
+          for (int i = 0; i < kRunPieces; ++i) {
+            inputs[i] = inputs_of(tile, run * kRunPieces + i);
+            if (passes == 2 && fragment_slice() / 2 != pass) inputs[i] = {};
+          }
+          const ColumnScales x_scales = column_scales(p, block, tile, k);
+          FUSEDOPS_UNROLL
+          for (int panel = 0; panel < Panels; ++panel) {
+            const auto row_scale = [&](int i) { return panels[panel].scale(p, loaded[panel], i, run); };
+            add_product(sums[panel][tile], weights[panel], inputs, row_scale, x_scales);
+          }
+        }
+      }
+    }
+  }
+
+ private:
+  struct ColumnScales {
+    float at[4];
+  };
+
+  static FUSEDOPS_DEVICE ColumnScales column_scales(const GemmParams& p, const GemmBlock& block, int tile, int64_t k) {
+    ColumnScales scales;
+    FUSEDOPS_UNROLL
+    for (int j = 0; j < 4; ++j) {
+      const int row = smaller<int>(tile * kTileSize + tile_column(j), block.rows.count - 1);
+      scales.at[j] = GroupedX ? p.x_scale.get<float>(block.rows.first + row, k >> shift_for(p.x_group)) : 1;
+    }
+    return scales;
+  }
+
+  // Scales multiply the fp32 product, so nothing is rounded on the way.
+  template <typename RowScale>
+  static FUSEDOPS_DEVICE void add_product(Tile& sums, const Fragment (&weights)[kRunPieces],
+                                          const Fragment (&inputs)[kRunPieces], RowScale row_scale,
+                                          const ColumnScales& x_scales) {
+    if constexpr (!kQuantised && !GroupedX) {
+      multiply_add<T>(sums, weights[0], inputs[0]);
+    } else {
+      Tile product = {};
+      FUSEDOPS_UNROLL
+      for (int i = 0; i < kRunPieces; ++i) multiply_add<T>(product, weights[i], inputs[i]);
+      FUSEDOPS_UNROLL
+      for (int i = 0; i < 4 * kFragmentRows; ++i) {
+        sums.at[i / 4][i % 4] += product.at[i / 4][i % 4] * (row_scale(i / 4) * x_scales.at[i % 4]);
+      }
+    }
+  }
+};
+
+// Stores a tile of outputs by rows of x the other way round, with its corner at sums[row][column].
+template <int Height, int Stride>
+FUSEDOPS_DEVICE void store_transposed(float (&sums)[Height][Stride], int row, int column, const Tile& tile) {
+  FUSEDOPS_UNROLL
+  for (int i = 0; i < 4 * kFragmentRows; ++i)
+    sums[row + tile_column(i % 4)][column + fragment_row(i / 4)] = tile.at[i / 4][i % 4];
+}
+
+// With four spare floats a row, those stores fall in different banks.
+constexpr int kSumsPadding = 4;
+
+}  // namespace fusedops::gpu

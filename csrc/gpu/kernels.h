@@ -1,0 +1,29 @@
+// Every kernel. A vendor's one source file includes this, after its own primitives.h, tiles.h and launch.h.
+#pragma once
+
+#include "gpu/attention.h"
+#include "gpu/cache_write.h"
+#include "gpu/gemm.h"
+#include "gpu/swiglu.h"
+#include "gpu/wgrad.h"
+
+namespace fusedops::gpu {
+
+const Kernels& kernels() {
+  static const Kernels table = {
+      .gemm = gemm,
+      .wgrad = wgrad,
+      .decode_attention = decode_attention,
+      .causal_attention = causal_attention,
+      .rope_repeat = rope_repeat<false>,
+      .rope_repeat_backward = rope_repeat<true>,
+      .cache_write = cache_write,
+      .rms_norm = rms_norm,
+      .swiglu = swiglu,
+      .swiglu_backward = swiglu_backward,
+      .fp8_quant = fp8_quant,
+  };
+  return table;
+}
+
+}  // namespace fusedops::gpu

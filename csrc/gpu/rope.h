@@ -1,0 +1,141 @@
+// Rotary position embedding, and rope_repeat with its gradient.
+#pragma once
+
+#include "gpu/launch.h"
+#include "gpu/octet.h"
+
+namespace fusedops::gpu {
+
+// A thread's piece of a head: two octets that hold each other's partners, or their own, or are only copied.
+struct HeadPiece {
+  int64_t start[2], count[2];
+  bool rotates;
+
+  static constexpr int64_t per_head(const Rotary& rotary, int64_t head_dim) {
+    return ceil_div(rotary.dim, 2 * kOctet) + ceil_div(head_dim - rotary.dim, 2 * kOctet);
+  }
+
+  FUSEDOPS_DEVICE HeadPiece(const Rotary& rotary, int64_t head_dim, int64_t index) {
+    const int64_t rotating = ceil_div(rotary.dim, 2 * kOctet), half = rotary.dim / 2;
+    rotates = index < rotating;
+    FUSEDOPS_UNROLL
+    for (int side = 0; side < 2; ++side) {
+      if (rotates && !rotary.interleaved) {
+        start[side] = side * half + index * kOctet;
+        count[side] = half - index * kOctet;
+      } else {
+        start[side] = (rotates ? 2 * index * kOctet : rotary.dim + 2 * (index - rotating) * kOctet) + side * kOctet;
+        count[side] = (rotates ? rotary.dim : head_dim) - start[side];
+      }
+    }
+  }
+
+  FUSEDOPS_DEVICE void load_from(Span head, Octet (&values)[2]) const {
+    const RawOctet first = fetch(head + start[0], count[0]), second = fetch(head + start[1], count[1]);
+    values[0] = widen(first, head.dtype);
+    values[1] = widen(second, head.dtype);
+  }
+
+  template <Dtypes Allowed = kFloats>
+  FUSEDOPS_DEVICE void store_to(Span head, const Octet (&values)[2]) const {
+    store<Allowed>(head + start[0], values[0], count[0]);
+    store<Allowed>(head + start[1], values[1], count[1]);
+  }
+};
+
+// One position's rotation of a piece, as y = x * cos + partner(x) * sin, whatever the form of the tables.
+class Rotation {
+ public:
+  FUSEDOPS_DEVICE Rotation(const Rotary& rotary, const HeadPiece& piece, int64_t batch, int64_t position)
+      : interleaved_(rotary.interleaved) {
+    FUSEDOPS_UNROLL
+    for (int side = 0; side < 2; ++side) {
+      const bool doubles = rotary.per_pair && interleaved_;
+      const int64_t column = doubles ? piece.start[side] / 2 : piece.start[rotary.per_pair ? 0 : side];
+      const int64_t count = piece.rotates ? piece.count[side] / (doubles ? 2 : 1) : 0;
+      const Octet cos = load(rotary.cos.at(batch, position) + column, count);
+      const Octet sin = load(rotary.sin.at(batch, position) + column, count);
+      cos_[side] = octet_of([&](int i) { return doubles ? cos.at[i / 2] : cos.at[i]; });
+      sin_[side] = octet_of([&](int i) {
+        const bool second_of_pair = interleaved_ ? i % 2 : side;
+        return (doubles ? sin.at[i / 2] : sin.at[i]) * (second_of_pair ? 1 : -1);
+      });
+    }
+  }
+
+  // Turns the rotation into the map from the gradient of y to that of x.
+  FUSEDOPS_DEVICE void transpose() {
+    const Octet first = partners(sin_, 0);
+    sin_[1] = partners(sin_, 1);
+    sin_[0] = first;
+  }
+
+  FUSEDOPS_DEVICE void apply(Octet (&x)[2]) const {
+    const Octet first = x[0] * cos_[0] + partners(x, 0) * sin_[0];
+    x[1] = x[1] * cos_[1] + partners(x, 1) * sin_[1];
+    x[0] = first;
+  }
+
+ private:
+  FUSEDOPS_DEVICE Octet partners(const Octet (&x)[2], int side) const {
+    return octet_of([&](int i) {
+      const float neighbour = x[side].at[i ^ 1], opposite = x[1 - side].at[i];
+      return interleaved_ ? neighbour : opposite;
+    });
+  }
+
+  Octet cos_[2], sin_[2];
+  bool interleaved_;
+};
+
+// A thread takes one piece through a few of the heads of q, k and v, so that it reads the tables once for them all.
+template <bool Backward>
+struct RopeRepeat {
+  static constexpr int kThreads = kBlockThreads;
+
+  RopeRepeatParams p;
+  int64_t pieces, heads, heads_per_thread;
+
+  FUSEDOPS_DEVICE void run(int64_t block) const {
+    int64_t batch = grid_thread(block);
+    const HeadPiece piece(p.rotary, p.head_dim, take(batch, pieces));
+    const int64_t position = take(batch, p.positions);
+    const int64_t first = take(batch, ceil_div(heads, heads_per_thread)) * heads_per_thread;
+    if (batch >= p.batch) return;
+    Rotation rotation(p.rotary, piece, batch, position);
+    if (Backward) rotation.transpose();
+
+    FUSEDOPS_NO_UNROLL
+    for (int64_t index = first; index < smaller(first + heads_per_thread, heads); ++index) {
+      const bool is_q = index < p.heads, is_v = index >= p.heads + p.kv_heads;
+      const View source = is_q ? View{p.q} : is_v ? View{p.v} : View{p.k};
+      const View target = is_q ? View{p.q_out} : is_v ? View{p.v_out} : View{p.k_out};
+      const int64_t head = is_q ? index : index - p.heads - is_v * p.kv_heads, copies = is_q ? 1 : p.copies;
+
+      Octet values[2] = {};
+      if (!Backward) piece.load_from(source.at(batch, head, position), values);
+      for (int64_t copy = 0; Backward && copy < copies; ++copy) {
+        Octet more[2];
+        piece.load_from(source.at(batch, head * copies + copy, position), more);
+        values[0] = values[0] + more[0];
+        values[1] = values[1] + more[1];
+      }
+      if (piece.rotates && !is_v) rotation.apply(values);
+      const int64_t stores = Backward ? 1 : copies;
+      for (int64_t copy = 0; copy < stores; ++copy)
+        piece.store_to(target.at(batch, head * stores + copy, position), values);
+    }
+  }
+};
+
+template <bool Backward>
+void rope_repeat(const RopeRepeatParams& p, const Queue& queue) {
+  const int64_t pieces = HeadPiece::per_head(p.rotary, p.head_dim), heads = p.heads + (p.v_out ? 2 : 1) * p.kv_heads;
+  const int64_t per_head = p.batch * p.positions * pieces;
+  // Sharing the tables pays only once there are threads enough to fill the chip.
+  const int64_t heads_per_thread = clamped(per_head * heads / (2048 * multiprocessors(queue)), 1, 8);
+  launch_threads(queue, RopeRepeat<Backward>{p, pieces, heads, heads_per_thread},
+                 per_head * ceil_div(heads, heads_per_thread));
+}
+
+}  // namespace fusedops::gpu

@@ -1,0 +1,35 @@
+// Puts a kernel on a HIP stream.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+#include "kernels_hip/primitives.h"
+
+namespace fusedops::gpu {
+
+inline void check(hipError_t status) {
+  if (status != hipSuccess) throw std::runtime_error(std::string("fusedops: HIP error: ") + hipGetErrorString(status));
+}
+
+inline int multiprocessors(const Queue& queue) {
+  int count;
+  check(hipDeviceGetAttribute(&count, hipDeviceAttributeMultiprocessorCount, queue.device));
+  return count;
+}
+
+// HIP's __launch_bounds__ is this attribute.
+template <typename Kernel>
+__global__ __attribute__((amdgpu_flat_work_group_size(1, Kernel::kThreads))) void enter(const Kernel kernel,
+                                                                                        int64_t first_block) {
+  kernel.run(first_block + __builtin_amdgcn_workgroup_id_x());
+}
+
+template <typename Kernel>
+void launch_grid(const Queue& queue, Kernel kernel, int64_t first_block, uint32_t blocks, size_t shared_bytes) {
+  hipLaunchKernelGGL(enter<Kernel>, dim3{blocks}, dim3{Kernel::kThreads}, shared_bytes,
+                     static_cast<hipStream_t>(queue.stream), kernel, first_block);
+  check(hipGetLastError());
+}
+
+}  // namespace fusedops::gpu

@@ -1,0 +1,206 @@
+#include "device.h"
+
+#include <sanitizer/asan_interface.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <string>
+#include <vector>
+
+constexpr size_t kSharedCapacity = 64 << 10, kSharedGuard = 4 << 10;
+alignas(16) std::byte fusedops_shared_words[kSharedCapacity + kSharedGuard];
+
+// Saves this stack's pointer and resumes another. ucontext would make a system call each time.
+extern "C" void switch_stacks(void** from, void* to);
+#if defined(__x86_64__)
+constexpr int kSavedWords = 8, kReturnSlot = 6;
+asm(R"(.pushsection .text
+switch_stacks:
+  push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15
+  mov %rsp, (%rdi); mov %rsi, %rsp
+  pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp
+  ret
+.popsection)");
+#else
+#error "the emulator switches stacks only on x86-64"
+#endif
+
+namespace emulator {
+
+namespace {
+
+constexpr int kMaxThreads = 1024;
+constexpr size_t kStackBytes = 128 << 10;
+constexpr std::byte kPoison{0xff};  // NaN in every float format.
+
+enum class State { kReady, kAtRendezvous, kAtBarrier, kDone };
+
+struct Copy {
+  void* target;
+  const void* source;
+  int bytes;
+};
+
+struct Fiber {
+  void* stack_pointer;
+  State state;
+  void (*combine)(void* const*, int);
+  std::vector<Copy> copies;
+};
+
+Fiber fibers[kMaxThreads];
+void* records[kMaxThreads];
+alignas(16) std::byte stacks[kMaxThreads][kStackBytes + 64];  // The spare line spreads them over the cache.
+void* scheduler;
+const std::function<void()>* running_kernel;
+uint32_t running_thread, running_block;
+bool backwards;
+
+std::string last_error, launch_log;
+int multiprocessor_count = 16, guards;
+void* current_stream;
+
+void suspend(State state) {
+  fibers[running_thread].state = state;
+  switch_stacks(&fibers[running_thread].stack_pointer, scheduler);
+}
+
+void enter_fiber() {
+  (*running_kernel)();
+  suspend(State::kDone);
+}
+
+bool fail(std::string why) {
+  last_error = std::move(why);
+  return false;
+}
+
+// Until it reaches a barrier or the end.
+bool run_warp(uint32_t first, uint32_t count, int lanes) {
+  for (;;) {
+    for (uint32_t i = 0; i < count; ++i) {
+      running_thread = first + (backwards ? count - 1 - i : i);
+      switch_stacks(&scheduler, fibers[running_thread].stack_pointer);
+    }
+    const Fiber& leader = fibers[first];
+    const bool meets = leader.state == State::kAtRendezvous;
+    const auto agrees = [&](const Fiber& fiber) {
+      return fiber.state == leader.state && (!meets || fiber.combine == leader.combine);
+    };
+    if (!std::all_of(fibers + first, fibers + first + count, agrees) ||
+        (meets && count != static_cast<uint32_t>(lanes))) {
+      return fail("the lanes of a warp diverged at a shuffle, a matrix instruction or a barrier");
+    }
+    if (!meets) return true;
+    leader.combine(records + first, lanes);
+  }
+}
+
+bool run_block(const Launch& launch) {
+  for (uint32_t t = 0; t < launch.threads; ++t) {
+    auto* frame = reinterpret_cast<void**>(std::end(stacks[t])) - kSavedWords;
+    frame[kReturnSlot] = reinterpret_cast<void*>(enter_fiber);
+    fibers[t].stack_pointer = frame;
+    fibers[t].copies.clear();
+  }
+  const uint32_t warps = (launch.threads + launch.lanes - 1) / launch.lanes;
+  for (backwards = !backwards;;) {
+    uint32_t done = 0;
+    for (uint32_t w = 0; w < warps; ++w) {
+      const uint32_t first = (backwards ? warps - 1 - w : w) * launch.lanes;
+      if (!run_warp(first, std::min<uint32_t>(launch.lanes, launch.threads - first), launch.lanes)) return false;
+      done += fibers[first].state == State::kDone;
+    }
+    if (done == warps) return true;
+    if (done > 0) return fail("a warp ended while another waited at a barrier");
+  }
+}
+
+}  // namespace
+
+bool run(const Launch& launch, const std::function<void()>& kernel) {
+  if (launch.blocks == 0 || launch.blocks > launch.max_blocks || launch.threads == 0 || launch.threads > kMaxThreads ||
+      launch.shared_bytes > launch.max_shared_bytes) {
+    return fail("the launch is outside the device's limits");
+  }
+  if (launch.stream != current_stream) return fail("the launch is not on the current stream");
+  if (current_stream && guards == 0) return fail("the launch is outside a device guard");
+  launch_log += std::to_string(launch.blocks) + "x" + std::to_string(launch.threads) + " ";
+  running_kernel = &kernel;
+
+  std::byte *const end = fusedops_shared_words + launch.shared_bytes, *const guard_end = end + kSharedGuard;
+  std::fill(end, guard_end, kPoison);
+  ASAN_POISON_MEMORY_REGION(end, std::end(fusedops_shared_words) - end);
+  bool ran = true;
+  for (running_block = 0; ran && running_block < launch.blocks; ++running_block) {
+    std::fill(fusedops_shared_words, end, kPoison);
+    ran = run_block(launch);
+  }
+  ASAN_UNPOISON_MEMORY_REGION(fusedops_shared_words, sizeof fusedops_shared_words);
+  return ran && (std::count(end, guard_end, kPoison) == kSharedGuard || fail("a write went past the shared memory"));
+}
+
+const char* error() { return last_error.c_str(); }
+int multiprocessors() { return multiprocessor_count; }
+uint32_t thread() { return running_thread; }
+uint32_t block() { return running_block; }
+void barrier() { suspend(State::kAtBarrier); }
+
+void rendezvous(void* record, void (*combine)(void* const*, int)) {
+  records[running_thread] = record;
+  fibers[running_thread].combine = combine;
+  suspend(State::kAtRendezvous);
+}
+
+void start_copy(void* shared, const void* global, int bytes) {
+  if ((reinterpret_cast<uintptr_t>(shared) | reinterpret_cast<uintptr_t>(global)) % 16 && bytes) __builtin_trap();
+  std::fill_n(static_cast<std::byte*>(shared), 16, kPoison);
+  fibers[running_thread].copies.push_back({shared, global, bytes});
+}
+
+void wait_for_copies() {
+  for (const auto [target, source, bytes] : fibers[running_thread].copies) {
+    std::memset(target, 0, 16);
+    if (bytes) std::memcpy(target, source, bytes);
+  }
+  fibers[running_thread].copies.clear();
+}
+
+float widen_16_bits(uint16_t bits, bool is_bfloat16) {
+  return is_bfloat16 ? std::bit_cast<float>(uint32_t{bits} << 16) : static_cast<float>(std::bit_cast<_Float16>(bits));
+}
+
+// What the bindings ask of a GPU build of torch, and what the tests ask of the emulator.
+#pragma GCC visibility push(default)
+extern "C" {
+
+int32_t aoti_torch_create_cuda_guard(int32_t, void** guard) {
+  *guard = &++guards;
+  return 0;
+}
+
+int32_t aoti_torch_delete_cuda_guard(void*) {
+  --guards;
+  return 0;
+}
+
+// Never the default stream, so that a launch which forgets it is caught.
+int32_t aoti_torch_get_current_cuda_stream(int32_t, void** stream) {
+  *stream = current_stream = &current_stream;
+  return 0;
+}
+
+void set_multiprocessors(int count) { multiprocessor_count = count; }
+
+// The grids launched since the last call.
+const char* take_launch_log() {
+  static std::string taken;
+  taken = std::move(launch_log);
+  launch_log.clear();
+  return taken.c_str();
+}
+}
+#pragma GCC visibility pop
+
+}  // namespace emulator

@@ -1,0 +1,76 @@
+// A GPU on the host. Each thread is a fiber, and blocks run one after another.
+//
+// A warp runs until it reaches a barrier, and only then does the next one start; their order alternates. A missing
+// barrier therefore reads shared memory that is still poisoned, or already overwritten. Speed, streams and the
+// ordering of memory between blocks are not modelled.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <type_traits>
+
+#define __launch_bounds__(threads)
+#define __grid_constant__
+#undef __shared__
+#define __shared__
+
+namespace emulator {
+
+struct Launch {
+  int lanes;
+  uint64_t blocks, max_blocks;
+  uint32_t threads;
+  size_t shared_bytes, max_shared_bytes;
+  void* stream;
+};
+
+// Returns whether it ran. If not, error() says why.
+bool run(const Launch& launch, const std::function<void()>& kernel);
+const char* error();
+
+int multiprocessors();
+uint32_t thread();
+uint32_t block();
+
+void barrier();
+
+// Waits for the whole warp. Then `combine` gets every lane's record, in order, and fills in their results.
+void rendezvous(void* record, void (*combine)(void* const* records, int lanes));
+
+template <typename Record>
+void meet(Record& record) {
+  rendezvous(&record, [](void* const* records, int lanes) {
+    Record::combine(reinterpret_cast<Record* const*>(records), lanes);
+  });
+}
+
+struct Shuffle {
+  uint32_t value;
+  int source;
+  uint32_t result;
+
+  static void combine(Shuffle* const* all, int lanes) {
+    for (int lane = 0; lane < lanes; ++lane) all[lane]->result = all[all[lane]->source & (lanes - 1)]->value;
+  }
+};
+
+inline uint32_t shuffle(uint32_t value, int source) {
+  Shuffle record = {value, source};
+  meet(record);
+  return record.result;
+}
+
+// The target is poisoned at once, and gets the data only when this thread waits.
+void start_copy(void* shared, const void* global, int bytes);
+void wait_for_copies();
+
+float widen_16_bits(uint16_t bits, bool is_bfloat16);
+
+inline uint32_t byte_of(uint32_t low, uint32_t high, int index) {
+  return (uint64_t{high} << 32 | low) >> 8 * index & 0xff;
+}
+
+}  // namespace emulator
+
+inline void __syncthreads() { emulator::barrier(); }

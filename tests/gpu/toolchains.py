@@ -1,0 +1,48 @@
+"""The compilers that check the GPU kernels on a machine without a GPU. One that is missing is an error."""
+
+import os
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
+
+from fusedops.native import recipe
+
+HOST = Path(__file__).with_name("host")
+SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1")
+
+
+def run(*command):
+    """Returns all that it printed."""
+    result = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    assert result.returncode == 0, result.stdout[-6000:]
+    return result.stdout
+
+
+def find(tool):
+    """On PATH, or where NVIDIA's wheels put it."""
+    wheels = Path(sysconfig.get_path("purelib"), "nvidia", "cu13", "bin")
+    path = shutil.which(tool) or shutil.which(tool, path=wheels)
+    assert path, f"{tool} is missing; docs/developing.md says how to install it"
+    return path
+
+
+def cuda_include():
+    plan = run(find("nvcc"), "--dryrun", "-E", "-x", "cu", os.devnull)
+    return next(line for line in plan.splitlines() if line.startswith("#$ INCLUDES=")).split('"')[1].removeprefix("-I")
+
+
+def host_command(vendor, *flags):
+    """Compiles kernel sources against the emulator's headers, which come first."""
+    vendor_headers = ("-isystem", cuda_include()) if vendor == "cuda" else ()
+    conversions = ("-mf16c",) if "f16c" in Path("/proc/cpuinfo").read_text() else ()
+    options = (
+        "-std=c++20",
+        "-O1",
+        "-fPIC",
+        "-fvisibility=hidden",
+        "-fno-strict-aliasing",
+        "-Wno-attributes",
+        "-Wno-psabi",
+    )
+    return ["c++", *options, *conversions, f"-I{HOST}", *recipe.include_flags(), *vendor_headers, *flags]
