@@ -4,16 +4,30 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 READY := .venv/ready
 CXX_SOURCES = $(shell find csrc kernels_cuda kernels_hip tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.hip')
+# Two processes share the cores, so idle threads must sleep rather than spin.
+PYTEST = OMP_WAIT_POLICY=PASSIVE $(1)/bin/pytest --numprocesses=2 --dist=worksteal
+CUDA_TOOLS := nvidia-cuda-cuobjdump==13.5.76 nvidia-cuda-nvdisasm==13.5.76 nvidia-cutlass==4.2.0.0
+NVCC := nvidia-cuda-nvcc==13.0.88 nvidia-cuda-crt==13.0.88 nvidia-nvvm==13.0.88 nvidia-cuda-runtime==13.0.96 \
+	nvidia-cuda-cccl==13.0.85
 
-.PHONY: run test bench lint format
+.PHONY: run test check-cuda check-hip check-ascend bench lint format
 
 run: $(READY)
 	$(BIN)/fusedops generate $(ARGS)
 
-# Two processes share the cores, so idle threads must sleep rather than spin.
 test: $(READY)
 	$(BIN)/fusedops build
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses=2 --dist=worksteal $(ARGS)
+	$(call PYTEST,.venv) $(ARGS)
+
+# Each compiles a backend's kernels for its device and runs them in an emulator. None needs the device.
+check-cuda: .venv/cuda-tools/ready
+	$(call PYTEST,.venv) --emulate=cuda $(ARGS)
+
+check-hip: $(READY)
+	$(call PYTEST,.venv) --emulate=hip $(ARGS)
+
+check-ascend: .venv-ascend/ready
+	$(call PYTEST,.venv-ascend) --emulate=ascend $(ARGS)
 
 bench: $(READY)
 	$(BIN)/fusedops bench $(ARGS)
@@ -33,4 +47,14 @@ $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "$(TORCH)"
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+# In a folder of their own, so that they cannot replace the libraries of a CUDA build of torch.
+.venv/cuda-tools/ready: $(READY)
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) $(CUDA_TOOLS) $(if $(shell command -v nvcc),,$(NVCC))
+	touch $@
+
+# Huawei's Triton installs as `triton`, so it gets an environment of its own.
+.venv-ascend/ready: pyproject.toml tests/ascend/setup.sh
+	tests/ascend/setup.sh $(@D)
 	touch $@

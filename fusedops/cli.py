@@ -35,11 +35,13 @@ def make_parser() -> argparse.ArgumentParser:
     _add_generate_arguments(generating)
     timing = command("bench", bench.run, "time the ops and a whole model against this machine's limits and PyTorch")
     timing.add_argument("--model", help="folder or hub id (default: seeded weights of Qwen3-0.6B's shape)")
+    timing.add_argument("--device", default="cpu", help="cpu (the default), or cuda for NVIDIA and AMD")
     timing.add_argument("--only", nargs="+", choices=bench.SECTIONS, help="run these sections (default: all but rows)")
     timing.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes minutes")
     for subparser in (generating, timing):
         subparser.add_argument("--threads", type=positive, metavar="N", help="CPU threads (default: torch's choice)")
-    command("build", info.build, "build the kernels now, rather than on first use")
+    building = command("build", info.build, "build the kernels now, rather than on first use")
+    building.add_argument("--device", choices=["cpu", "cuda"], help="default: the CPU, and a GPU if there is one")
     command("info", info.run, "show which kernel serves each op, and why")
     return parser
 
@@ -47,7 +49,7 @@ def make_parser() -> argparse.ArgumentParser:
 def _add_generate_arguments(parser: argparse.ArgumentParser) -> None:
     model = parser.add_argument_group("model").add_argument
     model("--model", help="folder or hub id (default: Qwen/Qwen3-0.6B)")
-    model("--device", default="cpu", help="default: cpu")
+    model("--device", default="cpu", help="cpu (the default), cuda for NVIDIA and AMD, or npu for Ascend")
     model("--dtype", choices=generate.DTYPES, help="default: the checkpoint's")
     model("--quant", choices=QUANT_FORMATS, help="quantise the weights while loading")
     model("--fp8-cache", action="store_true", help="keep the KV cache in FP8")

@@ -19,15 +19,18 @@ inline int multiprocessors(const Queue& queue) {
   return count;
 }
 
+// Without the 1, the compiler spills a little to fit more blocks.
 template <typename Kernel>
-__global__ void __launch_bounds__(Kernel::kThreads) enter(const __grid_constant__ Kernel kernel, int64_t first_block) {
+__global__ void __launch_bounds__(Kernel::kThreads, 1)
+    enter(const __grid_constant__ Kernel kernel, int64_t first_block) {
   kernel.run(first_block + blockIdx.x);
 }
 
 template <typename Kernel>
-void launch_grid(const Queue& queue, Kernel kernel, int64_t first_block, uint32_t blocks, size_t shared_bytes) {
+void launch_grid(const Queue& queue, Kernel kernel, int64_t first_block, uint32_t blocks, uint32_t threads,
+                 size_t shared_bytes) {
   void* arguments[] = {&kernel, &first_block};
-  check(cudaLaunchKernel(enter<Kernel>, dim3(blocks), dim3(Kernel::kThreads), arguments, shared_bytes,
+  check(cudaLaunchKernel(enter<Kernel>, dim3(blocks), dim3(threads), arguments, shared_bytes,
                          static_cast<cudaStream_t>(queue.stream)));
 }
 

@@ -29,11 +29,12 @@ FUSEDOPS_DEVICE Word load_once(const std::byte* source) {
   return {{word.x, word.y, word.z, word.w}};
 }
 
-// Copies a word to shared memory while other work goes on. Unless `present`, it writes zeros.
+// Keeps the compiler from moving loads past this point, which it does to save registers.
+FUSEDOPS_DEVICE void pin_loads() { __syncwarp(); }
+
+// Copies a word to shared memory while other work goes on.
 struct StagedWord {
-  FUSEDOPS_DEVICE void start(Word* shared, const std::byte* global, bool present) {
-    ptx::cp_async(shared, global, present ? sizeof(Word) : 0);
-  }
+  FUSEDOPS_DEVICE void start(Word* shared, const std::byte* global) { ptx::cp_async(shared, global); }
   FUSEDOPS_DEVICE void finish(Word*) { ptx::cp_async_wait_all(); }
 };
 

@@ -28,11 +28,10 @@ FUSEDOPS_DEVICE void mma_m16n8k16(float& c0, float& c1, float& c2, float& c3, co
   }
 }
 
-// Starts copying the first `bytes` of a word, and zeroes the rest.
-FUSEDOPS_DEVICE void cp_async(Word* shared, const void* global, int bytes) {
-  FUSEDOPS_PTX(
-      "cp.async.cg.shared.global [%0], [%1], 16, %2;" : : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(shared))),
-      "l"(__cvta_generic_to_global(global)), "r"(bytes) : "memory");
+FUSEDOPS_DEVICE void cp_async(Word* shared, const void* global) {
+  const auto target = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
+  FUSEDOPS_PTX("cp.async.cg.shared.global [%0], [%1], 16;" : : "r"(target),
+               "l"(__cvta_generic_to_global(global)) : "memory");
 }
 
 FUSEDOPS_DEVICE void cp_async_wait_all() { FUSEDOPS_PTX("cp.async.wait_all;" : : : "memory"); }

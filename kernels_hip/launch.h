@@ -26,9 +26,10 @@ __global__ __attribute__((amdgpu_flat_work_group_size(1, Kernel::kThreads))) voi
 }
 
 template <typename Kernel>
-void launch_grid(const Queue& queue, Kernel kernel, int64_t first_block, uint32_t blocks, size_t shared_bytes) {
-  hipLaunchKernelGGL(enter<Kernel>, dim3{blocks}, dim3{Kernel::kThreads}, shared_bytes,
-                     static_cast<hipStream_t>(queue.stream), kernel, first_block);
+void launch_grid(const Queue& queue, Kernel kernel, int64_t first_block, uint32_t blocks, uint32_t threads,
+                 size_t shared_bytes) {
+  hipLaunchKernelGGL(enter<Kernel>, dim3{blocks}, dim3{threads}, shared_bytes, static_cast<hipStream_t>(queue.stream),
+                     kernel, first_block);
   check(hipGetLastError());
 }
 

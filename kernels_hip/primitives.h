@@ -16,23 +16,31 @@ template <typename T, int N>
 using Vector [[gnu::vector_size(N * sizeof(T))]] = T;
 
 FUSEDOPS_DEVICE int thread_index() { return __builtin_amdgcn_workitem_id_x(); }
-FUSEDOPS_DEVICE void sync_block() { __syncthreads(); }
 FUSEDOPS_DEVICE uint32_t shuffle_bits(uint32_t bits, int lane) { return __builtin_amdgcn_ds_bpermute(4 * lane, bits); }
 FUSEDOPS_DEVICE void atomic_add(int64_t* total, int64_t count) { __atomic_fetch_add(total, count, __ATOMIC_RELAXED); }
+
+FUSEDOPS_DEVICE void sync_block() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
 
 // For data that is read once, and so should be the first to leave the caches.
 FUSEDOPS_DEVICE Word load_once(const std::byte* source) {
   return bit_cast<Word>(__builtin_nontemporal_load(reinterpret_cast<const Vector<uint32_t, 4>*>(source)));
 }
 
-// Copies a word to shared memory while other work goes on. Unless `present`, it writes zeros.
-struct StagedWord {
-  Word word;
+// Keeps the compiler from moving loads past this point, which it does to save registers.
+FUSEDOPS_DEVICE void pin_loads() { __builtin_amdgcn_sched_barrier(0); }
 
-  FUSEDOPS_DEVICE void start(Word*, const std::byte* global, bool present) {
-    word = present ? *reinterpret_cast<const Word*>(global) : Word{};
+// Copies a word to shared memory while other work goes on.
+struct StagedWord {
+  Vector<uint32_t, 4> word;
+
+  FUSEDOPS_DEVICE void start(Word*, const std::byte* global) {
+    word = *reinterpret_cast<const decltype(word)*>(global);
   }
-  FUSEDOPS_DEVICE void finish(Word* shared) { *shared = word; }
+  FUSEDOPS_DEVICE void finish(Word* shared) { *reinterpret_cast<decltype(word)*>(shared) = word; }
 };
 
 // Each hex digit of the selector picks a byte of the result, lowest last: 0 to 3 from `low`, 4 to 7 from `high`.

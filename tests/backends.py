@@ -51,7 +51,7 @@ def served_by(run, device_type="cpu"):
     if device_type != "cpu":
         words["cpu"] = words[device_type]
     # A replay would go round the dispatcher.
-    with mock.patch.object(layout, "WORD_BYTES", words), mock.patch.object(model, "_RECORDED_ROWS", 0), _Serve(run):
+    with mock.patch.object(layout, "WORD_BYTES", words), mock.patch.object(model, "_RECORDED_ROWS", {}), _Serve(run):
         yield
 
 

@@ -60,6 +60,11 @@ def gemm_cases():
             yield case("down_proj_writeback", (8,), 40, 300, kind, x_dtype=x_dtype, x_group=x_group, residual=FP32)
         for rows, n, k in (((0,), 5, 8), ((2, 0), 5, 8), ((3,), 0, 8), ((3,), 5, 0), ((9,), 5, 0), ((1,), 1, 1)):
             yield case("out_proj_residual", rows, n, k, kind, bias=FP32, residual=BF16)
+        for x_group in (32, 128):
+            yield case("preshuffle_gemm", (37,), 150, 256, kind, x_dtype=FP8, x_group=x_group)
+    for kind in ("plain", "packed", "transposed"):
+        for rows in (16, 40, 150):
+            yield case("out_proj_residual", (rows,), 160, 328, kind, FP16, residual=FP16)
     for kind in ("plain", "packed", "int4"):
         yield case("out_proj_residual", (70_000,), 3, 5, kind, residual=FP32)
         yield case("preshuffle_gemm", (200,), 20, 9728, kind, out_dtype=FP32)
@@ -71,6 +76,8 @@ def grouped_cases():
         yield case(op, [2, 0, 1], 40, 136, kind, spare_rows=1)
         yield case(op, [70, 0, 1, 133, 17], 150, 300, kind, FP16, index=torch.int64, out_dtype=FP32)
         yield case(op, [3, 20, 0, 9, 4], 35, 72, kind, group_offset=1, served=3, spare_rows=2, x_dtype=FP8, x_group=32)
+    for kind in ("fp8", "int8 blocks", "int4"):
+        yield case(op, [2, 0, 11], 40, 136, kind, FP32)
     for dtype in FLOATS:
         yield case(op, many, 20, 40, "plain", dtype, spare_rows=40)
         yield case(op, [600, 700], 8, 1100, "packed", dtype)

@@ -6,6 +6,7 @@ import mmap
 import inputs
 import pytest
 import torch
+from backends import DEVICES
 from inputs import BF16, FLOATS, FP8, FP16, FP32, randn
 from oracles import assert_close, same_bits, verify
 
@@ -190,7 +191,9 @@ def far_apart(rows, width):
     return torch.frombuffer(region, dtype=BF16).as_strided((rows, width), (stride, 1)).copy_(randn(rows, width))
 
 
-def test_offsets_past_32_bits(isa):
+def test_offsets_past_32_bits(backend):
+    if backend in ("reference", "ascend", *DEVICES):
+        pytest.skip("it would copy the whole of each buffer")
     verify("down_proj_writeback", {"x": far_apart(4, 40), "weight": far_apart(5, 40), "residual": far_apart(4, 5)})
     for op in ("rms_norm", "swiglu", "swiglu_fp8_quant", "fp8_quant"):
         verify(op, {"x": far_apart(3, 64)})

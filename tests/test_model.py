@@ -58,7 +58,7 @@ def test_replayed_steps_equal_unrecorded_ones(model, monkeypatch):
 
     replayed, cache = run()
     assert cache in model._recordings
-    monkeypatch.setattr(models.model, "_RECORDED_ROWS", 0)
+    monkeypatch.setattr(models.model, "_RECORDED_ROWS", {})
     assert all(map(torch.equal, replayed, run()[0]))
 
 

@@ -1,5 +1,5 @@
 // Attention on matrix instructions: a warp has 16 queries, which is a whole head group in most models, and takes
-// 32 keys at a time. K and V go from memory to registers and no further, 16 KiB of them in flight.
+// 32 keys at a time. K and V go from memory to registers and no further, 8 KiB at a time.
 #pragma once
 
 #include "gpu/attention_task.h"
@@ -25,8 +25,9 @@ struct MatrixAttention {
   static FUSEDOPS_DEVICE int key_of(int e) { return e / 4 * kTileSize + tile_column(e % 4); }
 
   FUSEDOPS_DEVICE Stored load_octet(const View& cache, int64_t offset, int feature) const {
-    if (offset < 0 || feature >= plan.p.cache.head_dim) return {};
-    return *reinterpret_cast<const Stored*>(cache.data + offset + feature / kOctet * sizeof(Stored));
+    const bool present = offset >= 0 && feature < static_cast<int>(plan.p.cache.head_dim);
+    return *reinterpret_cast<const Stored*>(
+        or_zeros(cache.data + offset + feature * (sizeof(Stored) / kOctet), present));
   }
 
   static FUSEDOPS_DEVICE Word widened(const Stored& stored) {
@@ -56,6 +57,8 @@ struct MatrixAttention {
     KeyPlace place = plan.locate(task, task.keys.begin + lane_index() % kKeyBlock);
     FUSEDOPS_NO_UNROLL
     for (int first = 0; first < task.keys.end - task.keys.begin; first += kKeyBlock) {
+      Tile scores[2] = {};
+      score(place.k, scores);
       Stored values[kFragmentRows][kOctet];
       uint32_t present = 0;
       FUSEDOPS_UNROLL
@@ -66,10 +69,7 @@ struct MatrixAttention {
         for (int i = 0; i < kFragmentRows; ++i)
           values[i][e] = load_octet(cache.v, offset, task.first_feature + kOctet * fragment_row(i));
       }
-      const int64_t k_offset = place.k;
       place = plan.locate(task, task.keys.begin + first + kKeyBlock + lane_index() % kKeyBlock);
-      Tile scores[2] = {};
-      score(k_offset, scores);
 
       Fragment probabilities;
       FUSEDOPS_UNROLL
@@ -128,6 +128,7 @@ struct MatrixAttention {
         keys[piece][r] =
             load_octet(plan.p.cache.k, offsets[r], (first + piece) * kFragmentDepth + kOctet * fragment_slice());
       }
+      pin_loads();
       FUSEDOPS_UNROLL
       for (int i = 0; i < kPieces * 2; ++i) {
         const int piece = i / 2, half = i % 2;

@@ -34,7 +34,8 @@ struct Softmax {
 
 // Its queries count through the tokens of the row, and within a token through the heads of the group.
 struct AttentionTask {
-  int64_t row, kv_head, first_query, first_feature, split;
+  int64_t row, kv_head, first_query;
+  int first_feature, split;
   KeyRange keys;
 };
 

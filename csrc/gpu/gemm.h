@@ -34,10 +34,13 @@ void multiply_on_matrix_units(GemmParams p, const Queue& queue) {
   using Step = MatrixStep<T, Kind, GroupedX>;
   p.x = aligned_inputs(p, kIsBFloat16<T> ? Dtype::kBFloat16 : Dtype::kFloat16, queue);
   const int64_t rows = p.grouped ? p.m / larger(p.groups.count, 1) : p.m;  // That share a weight, on average.
-  if constexpr (Kind == Weights::k16Bit && !GroupedX) {  // The others need the registers for scales or addresses.
-    if (rows > 64) return launch_gemm<TiledGemm<Step, 8>>(p, queue);
+  if constexpr (!Step::kQuantised && !Step::kCrowded) {
+    if (rows > 4 * kTileSize) return launch_gemm<TiledGemm<Step, 8>>(p, queue);
   }
-  rows <= kTileSize ? launch_gemm<StreamingGemm<Step>>(p, queue) : launch_gemm<TiledGemm<Step, 4>>(p, queue);
+  if constexpr (!Step::kOverfull) {
+    if (rows > kTileSize) return launch_gemm<TiledGemm<Step, 4>>(p, queue);
+  }
+  launch_gemm<StreamingGemm<Step>>(p, queue);
 }
 
 template <Weights Kind>

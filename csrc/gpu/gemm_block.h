@@ -8,7 +8,8 @@ namespace fusedops::gpu {
 
 // Up to a tile's height of rows that share a weight. Where none serves them, `weight` is -1.
 struct RowTile {
-  int64_t first, count, weight;
+  int64_t first, weight;
+  int count;
 };
 
 FUSEDOPS_DEVICE int64_t group_size(const View& sizes, int64_t group, int64_t rows) {
@@ -22,7 +23,8 @@ inline int64_t row_tile_bound(const GemmParams& p, int height) {
 
 // For the whole warp: each lane takes a run of the groups. A slot past the last tile has no rows.
 FUSEDOPS_DEVICE RowTile find_row_tile(const GemmParams& p, int64_t slot, int height) {
-  if (!p.grouped) return {slot * height, smaller(p.m - slot * height, height), 0};
+  const auto rows_in_tile = [&](int64_t left) -> int { return smaller(left, height); };
+  if (!p.grouped) return {slot * height, 0, rows_in_tile(p.m - slot * height)};
   const RowGroups& groups = p.groups;
   const int64_t per_lane = ceil_div(groups.count + 1, kLanes);
   // Calls visit(group, first row, rows) on this lane's groups, and returns the row after them.
@@ -45,13 +47,13 @@ FUSEDOPS_DEVICE RowTile find_row_tile(const GemmParams& p, int64_t slot, int hei
   walk(first_row, [&](int64_t group, int64_t row, int64_t rows) {
     const int64_t weight = group - groups.first;
     if (slot >= 0 && slot * height < rows) {
-      found = {row + slot * height, smaller(rows - slot * height, height),
-               weight >= 0 && weight < groups.weights ? weight : -1};
+      found = {row + slot * height, weight >= 0 && weight < groups.weights ? weight : -1,
+               rows_in_tile(rows - slot * height)};
     }
     slot -= ceil_div(rows, height);
   });
   const int finder = max_lanes(found.count > 0 ? lane_index() : 0);
-  return {shuffle(found.first, finder), shuffle(found.count, finder), shuffle(found.weight, finder)};
+  return {shuffle(found.first, finder), shuffle(found.weight, finder), shuffle(found.count, finder)};
 }
 
 // A block's part of the work. K is counted in steps, whose depth is the kernel's own.
@@ -71,7 +73,7 @@ FUSEDOPS_DEVICE void finish_outputs(const GemmParams& p, int64_t row, int64_t co
 struct GemmPlan {
   GemmParams p;
   int64_t row_tiles, column_tiles, splits;
-  int steps, steps_per_split;
+  int steps, steps_per_split, threads;
   Octet* partial_sums;  // [splits, m, octets of n], if K is split
 
   // Row tiles change fastest, so that the blocks which read the same weights run together.
@@ -85,9 +87,9 @@ struct GemmPlan {
   constexpr int64_t row_octets() const { return ceil_div(p.n, kOctet); }
   constexpr bool scales_whole_rows() const { return p.x_scale.data && p.x_group >= p.k; }
 
-  // After a barrier: adds up the parts in order, and stores them as the block's rows from `first_row`.
+  // After a barrier: adds up the first `parts` in order, and stores them as the block's rows from `first_row`.
   template <int Width, int Parts, int Height, int Stride>
-  FUSEDOPS_DEVICE void finish(const GemmBlock& block, const float (&sums)[Parts][Height][Stride], int threads,
+  FUSEDOPS_DEVICE void finish(const GemmBlock& block, const float (&sums)[Parts][Height][Stride], int parts,
                               int first_row = 0) const {
     const int rows = smaller(block.rows.count - first_row, Height);
     FUSEDOPS_NO_UNROLL
@@ -96,7 +98,7 @@ struct GemmPlan {
       const int64_t row = block.rows.first + first_row + r, column = block.column + c;
       if (column >= p.n) continue;
       Octet total = {};
-      for (int part = 0; part < Parts; ++part) total = total + octet_of([&](int i) { return sums[part][r][c + i]; });
+      for (int part = 0; part < parts; ++part) total = total + octet_of([&](int i) { return sums[part][r][c + i]; });
       if (scales_whole_rows() && block.rows.weight >= 0) total = total * p.x_scale.get<float>(row);
       if (splits == 1) {
         finish_outputs(p, row, column, total);
@@ -122,7 +124,7 @@ struct SumSplits {
   }
 };
 
-// A GEMM kernel has a GemmPlan, and gives its block's kHeight and kWidth, and its step's kDepth.
+// A GEMM kernel has a GemmPlan, and gives its block's kHeight, kWidth and kLeastThreads, and its step's kDepth.
 template <typename Kernel>
 void launch_gemm(const GemmParams& p, const Queue& queue) {
   // Below this, the second kernel costs more time than the extra blocks save.
@@ -136,7 +138,8 @@ void launch_gemm(const GemmParams& p, const Queue& queue) {
   const int64_t octets = p.m * plan.row_octets();
   if (plan.splits > 1)
     plan.partial_sums = reinterpret_cast<Octet*>(queue.workspace(plan.splits * octets * sizeof(Octet)));
-  launch(queue, Kernel{plan}, tiles * plan.splits);
+  plan.threads = tiles * plan.splits > multiprocessors(queue) ? Kernel::kLeastThreads : Kernel::kThreads;
+  launch(queue, Kernel{plan}, tiles * plan.splits, plan.threads);
   if (plan.splits > 1) launch_threads(queue, SumSplits{plan}, octets);
 }
 

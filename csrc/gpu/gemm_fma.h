@@ -25,7 +25,7 @@ FUSEDOPS_DEVICE Octet load_weights(const GemmParams& p, int64_t weight, int64_t 
     const Word first = load_once(word(k / 4)), second = load_once(word(k / 4 + 1));
     return octet_of([&](int i) { return bit_cast<float>(i < 4 ? first.at[i % 4] : second.at[i % 4]); });
   }
-  const Span scale = p.weight_scale.at(panel, k >> shift_for(p.weight_group), row);
+  const Span scale = p.weight_scale.at(panel, k >> shift_for(p.weight_group)) + row;
   const std::byte* const scale_data = scale.data + weight * p.groups.weight_scale_bytes;
   const uint32_t scale_bits = scale.dtype == Dtype::kFloat32
                                   ? *reinterpret_cast<const uint32_t*>(scale_data)
@@ -40,7 +40,7 @@ FUSEDOPS_DEVICE Octet load_weights(const GemmParams& p, int64_t weight, int64_t 
 
 struct FmaGemm {
   static constexpr int kThreads = kBlockThreads, kHeight = 8, kWidth = kPanelWidth, kDepth = kOctet;
-  static constexpr int kTurns = kThreads / kWidth;
+  static constexpr int kTurns = kThreads / kWidth, kLeastThreads = kThreads;
 
   struct Shared {
     float sums[kTurns][kHeight][kWidth];
@@ -72,7 +72,7 @@ struct FmaGemm {
     FUSEDOPS_UNROLL
     for (int r = 0; r < kHeight; ++r) shared.sums[turn][r][column] = sums[r];
     sync_block();
-    plan.finish<kWidth>(block, shared.sums, kThreads);
+    plan.finish<kWidth>(block, shared.sums, kTurns);
   }
 };
 

@@ -18,16 +18,20 @@ enum class Weights {
 template <typename T, Weights Kind, bool GroupedX>
 struct MatrixStep {
   static constexpr bool kQuantised = Kind != Weights::k16Bit && Kind != Weights::kStrided;
+  // How full of scales or addresses the registers get, which limits a kernel's shape.
+  static constexpr bool kCrowded = Kind == Weights::kInt4 || Kind == Weights::kStrided || (GroupedX && !kQuantised);
+  static constexpr bool kOverfull = Kind == Weights::kInt4 && GroupedX;
   static constexpr int kPieces = !kQuantised ? 1 : Kind == Weights::kInt4 ? 4 : 2;  // Fragments in a word.
   static constexpr int kDepth = kPieces * kFragmentDepth;
   // A run of pieces shares a scale. Those of an 8-bit word interleave, and each of int4's is 32 adjacent inputs.
   static constexpr int kRunPieces = kPieces == 2 ? 2 : 1, kRuns = kPieces / kRunPieces;
 
-  // Where this lane's eight inputs for a piece start.
-  static FUSEDOPS_DEVICE int64_t input(int64_t step, int piece) {
-    const int slice = fragment_slice();
-    return step * kDepth + (kPieces == 2 ? 2 * slice + piece : 4 * piece + slice) * kOctet;
+  // Which octet of a row of x this lane has in a piece.
+  static FUSEDOPS_DEVICE int octet(int step, int piece) {
+    return step * (kDepth / kOctet) + (kPieces == 2 ? 2 * fragment_slice() + piece : 4 * piece + fragment_slice());
   }
+
+  static FUSEDOPS_DEVICE int octets(const GemmParams& p) { return ceil_div(p.k, kOctet); }
 
   // This lane's share of one step of a panel, as it lies in memory.
   struct Loaded {
@@ -37,59 +41,65 @@ struct MatrixStep {
 
   class Panel {
    public:
-    // Outputs past the last repeat it.
+    // Outputs past the last one read those before it, or padding.
     FUSEDOPS_DEVICE void open(const GemmParams& p, const GemmBlock& block, int64_t first_output) {
-      const std::byte* weight = p.weight.data + larger(block.rows.weight, 0) * p.groups.weight_bytes;
-      const std::byte* scales = p.weight_scale.data + larger(block.rows.weight, 0) * p.groups.weight_scale_bytes;
+      const int64_t weight = larger(block.rows.weight, 0), panel = smaller(first_output, p.n - 1) / kPanelWidth;
+      const std::byte* const data = p.weight.data + weight * p.groups.weight_bytes;
       FUSEDOPS_UNROLL
       for (int i = 0; i < kFragmentRows; ++i) {
-        const int64_t output = smaller(first_output + fragment_row(i), p.n - 1);
-        const int64_t panel = output / kPanelWidth, row = output % kPanelWidth, stride = p.weight.byte_strides[0];
-        rows_[i] = weight + (p.format == WeightFormat::kPlain ? output * stride : panel * stride + row * sizeof(Word));
-        // The aligned 32 bits that hold the scale, so that fp32 and bf16 scales take the same load.
-        scales_[i] = scales + panel * p.weight_scale.byte_strides[0] + row * size_of(p.weight_scale.dtype) / 4 * 4;
-        scale_is_low_[i] = row % 2 == 0;
+        rows_[i] = data + (is_plain(p) ? p.weight.offset(smaller(first_output + fragment_row(i), p.n - 1), 0, 0)
+                                       : p.weight.offset(panel, 0, 0) + fragment_row(i) * sizeof(Word));
       }
+      scales_ = p.weight_scale.at(panel).data + weight * p.groups.weight_scale_bytes;
     }
 
-    // Unless `present`, zeros.
+    // Unless `present`, the weights are zeros.
     template <bool Once>
     FUSEDOPS_DEVICE Loaded load(const GemmParams& p, int step, bool present) const {
-      const int64_t k = input(step, 0), word = 4 * int64_t{step} + fragment_slice();
-      Loaded loaded = {};
-      if (!present) return loaded;
+      const int word = 4 * step + fragment_slice();
+      Loaded loaded;
       FUSEDOPS_UNROLL
       for (int i = 0; i < kFragmentRows; ++i) {
         if constexpr (Kind == Weights::kStrided) {
-          const int64_t stride = p.weight.byte_strides[1];
-          loaded.words.rows[i] = gather_as<uint16_t>(rows_[i] + k * stride, stride, p.k - k).word();
-        } else if (kQuantised || k < p.k) {
+          const int64_t k = int64_t{word} * kOctet, stride = p.weight.byte_strides[1];
+          loaded.words.rows[i] = gather_as<uint16_t>(rows_[i] + k * stride, stride, present ? p.k - k : 0).word();
+        } else {
+          const int stride = sizeof(Word) * (is_plain(p) ? 1 : kPanelWidth);
           const std::byte* source =
-              rows_[i] + word * sizeof(Word) * (p.format == WeightFormat::kPlain ? 1 : kPanelWidth);
+              or_zeros(rows_[i] + int64_t{word} * stride, present && (kQuantised || word < octets(p)));
           loaded.words.rows[i] = Once ? load_once(source) : *reinterpret_cast<const Word*>(source);
         }
         FUSEDOPS_UNROLL
         for (int run = 0; kQuantised && run < kRuns; ++run) {
-          const int64_t group =
-              smaller(int64_t{step} * kDepth + run * kFragmentDepth, p.k - 1) >> shift_for(p.weight_group);
-          loaded.scales[i][run] =
-              *reinterpret_cast<const uint32_t*>(scales_[i] + group * p.weight_scale.byte_strides[1]);
+          // The aligned 32 bits that hold the scale, so that fp32 and bf16 scales take the same load.
+          const int index =
+              (group_of(p, step * kPieces + run, p.weight_group) * kPanelWidth + fragment_row(i)) >> has_bf16_scales(p);
+          loaded.scales[i][run] = reinterpret_cast<const uint32_t*>(scales_)[index];
         }
       }
       return loaded;
     }
 
-    FUSEDOPS_DEVICE float scale(const GemmParams& p, const Loaded& loaded, int i, int run) const {
-      if (!kQuantised) return 1;
-      const uint32_t bits = loaded.scales[i][run];
-      if (Kind != Weights::kInt4 || p.weight_scale.dtype == Dtype::kFloat32) return bit_cast<float>(bits);
-      return bit_cast<float>(scale_is_low_[i] ? bits << 16 : bits & 0xffff0000);
-    }
-
    private:
-    const std::byte *rows_[kFragmentRows], *scales_[kFragmentRows];
-    bool scale_is_low_[kFragmentRows];
+    const std::byte *rows_[kFragmentRows], *scales_;
   };
+
+  static FUSEDOPS_DEVICE bool is_plain(const GemmParams& p) { return !kQuantised && p.format == WeightFormat::kPlain; }
+  static FUSEDOPS_DEVICE bool has_bf16_scales(const GemmParams& p) {
+    return Kind == Weights::kInt4 && p.weight_scale.dtype == Dtype::kBFloat16;
+  }
+
+  // The group, of `size` inputs, that holds a fragment's 32. Those past the end of K take the last.
+  static FUSEDOPS_DEVICE int group_of(const GemmParams& p, int fragment, int64_t size) {
+    return smaller<int>(fragment, (p.k - 1) / kFragmentDepth) >>
+           smaller(shift_for(size) - shift_for(kFragmentDepth), 31);
+  }
+
+  static FUSEDOPS_DEVICE float weight_scale(const GemmParams& p, const Loaded& loaded, int i, int run) {
+    if constexpr (!kQuantised) return 1;
+    const bool bf16 = has_bf16_scales(p), low_half = bf16 && fragment_row(0) % 2 == 0;
+    return bit_cast<float>(loaded.scales[i][run] << 16 * low_half & (bf16 ? 0xffff0000 : 0xffffffff));
+  }
 
   static FUSEDOPS_DEVICE Fragment widened(const Fragment& words, int piece) {
     Fragment fragment = words;
@@ -106,8 +116,8 @@ struct MatrixStep {
   // sums[panel][tile] holds outputs by rows of x. inputs_of(tile, piece) gives a fragment of x.
   template <int Panels, int Tiles, typename InputsOf>
   static FUSEDOPS_DEVICE void multiply(const GemmParams& p, const GemmBlock& block, int step,
-                                       const Panel (&panels)[Panels], const Loaded (&loaded)[Panels],
-                                       InputsOf inputs_of, Tile (&sums)[Panels][Tiles]) {
+                                       const Loaded (&loaded)[Panels], InputsOf inputs_of,
+                                       Tile (&sums)[Panels][Tiles]) {
     // An 8-bit step covers two groups of 32, in its first two slices and its last two. Each takes a pass of its own.
     const int passes = GroupedX && kRunPieces == 2 && p.x_group == kFragmentDepth ? 2 : 1;
     FUSEDOPS_UNROLL
@@ -120,7 +130,7 @@ struct MatrixStep {
       }
       FUSEDOPS_NO_UNROLL
       for (int pass = 0; pass < passes; ++pass) {
-        const int64_t k = smaller(int64_t{step} * kDepth + (run + pass) * kFragmentDepth, p.k - 1);
+        const int x_group = group_of(p, step * kPieces + run + pass, p.x_group);
         FUSEDOPS_UNROLL
         for (int tile = 0; tile < Tiles; ++tile) {
           Fragment inputs[kRunPieces];
@@ -129,10 +139,10 @@ struct MatrixStep {
             inputs[i] = inputs_of(tile, run * kRunPieces + i);
             if (passes == 2 && fragment_slice() / 2 != pass) inputs[i] = {};
           }
-          const ColumnScales x_scales = column_scales(p, block, tile, k);
+          const ColumnScales x_scales = column_scales(p, block, tile, x_group);
           FUSEDOPS_UNROLL
           for (int panel = 0; panel < Panels; ++panel) {
-            const auto row_scale = [&](int i) { return panels[panel].scale(p, loaded[panel], i, run); };
+            const auto row_scale = [&](int i) { return weight_scale(p, loaded[panel], i, run); };
             add_product(sums[panel][tile], weights[panel], inputs, row_scale, x_scales);
           }
         }
@@ -145,12 +155,13 @@ struct MatrixStep {
     float at[4];
   };
 
-  static FUSEDOPS_DEVICE ColumnScales column_scales(const GemmParams& p, const GemmBlock& block, int tile, int64_t k) {
+  static FUSEDOPS_DEVICE ColumnScales column_scales(const GemmParams& p, const GemmBlock& block, int tile, int group) {
+    const float* const first = reinterpret_cast<const float*>(p.x_scale.at(block.rows.first).data) + group;
     ColumnScales scales;
     FUSEDOPS_UNROLL
     for (int j = 0; j < 4; ++j) {
       const int row = smaller<int>(tile * kTileSize + tile_column(j), block.rows.count - 1);
-      scales.at[j] = GroupedX ? p.x_scale.get<float>(block.rows.first + row, k >> shift_for(p.x_group)) : 1;
+      scales.at[j] = GroupedX ? first[row * (p.x_scale.byte_strides[0] / 4)] : 1;
     }
     return scales;
   }

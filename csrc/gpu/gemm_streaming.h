@@ -8,14 +8,15 @@ namespace fusedops::gpu {
 
 template <typename Step>
 struct StreamingGemm {
-  static constexpr int kThreads = kBlockThreads, kWarps = kThreads / kLanes;
+  // Large blocks finish a small matrix soonest. Of small ones several fit a multiprocessor, and hide each other's ends.
+  static constexpr int kThreads = 8 * kLanes, kLeastThreads = 4 * kLanes;
   static constexpr int kPanels = 2;  // They share each load of x, which comes from the cache.
   static constexpr int kHeight = kTileSize, kWidth = kPanels * kPanelWidth, kDepth = Step::kDepth;
   // Steps loaded before any is used: 4 to 8 KiB a warp. A multiprocessor needs some 20 KiB to cover memory's latency.
-  static constexpr int kInFlight = Step::kQuantised ? 2 : 4;
+  static constexpr int kInFlight = Step::kOverfull ? 1 : Step::kQuantised ? 2 : 4;
 
   struct Shared {
-    float sums[kWarps][kHeight][kWidth + kSumsPadding];
+    float sums[kThreads / kLanes][kHeight][kWidth + kSumsPadding];
   };
 
   GemmPlan plan;
@@ -28,23 +29,35 @@ struct StreamingGemm {
     FUSEDOPS_UNROLL
     for (int i = 0; i < kPanels; ++i) panels[i].open(p, block, block.column + i * kPanelWidth);
 
+    const std::byte* rows[kFragmentRows];  // Those past the last repeat it.
+    FUSEDOPS_UNROLL
+    for (int i = 0; i < kFragmentRows; ++i)
+      rows[i] = p.x.at(block.rows.first + smaller(block.rows.count - 1, fragment_row(i))).data;
+    const int octets = smaller(Step::octets(p), block.end_step * (kDepth / kOctet));
+    const auto load_inputs = [&](int octet) {
+      Fragment inputs;
+      FUSEDOPS_UNROLL
+      for (int i = 0; i < kFragmentRows; ++i)
+        inputs.rows[i] = *reinterpret_cast<const Word*>(or_zeros(rows[i] + octet * sizeof(Word), octet < octets));
+      return inputs;
+    };
+
+    const int warps = plan.threads / kLanes;
     Tile sums[kPanels][1] = {};
     FUSEDOPS_NO_UNROLL
-    for (int first = block.first_step + warp_index(); first < block.end_step; first += kInFlight * kWarps) {
+    for (int first = block.first_step + warp_index(); first < block.end_step; first += kInFlight * warps) {
       typename Step::Loaded weights[kInFlight][kPanels];
-      Fragment inputs[kInFlight][Step::kPieces];
       FUSEDOPS_UNROLL
-      for (int s = 0; s < kInFlight; ++s) {
-        const int step = first + s * kWarps;
-        FUSEDOPS_UNROLL
-        for (int i = 0; i < kPanels; ++i) weights[s][i] = panels[i].template load<true>(p, step, step < block.end_step);
-        FUSEDOPS_UNROLL
-        for (int piece = 0; piece < Step::kPieces; ++piece) inputs[s][piece] = load_inputs(block, step, piece);
+      for (int i = 0; i < kInFlight * kPanels; ++i) {
+        const int step = first + i / kPanels * warps;
+        weights[i / kPanels][i % kPanels] = panels[i % kPanels].template load<true>(p, step, step < block.end_step);
       }
+      pin_loads();
       FUSEDOPS_UNROLL
       for (int s = 0; s < kInFlight; ++s) {
+        const int step = first + s * warps;
         Step::multiply(
-            p, block, first + s * kWarps, panels, weights[s], [&](int, int piece) { return inputs[s][piece]; }, sums);
+            p, block, step, weights[s], [&](int, int piece) { return load_inputs(Step::octet(step, piece)); }, sums);
       }
     }
 
@@ -52,19 +65,7 @@ struct StreamingGemm {
     FUSEDOPS_UNROLL
     for (int i = 0; i < kPanels; ++i) store_transposed(shared.sums[warp_index()], 0, i * kPanelWidth, sums[i][0]);
     sync_block();
-    plan.finish<kWidth>(block, shared.sums, kThreads);
-  }
-
-  FUSEDOPS_DEVICE Fragment load_inputs(const GemmBlock& block, int step, int piece) const {
-    const int64_t k = Step::input(step, piece);
-    Fragment inputs = {};
-    FUSEDOPS_UNROLL
-    for (int i = 0; i < kFragmentRows; ++i) {
-      if (step < block.end_step && k < plan.p.k && fragment_row(i) < block.rows.count) {
-        inputs.rows[i] = *reinterpret_cast<const Word*>(plan.p.x.at(block.rows.first + fragment_row(i)).data + 2 * k);
-      }
-    }
-    return inputs;
+    plan.finish<kWidth>(block, shared.sums, warps);
   }
 };
 

@@ -1,4 +1,4 @@
-// The GEMM for many rows. Each of four warps has two panels of its own and all the block's rows, so only x is
+// The GEMM for many rows. Each warp has one or two panels of its own and all the block's rows, so only x is
 // shared. It passes through two buffers in turn, and the next stage's x and weights load while this one's multiply.
 #pragma once
 
@@ -8,12 +8,13 @@ namespace fusedops::gpu {
 
 template <typename Step, int Tiles>
 struct TiledGemm {
-  static constexpr int kWarps = 4, kThreads = kWarps * kLanes, kPanels = 2;
-  static constexpr int kStageSteps = Step::kPieces == 1 ? 2 : 1, kPieces = kStageSteps * Step::kPieces;
+  static constexpr int kPanels = Step::kCrowded ? 1 : 2;
+  static constexpr int kWarps = 8 / kPanels, kThreads = kWarps * kLanes, kLeastThreads = kThreads;
+  static constexpr int kStageSteps = Step::kQuantised || Tiles > 4 ? 1 : 2, kPieces = kStageSteps * Step::kPieces;
   static constexpr int kHeight = Tiles * kTileSize, kWidth = kWarps * kPanels * kPanelWidth;
   static constexpr int kDepth = kStageSteps * Step::kDepth;  // The plan's steps are this kernel's stages.
   static constexpr int kFinishTiles = 4;                     // As many as fit the shared memory at a time.
-  static constexpr int kCopies = Tiles / kWarps * kPieces * kFragmentRows;
+  static constexpr int kCopies = Tiles * kPieces / kWarps * kFragmentRows;
 
   // Fragments lie as the lanes hold them, so that no two accesses meet in a bank.
   using Stage = Word[Tiles][kPieces][kFragmentRows][kLanes];
@@ -38,9 +39,9 @@ struct TiledGemm {
     typename Step::Loaded upcoming[kStageSteps][kPanels], current[kStageSteps][kPanels];
     const auto start = [&](int stage) {
       for_each_copy(shared.stages[stage & 1], [&](int copy, Word* target, int row, int piece) {
-        const int64_t k = Step::input(stage * kStageSteps + piece / Step::kPieces, piece % Step::kPieces);
-        const bool present = row < block.rows.count && k < p.k;
-        copies[copy].start(target, present ? p.x.at(block.rows.first + row).data + 2 * k : p.x.data, present);
+        const int octet = Step::octet(stage * kStageSteps + piece / Step::kPieces, piece % Step::kPieces);
+        const std::byte* source = p.x.at(block.rows.first + row).data + octet * sizeof(Word);
+        copies[copy].start(target, or_zeros(source, row < block.rows.count && octet < Step::octets(p)));
       });
       FUSEDOPS_UNROLL
       for (int i = 0; i < kStageSteps * kPanels; ++i) {
@@ -60,10 +61,11 @@ struct TiledGemm {
       for (int i = 0; i < kStageSteps * kPanels; ++i)
         current[i / kPanels][i % kPanels] = upcoming[i / kPanels][i % kPanels];
       if (stage + 1 < block.end_step) start(stage + 1);
+      pin_loads();
       FUSEDOPS_UNROLL
       for (int s = 0; s < kStageSteps; ++s) {
         const auto inputs_of = [&](int tile, int piece) { return own_fragment(x[tile][s * Step::kPieces + piece]); };
-        Step::multiply(p, block, stage * kStageSteps + s, panels, current[s], inputs_of, sums);
+        Step::multiply(p, block, stage * kStageSteps + s, current[s], inputs_of, sums);
       }
     }
 
@@ -76,7 +78,7 @@ struct TiledGemm {
         store_transposed(shared.sums[0], tile * kTileSize, column + panel * kPanelWidth, sums[panel][first + tile]);
       }
       sync_block();
-      plan.finish<kWidth>(block, shared.sums, kThreads, first * kTileSize);
+      plan.finish<kWidth>(block, shared.sums, 1, first * kTileSize);
     }
   }
 
@@ -85,8 +87,8 @@ struct TiledGemm {
   static FUSEDOPS_DEVICE void for_each_copy(Stage& stage, Visit visit) {
     FUSEDOPS_UNROLL
     for (int copy = 0; copy < kCopies; ++copy) {
-      const int piece = copy % kPieces, i = copy / kPieces % kFragmentRows;
-      const int tile = copy / (kPieces * kFragmentRows) * kWarps + warp_index();
+      const int fragment = (warp_index() * kCopies + copy) / kFragmentRows, i = copy % kFragmentRows;
+      const int tile = fragment / kPieces, piece = fragment % kPieces;
       visit(copy, &stage[tile][piece][i][lane_index()], tile * kTileSize + fragment_row(i), piece);
     }
   }

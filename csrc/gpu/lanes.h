@@ -5,7 +5,7 @@
 
 namespace fusedops::gpu {
 
-FUSEDOPS_DEVICE int lane_index() { return thread_index() % kLanes; }
+FUSEDOPS_DEVICE int lane_index() { return thread_index() & (kLanes - 1); }
 FUSEDOPS_DEVICE int warp_index() { return thread_index() / kLanes; }
 
 template <typename T>

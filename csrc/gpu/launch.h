@@ -1,6 +1,6 @@
 // A kernel is a struct that holds its arguments and has:
 //
-//   kThreads           the size of a block
+//   kThreads           the size of a block, at most
 //   run(block)         what each thread does
 //   Shared             optionally, the type of the block's shared memory
 //
@@ -27,10 +27,10 @@ FUSEDOPS_DEVICE Shared& shared_memory() {
 }
 
 template <typename Kernel>
-void launch(const Queue& queue, const Kernel& kernel, int64_t blocks) {
+void launch(const Queue& queue, const Kernel& kernel, int64_t blocks, int threads = Kernel::kThreads) {
   static_assert(kSharedBytes<Kernel> <= 48 << 10, "CUDA gives no more without being asked");
   for (int64_t first = 0; first < blocks; first += kMaxBlocks) {
-    launch_grid(queue, kernel, first, smaller(blocks - first, kMaxBlocks), kSharedBytes<Kernel>);
+    launch_grid(queue, kernel, first, smaller(blocks - first, kMaxBlocks), threads, kSharedBytes<Kernel>);
   }
 }
 

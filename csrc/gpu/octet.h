@@ -23,6 +23,13 @@ struct RawOctet {
 
 FUSEDOPS_DEVICE RawOctet raw_of(const Word& word) { return {{word.at[0], word.at[1], word.at[2], word.at[3]}}; }
 
+__device__ Word zeros;  // Not const, which would put it in another address space than the tensors.
+
+// Loading zeros from memory, rather than skipping the load, needs no branch. Loads can then be issued far ahead.
+FUSEDOPS_DEVICE const std::byte* or_zeros(const std::byte* source, bool present) {
+  return present ? source : reinterpret_cast<const std::byte*>(&zeros);
+}
+
 // One access, or for fp32 each of two.
 template <typename Element>
 using OctetAccess = std::conditional_t<sizeof(Element) == 1, HalfWord, Word>;

@@ -18,16 +18,11 @@ struct HeadPiece {
   FUSEDOPS_DEVICE HeadPiece(const Rotary& rotary, int64_t head_dim, int64_t index) {
     const int64_t rotating = ceil_div(rotary.dim, 2 * kOctet), half = rotary.dim / 2;
     rotates = index < rotating;
-    FUSEDOPS_UNROLL
-    for (int side = 0; side < 2; ++side) {
-      if (rotates && !rotary.interleaved) {
-        start[side] = side * half + index * kOctet;
-        count[side] = half - index * kOctet;
-      } else {
-        start[side] = (rotates ? 2 * index * kOctet : rotary.dim + 2 * (index - rotating) * kOctet) + side * kOctet;
-        count[side] = (rotates ? rotary.dim : head_dim) - start[side];
-      }
-    }
+    const bool halves = rotates && !rotary.interleaved;
+    start[0] = halves ? index * kOctet : rotates ? 2 * index * kOctet : rotary.dim + 2 * (index - rotating) * kOctet;
+    start[1] = start[0] + (halves ? half : kOctet);
+    count[0] = (halves ? half : rotates ? rotary.dim : head_dim) - start[0];
+    count[1] = count[0] - (halves ? 0 : kOctet);
   }
 
   FUSEDOPS_DEVICE void load_from(Span head, Octet (&values)[2]) const {
@@ -51,15 +46,17 @@ class Rotation {
     FUSEDOPS_UNROLL
     for (int side = 0; side < 2; ++side) {
       const bool doubles = rotary.per_pair && interleaved_;
-      const int64_t column = doubles ? piece.start[side] / 2 : piece.start[rotary.per_pair ? 0 : side];
+      const int64_t column =
+          doubles ? piece.start[side] / 2 : piece.start[side] - rotary.per_pair * side * (rotary.dim / 2);
       const int64_t count = piece.rotates ? piece.count[side] / (doubles ? 2 : 1) : 0;
-      const Octet cos = load(rotary.cos.at(batch, position) + column, count);
-      const Octet sin = load(rotary.sin.at(batch, position) + column, count);
-      cos_[side] = octet_of([&](int i) { return doubles ? cos.at[i / 2] : cos.at[i]; });
-      sin_[side] = octet_of([&](int i) {
-        const bool second_of_pair = interleaved_ ? i % 2 : side;
-        return (doubles ? sin.at[i / 2] : sin.at[i]) * (second_of_pair ? 1 : -1);
-      });
+      const auto read = [&](const View& table) {
+        Octet values = load(table.at(batch, position) + column, count);
+        FUSEDOPS_UNROLL
+        for (int i = kOctet - 1; i > 0; --i) values.at[i] = choose(doubles, values.at[i / 2], values.at[i]);
+        return values;
+      };
+      cos_[side] = read(rotary.cos);
+      sin_[side] = read(rotary.sin) * octet_of([&](int i) { return (interleaved_ ? i % 2 : side) ? 1.0f : -1.0f; });
     }
   }
 
@@ -78,10 +75,13 @@ class Rotation {
 
  private:
   FUSEDOPS_DEVICE Octet partners(const Octet (&x)[2], int side) const {
-    return octet_of([&](int i) {
-      const float neighbour = x[side].at[i ^ 1], opposite = x[1 - side].at[i];
-      return interleaved_ ? neighbour : opposite;
-    });
+    return octet_of([&](int i) { return choose(interleaved_, x[side].at[i ^ 1], x[1 - side].at[i]); });
+  }
+
+  // A plain ?: between two elements becomes a variable index, which moves the array from registers to memory.
+  static FUSEDOPS_DEVICE float choose(bool first, float a, float b) {
+    const uint32_t mask = first ? ~0u : 0;
+    return bit_cast<float>((bit_cast<uint32_t>(a) & mask) | (bit_cast<uint32_t>(b) & ~mask));
   }
 
   Octet cos_[2], sin_[2];
@@ -108,22 +108,23 @@ struct RopeRepeat {
     FUSEDOPS_NO_UNROLL
     for (int64_t index = first; index < smaller(first + heads_per_thread, heads); ++index) {
       const bool is_q = index < p.heads, is_v = index >= p.heads + p.kv_heads;
-      const View source = is_q ? View{p.q} : is_v ? View{p.v} : View{p.k};
-      const View target = is_q ? View{p.q_out} : is_v ? View{p.v_out} : View{p.k_out};
       const int64_t head = is_q ? index : index - p.heads - is_v * p.kv_heads, copies = is_q ? 1 : p.copies;
+      const auto of_this_kind = [&](const View& q, const View& k, const View& v, int64_t which) {
+        return (is_q ? q : is_v ? v : k).at(batch, which, position);
+      };
 
       Octet values[2] = {};
-      if (!Backward) piece.load_from(source.at(batch, head, position), values);
+      if (!Backward) piece.load_from(of_this_kind(p.q, p.k, p.v, head), values);
       for (int64_t copy = 0; Backward && copy < copies; ++copy) {
         Octet more[2];
-        piece.load_from(source.at(batch, head * copies + copy, position), more);
+        piece.load_from(of_this_kind(p.q, p.k, p.v, head * copies + copy), more);
         values[0] = values[0] + more[0];
         values[1] = values[1] + more[1];
       }
       if (piece.rotates && !is_v) rotation.apply(values);
       const int64_t stores = Backward ? 1 : copies;
       for (int64_t copy = 0; copy < stores; ++copy)
-        piece.store_to(target.at(batch, head * stores + copy, position), values);
+        piece.store_to(of_this_kind(p.q_out, p.k_out, p.v_out, head * stores + copy), values);
     }
   }
 };

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import torch
 
-from fusedops import native
 from fusedops.bench import cases, decode, ops
-from fusedops.bench.timing import Machine, processor_name
+from fusedops.bench.gpu import Gpu
+from fusedops.bench.timing import Machine
 from fusedops.models import hub, seeded
+from fusedops.models.loading import usable_device
 
 SECTIONS = (*cases.TABLES, "model")
 
@@ -20,14 +21,14 @@ def run(args: argparse.Namespace) -> None:
         hub.require_models_extra()
     folder = None if args.model is None else hub.resolve(args.model)
     torch.manual_seed(0)
-    print(
-        f"{processor_name()}, {torch.get_num_threads()} threads, {native.select_cpu_isa()}, torch {torch.__version__}"
-    )
-    machine = Machine()
+    device = usable_device(args.device)
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"--device must be cpu or cuda, got {args.device}")
+    machine = Machine() if device.type == "cpu" else Gpu(device)
+    print(f"{machine.describe()}, torch {torch.__version__}")
     limits = machine.time({}, rounds=25)
-    print(
-        f"read bandwidth {limits.bytes_per_second / 1e9:.1f} GB/s, FMA peak {limits.flops_per_second / 1e9:.0f} GFLOP/s"
-    )
+    peak = f"{machine.arithmetic} peak {limits.flops_per_second / 1e9:.0f} GFLOP/s"
+    print(f"read bandwidth {limits.bytes_per_second / 1e9:.1f} GB/s, {peak}")
 
     for section in sections:
         for title, table in cases.TABLES.get(section, {}).items():

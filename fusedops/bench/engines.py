@@ -58,7 +58,11 @@ class Transformers:
     """Eager, with SDPA, and without the bookkeeping of its `generate`."""
 
     def __init__(self, hf_model: Any, prompts: list[list[int]]) -> None:
-        self._model, self._prompts, self._cache_argument = hf_model, torch.tensor(prompts), cache_argument(hf_model)
+        self._model, self._prompts, self._cache_argument = (
+            hf_model,
+            torch.tensor(prompts, device=hf_model.device),
+            cache_argument(hf_model),
+        )
 
     @torch.inference_mode()
     def prefill(self) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import fusedops
 from fusedops.bench.cases import Case
-from fusedops.bench.timing import Machine, Timings, beyond_cache_bytes
+from fusedops.bench.timing import Machine, Timings
 from fusedops.ops.checker import ceil_div
 
 _Inputs = tuple[Any, ...]
@@ -43,8 +43,9 @@ def _call_all(function: Callable[..., Any], calls: list[_Inputs]) -> None:
 
 def time_case(case: Case, machine: Machine, with_compile: bool) -> Timings:
     """Seconds per call. Each call of a round has its own copy of the weights, so that they come from memory."""
-    inputs = case.make_inputs()
-    calls = ceil_div(beyond_cache_bytes(), case.moved_bytes)
+    with machine.device:
+        inputs = case.make_inputs()
+    calls = ceil_div(machine.beyond_cache_bytes(), case.moved_bytes)
     if not case.cold:
         calls = min(calls, 500)
     elif case.flops > _COMPUTE_BOUND * case.moved_bytes:
@@ -66,7 +67,9 @@ def time_case(case: Case, machine: Machine, with_compile: bool) -> Timings:
     for name in list(results)[1:]:
         check_agreement(f"{case.name.strip()} and {name} PyTorch", results["fused"], results[name])
     del results
-    timings = machine.time({name: functools.partial(_call_all, *rival) for name, rival in rivals.items()})
+    timings = machine.time(
+        {name: machine.prepared(functools.partial(_call_all, *rival)) for name, rival in rivals.items()}
+    )
     return timings._replace(seconds={name: seconds / calls for name, seconds in timings.seconds.items()})
 
 

@@ -13,19 +13,27 @@ import torch
 from fusedops import native
 from fusedops.ops.huge_pages import allocate_bytes
 
+Run = Callable[[], object]
+
 _ROUNDS = 9
 _SECONDS_PER_RIVAL = 6.0  # A slow rival gets fewer rounds, but at least three.
 
 
-def median_seconds(rivals: Mapping[str, Callable[[], object]], rounds: int = _ROUNDS) -> dict[str, float]:
+def wall_seconds(run: Run) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+def median_seconds(
+    rivals: Mapping[str, Run], rounds: int = _ROUNDS, seconds: Callable[[Run], float] = wall_seconds
+) -> dict[str, float]:
     """The rivals take turns, so a change in the machine's load falls on all alike. They must be warm."""
     times: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in range(rounds):
         for name, run in rivals.items():
             if len(times[name]) < 3 or sum(times[name]) < _SECONDS_PER_RIVAL:
-                start = time.perf_counter()
-                run()
-                times[name].append(time.perf_counter() - start)
+                times[name].append(seconds(run))
     return {name: statistics.median(values) for name, values in times.items()}
 
 
@@ -46,29 +54,52 @@ class Timings(NamedTuple):
     seconds: dict[str, float]
     bytes_per_second: float
     flops_per_second: float
+    arithmetic: str  # What the second limit is called.
 
     def share(self, name: str, moved_bytes: int, flops: int = 0) -> str:
         """A rival's share of whichever limit binds."""
         memory, arithmetic = moved_bytes / self.bytes_per_second, flops / self.flops_per_second
-        return f"{max(memory, arithmetic) / self.seconds[name]:.0%} of {'read' if memory >= arithmetic else 'FMA'}"
+        return f"{max(memory, arithmetic) / self.seconds[name]:.0%} of {'read' if memory >= arithmetic else self.arithmetic}"
+
+
+class Probe(NamedTuple):
+    run: Run
+    work: int  # Bytes or operations.
 
 
 class Machine:
-    """Its limits drift with its neighbours' load, so the probes run as two more rivals in every comparison."""
+    """A CPU. Its limits drift with its neighbours' load, so the probes run as two more rivals in every comparison."""
 
-    def __init__(self) -> None:
-        native.load()
+    arithmetic = "FMA"
+
+    def __init__(self, device: torch.device | str = "cpu") -> None:
+        self.device = torch.device(device)
+        native.load(self.device.type)
+        self._probes = dict(zip(("read", "multiply"), self._make_probes(), strict=True))
+
+    def describe(self) -> str:
+        return f"{processor_name()}, {torch.get_num_threads()} threads, {native.select_cpu_isa()}"
+
+    def beyond_cache_bytes(self) -> int:
+        return beyond_cache_bytes()
+
+    def seconds(self, run: Run) -> float:
+        return wall_seconds(run)
+
+    def prepared(self, run: Run) -> Run:
+        """The way to time a warm sequence of ops."""
+        return run
+
+    def time(self, rivals: Mapping[str, Run], rounds: int = _ROUNDS) -> Timings:
+        probes = {name: probe.run for name, probe in self._probes.items()}
+        seconds = median_seconds({**probes, **rivals}, rounds, self.seconds)
+        bandwidth, flops = (probe.work / seconds.pop(name) for name, probe in self._probes.items())
+        return Timings(seconds, bandwidth, flops, self.arithmetic)
+
+    def _make_probes(self) -> tuple[Probe, Probe]:
         probes = torch.ops.fusedops_runtime
-        buffer = allocate_bytes(2 * beyond_cache_bytes(), torch.device("cpu")).fill_(1)
+        buffer = allocate_bytes(2 * beyond_cache_bytes(), self.device).fill_(1)
         reads = {str(streams): functools.partial(probes.read_probe, buffer, streams) for streams in (1, 2, 4, 8)}
         times = median_seconds(reads, rounds=25)
-        self._probes = {
-            "read": reads[min(times, key=times.__getitem__)],
-            "fma": functools.partial(probes.fma_probe, 10**7),
-        }
-        self._work = {name: probe() for name, probe in self._probes.items()}
-
-    def time(self, rivals: Mapping[str, Callable[[], object]], rounds: int = _ROUNDS) -> Timings:
-        seconds = median_seconds({**self._probes, **rivals}, rounds)
-        bandwidth, flops = (self._work[name] / seconds.pop(name) for name in self._probes)
-        return Timings(seconds, bandwidth, flops)
+        read, multiply = reads[min(times, key=times.__getitem__)], functools.partial(probes.fma_probe, 10**7)
+        return Probe(read, read()), Probe(multiply, multiply())

@@ -9,25 +9,37 @@ from fusedops import __version__, native
 from fusedops.ops.registry import OPS, is_strict
 
 
+def _device_types() -> list[str]:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return ["cpu"] if accelerator is None else ["cpu", accelerator.type]
+
+
 def build(args: argparse.Namespace) -> None:
-    print(native.load())
+    for device in [args.device] if args.device else _device_types():
+        if device in ("cpu", "cuda"):  # Triton compiles Ascend's as they are launched.
+            print(native.load(device))
+
+
+def _origin(device: str) -> tuple[str, str]:
+    """What the device's kernels are called, and why they serve it."""
+    if device == "npu":
+        return "Triton-Ascend", "torch_npu is installed"
+    built = "at install time" if native.installed_library(device) else "on first use"
+    library = f"\nlibrary: {native.load(device)}, built {built}"
+    if device == "cuda":
+        return native.gpu.backend().upper(), f"torch is built for it{library}"
+    chosen = "FUSEDOPS_CPU_ISA names it" if os.environ.get("FUSEDOPS_CPU_ISA") else "it is the best that runs here"
+    return native.select_cpu_isa(), chosen + library
 
 
 def run(args: argparse.Namespace) -> None:
     print(f"fusedops {__version__}, torch {torch.__version__}, {torch.get_num_threads()} threads")
-    devices = ["cpu"]
-    if accelerator := torch.accelerator.current_accelerator(check_available=True):
-        devices.append(accelerator.type)
-    for device in devices:
+    for device in _device_types():
         if reason := native.why_no_kernels(device):
-            server = "nothing (FUSEDOPS_STRICT is set)" if is_strict() else "plain PyTorch"
-            print(f"\n{device}: {server}, because {reason}")
+            name = server = "nothing (FUSEDOPS_STRICT is set)" if is_strict() else "plain PyTorch"
         else:
-            server = f"native {native.select_cpu_isa()} kernel"
-            chosen = (
-                "FUSEDOPS_CPU_ISA names it" if os.environ.get("FUSEDOPS_CPU_ISA") else "it is the best that runs here"
-            )
-            built = "at install time" if native.installed_library() else "on first use"
-            print(f"\n{device}: {native.select_cpu_isa()}, because {chosen}\nlibrary: {native.load()}, built {built}")
-        for name in sorted(OPS):
-            print(f"  {name:28}{server}")
+            name, reason = _origin(device)
+            server = f"native {name} kernel"
+        print(f"\n{device}: {name}, because {reason}")
+        for op in sorted(OPS):
+            print(f"  {op:28}{server}")

@@ -16,6 +16,8 @@ from fusedops.ops.gemm import down_proj_writeback, out_proj_residual, preshuffle
 
 # Up to here a GEMM is bound by memory, which our kernel reads faster than a BLAS does.
 _FEW_ROWS = 8
+# On an accelerator that lasts longer, and beyond it the vendor's library gains more than a fused add saves.
+_FEW_ACCELERATOR_ROWS = 16
 _NATIVE_ARITHMETIC = {
     torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
     torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
@@ -27,6 +29,10 @@ class _Linear(NamedTuple):
     weight: Node
     bias: Node | None
     transposed: bool  # The weight is [K, N].
+
+
+def _rows(linear: _Linear) -> int:
+    return optimization_hint(math.prod(example(linear.x).shape[:-1]))
 
 
 def _as_linear(node: Any) -> _Linear | None:
@@ -44,6 +50,8 @@ def _as_linear(node: Any) -> _Linear | None:
     require(along_k, "the weight is not contiguous along K")
     same_dtype = example(linear.x).dtype == example(linear.weight).dtype == example(node).dtype
     require(same_dtype, "autocast changes its dtype")
+    few = example(node).is_cpu or _rows(linear) <= _FEW_ACCELERATOR_ROWS
+    require(few, "the vendor's GEMM is expected to be faster for this many rows")
     if linear.bias is not None:
         per_output = nodes.is_float(linear.bias) and nodes.equal(example(linear.bias).shape, example(node).shape[-1:])
         require(per_output, "the bias is not one value per output")
@@ -81,8 +89,8 @@ def match_residual(node: Node) -> Rewrite | None:
 def match_alone(node: Node) -> Rewrite | None:
     if (linear := _as_linear(node)) is None:
         return None
-    rows = optimization_hint(math.prod(example(linear.x).shape[:-1]))
-    require(rows <= _FEW_ROWS or _torch_lacks_a_fast_gemm(example(node).dtype), "PyTorch's GEMM is as fast here")
+    slow_gemm = example(node).is_cpu and _torch_lacks_a_fast_gemm(example(node).dtype)
+    require(_rows(linear) <= _FEW_ROWS or slow_gemm, "PyTorch's GEMM is as fast here")
     root = nodes.after_casts(node)
     if example(root).dtype != torch.float32:
         root = node

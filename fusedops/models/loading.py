@@ -1,5 +1,6 @@
 """Builds a Model from a checkpoint, packing each weight as it is read."""
 
+import importlib
 import os
 from dataclasses import dataclass
 
@@ -42,7 +43,7 @@ def load(
     check_quant(check, quant)
     if dtype is not None:
         check.dtype("dtype", dtype, FLOAT_DTYPES)
-    device = _usable_device(device)
+    device = usable_device(device)
     folder = resolve(source)
     config = read_config(folder)
     checkpoint = Checkpoint(folder, config)
@@ -67,12 +68,14 @@ def load(
     return Model(config, dtype, cache_dtype, embedding, layers, reader.vector("model.norm.weight"), head)
 
 
-def _usable_device(name: str | torch.device) -> torch.device:
+def usable_device(name: str | torch.device) -> torch.device:
     try:
+        if str(name).startswith("npu"):
+            importlib.import_module("torch_npu")  # It teaches torch the name.
         return torch.empty(0, device=name).device
     except Exception as error:  # Each backend has its own type for being absent.
         reason = str(error).partition("\n")[0].partition(". ")[0]
-        raise ValueError(f"load: device {str(name)!r} is not available: {reason}") from error
+        raise ValueError(f"device {str(name)!r} is not available: {reason}") from error
 
 
 @dataclass

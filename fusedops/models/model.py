@@ -16,7 +16,7 @@ from fusedops.models.config import Config
 from fusedops.models.layer import Layer
 from fusedops.models.sampling import Sampler
 from fusedops.models.step import Run, Step, in_chunks
-from fusedops.native.recording import Recording
+from fusedops.native.recording import GraphRecording, Recording
 from fusedops.ops.gemm import preshuffle_gemm
 from fusedops.ops.norm import rms_norm
 from fusedops.ops.packed_weight import PackedWeight
@@ -24,10 +24,10 @@ from fusedops.ops.packed_weight import PackedWeight
 Prompts = Sequence[Sequence[int]]
 
 # Enough rows for the GEMMs to run at full speed. More would only take more memory.
-_CHUNK_TOKENS = 192
+_CPU_CHUNK_TOKENS, _ACCELERATOR_CHUNK_TOKENS = 192, 2048
 
-# A recording keeps every layer's activations, and with more rows than this it saves little.
-_RECORDED_ROWS = 16
+# By type of device. A recording keeps its activations, and with more rows than this it saves little.
+_RECORDED_ROWS = {"cpu": 16, "cuda": 256}
 
 
 class Model:
@@ -48,7 +48,9 @@ class Model:
     ) -> None:
         self._config, self._cache_dtype = config, cache_dtype
         self._embedding, self._layers, self._final_norm, self._head = embedding, layers, final_norm, head
-        self._recordings: weakref.WeakKeyDictionary[KVCache, tuple[Step, Recording]] = weakref.WeakKeyDictionary()
+        self._recordings: weakref.WeakKeyDictionary[KVCache, tuple[Step, Recording | GraphRecording]] = (
+            weakref.WeakKeyDictionary()
+        )
         self.dtype = dtype
         self.device = head.device
         self.vocab_size = config.vocab
@@ -165,7 +167,7 @@ class Model:
             cache._check_room(row, len(tokens))
         runs = [Run(row, cache._lengths[row], tokens) for row, tokens in tokens_by_row.items()]
         with torch.inference_mode():
-            decodes = len(runs) <= _RECORDED_ROWS and all(len(run.tokens) == 1 for run in runs)
+            decodes = len(runs) <= _RECORDED_ROWS.get(self.device.type, 0) and all(len(run.tokens) == 1 for run in runs)
             if decodes and native.why_no_kernels(self.device.type) is None:
                 hidden = self._decode_by_replay(runs, cache)
             else:
@@ -179,22 +181,28 @@ class Model:
     def _run_in_chunks(self, runs: list[Run], cache: KVCache, all_tokens: bool) -> Tensor:
         """The final state of each run's last token, or of all its tokens."""
         ends, pieces = {run.row: run.end for run in runs}, []
-        for chunk in in_chunks(runs, _CHUNK_TOKENS):
+        for chunk in in_chunks(runs, _CPU_CHUNK_TOKENS if self.device.type == "cpu" else _ACCELERATOR_CHUNK_TOKENS):
             last = [position + 1 == ends[run.row] for run in chunk for position in range(run.start, run.end)]
             step = Step(self._config, chunk, cache.max_len, self._embedding)
-            pieces.append(self._forward(step, cache, None if all_tokens else last))
+            pieces.append(self._forward(step.embed(), cache, None if all_tokens else last))
         return torch.cat(pieces)
 
     def _decode_by_replay(self, runs: list[Run], cache: KVCache) -> Tensor:
         """The first step on a cache is recorded, and so is any that has a new number of rows."""
         step, recording = self._recordings.get(cache, (None, None))
+        on_cpu = self.device.type == "cpu"  # There a recording cannot hold the embedding, which is PyTorch's work.
         if step is not None and recording is not None and len(recording.result) == len(runs):
             step.advance(runs)
+            if on_cpu:
+                step.embed()
             recording.replay()
+            return recording.result
+        first = Step(self._config, runs, cache.max_len, self._embedding)
+        if on_cpu:
+            recording = Recording(functools.partial(self._forward, first.embed(), cache))
         else:
-            step = Step(self._config, runs, cache.max_len, self._embedding)
-            recording = Recording(functools.partial(self._forward, step, cache))
-            self._recordings[cache] = step, recording
+            recording = GraphRecording(lambda: self._forward(first.embed(), cache), self.device)
+        self._recordings[cache] = first, recording
         return recording.result
 
     def _forward(self, step: Step, cache: KVCache, wanted: list[bool] | None = None) -> Tensor:

@@ -80,7 +80,11 @@ def _check_supported(check: Checker, model: Any, quant: str | None) -> None:
 
     first = next(model.parameters())
     for name, parameter in model.named_parameters():
-        check.that(type(parameter) is torch.nn.Parameter and parameter.is_cpu, name, " must be a plain CPU tensor")
+        check.that(
+            type(parameter) is torch.nn.Parameter and not parameter.is_meta,
+            name,
+            " must be a plain tensor, not offloaded",
+        )
         check.dtype(
             name, parameter.dtype, [first.dtype] if parameter is not first and parameter.dim() == 2 else FLOAT_DTYPES
         )

@@ -23,13 +23,16 @@ class Sampler:
         self._generator = None if seed is None else torch.Generator().manual_seed(seed)
 
     def __call__(self, logits: Tensor) -> list[int]:
-        logits = logits.cpu()
-        # NumPy's argmax is vectorised, and torch's is not. It stops at a NaN.
-        rows = logits.numpy()
-        likeliest = rows.argmax(-1).tolist()
-        if not all(math.isfinite(row[token]) for row, token in zip(rows, likeliest, strict=True)):
+        if logits.is_cpu:
+            # NumPy's argmax is vectorised, and torch's is not. Both take a NaN for the largest.
+            rows = logits.numpy()
+            likeliest = rows.argmax(-1).tolist()
+            peaks = [row[token] for row, token in zip(rows, likeliest, strict=True)]
+        else:
+            peaks, likeliest = (part.tolist() for part in logits.max(-1))
+        if not all(map(math.isfinite, peaks)):
             raise ValueError("the logits hold NaN or infinity; in fp16 the model may have overflowed")
-        return likeliest if self._temperature == 0 else [self._sample(row) for row in logits]
+        return likeliest if self._temperature == 0 else [self._sample(row) for row in logits.cpu()]
 
     def _sample(self, logits: Tensor) -> int:
         ids = None

@@ -46,8 +46,8 @@ def in_chunks(runs: Sequence[Run], limit: int) -> Iterator[list[Run]]:
 class Step:
     """The tokens of all runs, side by side with no padding. With one token a run, it is a decode step.
 
-    Everything that differs between decode steps is in a tensor that `advance` overwrites, so a recording of one
-    step serves the next.
+    Everything that differs between decode steps is in a tensor that `advance` or `embed` overwrites, so a recording
+    of one step serves the next.
     """
 
     def __init__(self, config: Config, runs: Sequence[Run], max_len: int, embedding: PackedWeight) -> None:
@@ -63,6 +63,7 @@ class Step:
         self._tokens, self._positions, self.slots, self._ends, rows, *starts = self._indices.unbind(1)
         self._starts: dict[int | None, Tensor] = dict(zip(self._windows, starts, strict=True))
         self._pages = rows[:, None]  # A row of the cache is one page, so finished rows can leave the batch.
+        self._frequencies = config.rope_frequencies.to(embedding.device)
         self.cos, self.sin = empty(2, tokens, config.head_dim // 2)
         self.embedded = empty(tokens, config.hidden)
         self.advance(runs)
@@ -76,10 +77,14 @@ class Step:
             for at, token in enumerate(run.tokens, run.start)
         ]
         self._indices.copy_(torch.tensor(indices))
+
+    def embed(self) -> "Step":
+        """Looks up the tokens and the rotations of their positions, all on the device."""
         self.embedded.copy_(self._embedding.rows(self._tokens))
-        angles = torch.outer(self._positions, self._config.rope_frequencies.to(self.cos.device))
+        angles = torch.outer(self._positions, self._frequencies)
         torch.mul(angles.cos(), self._config.rope_gain, out=self.cos)
         torch.mul(angles.sin(), self._config.rope_gain, out=self.sin)
+        return self
 
     def attend(self, q: Tensor, k_cache: Tensor, v_cache: Tensor, window: int | None) -> Any:
         if self.decodes:

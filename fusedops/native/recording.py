@@ -1,4 +1,4 @@
-"""Replays a sequence of CPU kernels without Python: the CPU's counterpart of a CUDA graph."""
+"""Replays a sequence of kernels without Python: as a graph on a GPU, and by its counterpart on the CPU."""
 
 import weakref
 from collections.abc import Callable
@@ -26,3 +26,20 @@ class Recording:
     def replay(self) -> None:
         """Overwrites `result`."""
         torch.ops.fusedops_recording.replay(self._address)
+
+
+class GraphRecording:
+    """The same on a GPU, where PyTorch's own ops are recorded too. `function` runs twice, and must allow that."""
+
+    def __init__(self, function: Callable[[], Tensor], device: torch.device) -> None:
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.device(device):
+            function()  # Whatever is set up on first use cannot be set up during a capture.
+            capture = torch.cuda.graph(self._graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local")
+            # A capture makes state for the random generator, which later ones update outside inference mode.
+            with torch.inference_mode(False), capture, torch.inference_mode():
+                self.result = function()
+        self.replay()
+
+    def replay(self) -> None:
+        self._graph.replay()

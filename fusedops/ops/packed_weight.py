@@ -16,7 +16,8 @@ from fusedops.ops.weight_quant import QUANT_FORMATS, WeightRows, check_quant, qu
 
 SCALE_BLOCK = 128
 _SAVED_FORMAT_VERSION = 1
-_CHUNK_ELEMENTS = 1 << 18  # Packed at a time, so that the temporaries stay in cache.
+# Packed at a time: few enough to stay in a CPU's cache, or enough to be worth an accelerator's launches.
+_CPU_CHUNK, _ACCELERATOR_CHUNK = 1 << 18, 1 << 24
 
 
 class PackedWeight(torch.nn.Module):
@@ -48,7 +49,7 @@ class PackedWeight(torch.nn.Module):
             bits = torch.int32 if scales.dtype == torch.float32 else torch.int16
             scale_bits = scales.new_empty(*shape[:2], scales.shape[1], PANEL_WIDTH, dtype=bits)
 
-        step = round_up(ceil_div(_CHUNK_ELEMENTS, max(k, 1)), PANEL_WIDTH)
+        step = round_up(ceil_div(_CPU_CHUNK if panels.is_cpu else _ACCELERATOR_CHUNK, max(k, 1)), PANEL_WIDTH)
         for matrix, begin in itertools.product(range(shape[0]), range(0, n, step)):
             _, values, scales, _ = read_rows(matrix * n + begin, matrix * n + min(begin + step, n))
             chunk = matrix, slice(begin // PANEL_WIDTH, (begin + step) // PANEL_WIDTH)

@@ -3,26 +3,28 @@
 import os
 import shutil
 import subprocess
-import sysconfig
+import sys
 from pathlib import Path
 
 from fusedops.native import recipe
 
 HOST = Path(__file__).with_name("host")
+WHEELS = Path(sys.prefix, "cuda-tools")  # Where `make check-cuda` puts NVIDIA's.
+SANITIZER_OPTIONS = {"ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0"}
 SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1")
 
 
-def run(*command):
+def run(*command, env=None):
     """Returns all that it printed."""
-    result = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    result = subprocess.run(
+        list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=env
+    )
     assert result.returncode == 0, result.stdout[-6000:]
     return result.stdout
 
 
 def find(tool):
-    """On PATH, or where NVIDIA's wheels put it."""
-    wheels = Path(sysconfig.get_path("purelib"), "nvidia", "cu13", "bin")
-    path = shutil.which(tool) or shutil.which(tool, path=wheels)
+    path = shutil.which(tool) or shutil.which(tool, path=WHEELS / "nvidia" / "cu13" / "bin")
     assert path, f"{tool} is missing; docs/developing.md says how to install it"
     return path
 

@@ -14,6 +14,8 @@
 
 inline uint32_t __shfl_sync(uint32_t, uint32_t value, int lane) { return emulator::shuffle(value, lane); }
 inline void atomicAdd(unsigned long long* total, unsigned long long count) { *total += count; }
+inline void __syncthreads() { emulator::barrier(); }
+inline void __syncwarp() {}
 inline uint4 __ldcs(const uint4* source) { return *source; }
 
 inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {

@@ -4,8 +4,10 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdio>
 #include <cstring>
 #include <string>
+#include <utility>
 #include <vector>
 
 constexpr size_t kSharedCapacity = 64 << 10, kSharedGuard = 4 << 10;
@@ -39,7 +41,6 @@ enum class State { kReady, kAtRendezvous, kAtBarrier, kDone };
 struct Copy {
   void* target;
   const void* source;
-  int bytes;
 };
 
 struct Fiber {
@@ -153,17 +154,17 @@ void rendezvous(void* record, void (*combine)(void* const*, int)) {
   suspend(State::kAtRendezvous);
 }
 
-void start_copy(void* shared, const void* global, int bytes) {
-  if ((reinterpret_cast<uintptr_t>(shared) | reinterpret_cast<uintptr_t>(global)) % 16 && bytes) __builtin_trap();
+void start_copy(void* shared, const void* global) {
+  if ((reinterpret_cast<uintptr_t>(shared) | reinterpret_cast<uintptr_t>(global)) % 16) {
+    std::fputs("a misaligned copy to shared memory\n", stderr);
+    std::abort();
+  }
   std::fill_n(static_cast<std::byte*>(shared), 16, kPoison);
-  fibers[running_thread].copies.push_back({shared, global, bytes});
+  fibers[running_thread].copies.push_back({shared, global});
 }
 
 void wait_for_copies() {
-  for (const auto [target, source, bytes] : fibers[running_thread].copies) {
-    std::memset(target, 0, 16);
-    if (bytes) std::memcpy(target, source, bytes);
-  }
+  for (const auto [target, source] : fibers[running_thread].copies) std::memcpy(target, source, 16);
   fibers[running_thread].copies.clear();
 }
 
@@ -191,7 +192,7 @@ int32_t aoti_torch_get_current_cuda_stream(int32_t, void** stream) {
   return 0;
 }
 
-void set_multiprocessors(int count) { multiprocessor_count = count; }
+int set_multiprocessors(int count) { return std::exchange(multiprocessor_count, count); }
 
 // The grids launched since the last call.
 const char* take_launch_log() {

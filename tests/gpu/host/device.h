@@ -10,7 +10,7 @@
 #include <functional>
 #include <type_traits>
 
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __grid_constant__
 #undef __shared__
 #define __shared__
@@ -62,7 +62,7 @@ inline uint32_t shuffle(uint32_t value, int source) {
 }
 
 // The target is poisoned at once, and gets the data only when this thread waits.
-void start_copy(void* shared, const void* global, int bytes);
+void start_copy(void* shared, const void* global);
 void wait_for_copies();
 
 float widen_16_bits(uint16_t bits, bool is_bfloat16);
@@ -72,5 +72,3 @@ inline uint32_t byte_of(uint32_t low, uint32_t high, int index) {
 }
 
 }  // namespace emulator
-
-inline void __syncthreads() { emulator::barrier(); }

@@ -10,6 +10,9 @@
 #define __forceinline__ inline
 #define __builtin_nontemporal_load(...) (*(__VA_ARGS__))
 
+inline void __builtin_amdgcn_s_barrier() { emulator::barrier(); }
+inline void __builtin_amdgcn_fence(int, const char*) {}
+inline void __builtin_amdgcn_sched_barrier(int) {}
 inline uint32_t __builtin_amdgcn_workitem_id_x() { return emulator::thread(); }
 inline uint32_t __builtin_amdgcn_workgroup_id_x() { return emulator::block(); }
 inline uint32_t __builtin_amdgcn_ds_bpermute(int address, uint32_t value) {

@@ -43,7 +43,7 @@ void mma_m16n8k16(float& c0, float& c1, float& c2, float& c3, const uint32_t (&a
   emulator::meet(record);
 }
 
-inline void cp_async(Word* shared, const void* global, int bytes) { emulator::start_copy(shared, global, bytes); }
+inline void cp_async(Word* shared, const void* global) { emulator::start_copy(shared, global); }
 inline void cp_async_wait_all() { emulator::wait_for_copies(); }
 
 }  // namespace fusedops::gpu::ptx

@@ -1,0 +1,95 @@
+"""Every kernel through the vendor's compiler, with the project's flags, and what is in its machine code."""
+
+import os
+import re
+
+import pytest
+from torch.utils import cpp_extension
+
+from fusedops.native import recipe
+
+from .toolchains import find, run
+
+MATRIX_KERNELS = ("StreamingGemm", "TiledGemm", "MatrixWgrad", "MatrixAttention")
+ROW_KERNELS = ("RmsNorm", "RopeRepeat", "CacheWrite", "Swiglu", "SwigluBackward", "Fp8Quant")
+STRIDED = "Weights)1"  # The GEMMs that gather their weights.
+
+
+def check_instructions(kernels, matrix, wide_load):
+    """`kernels` maps mangled names to code."""
+    names = run("c++filt", *kernels).splitlines()
+    for family in (*MATRIX_KERNELS, *ROW_KERNELS):
+        members = {
+            name: code
+            for name, code in zip(names, kernels.values(), strict=True)
+            if re.search(rf"enter<[\w:]*:{family}\b", name)
+        }
+        assert members, family
+        for name, code in members.items():
+            assert family in ROW_KERNELS or re.search(matrix, code), name
+            assert STRIDED in name or re.search(wide_load, code), name
+
+
+def nvcc(*arguments):
+    cuda = recipe.Recipe("cuda")
+    flags = (*cpp_extension.COMMON_NVCC_FLAGS, *cuda.device_flags(), *recipe.include_flags(), "-Werror=all-warnings")
+    return run(find("nvcc"), *flags, recipe.ROOT / cuda.device_source(), *arguments)
+
+
+@pytest.mark.vendor("cuda")
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+def test_cuda(target, tmp_path):
+    report = nvcc(f"-arch={target}", "-Xptxas=-v", "-c", "-o", tmp_path / "kernels.o")
+    usage = re.findall(r"properties for (\S+)\n\s*(\d+) bytes stack frame, (\d+) bytes spill stores", report)
+    assert [name for name, stack, spilled in usage if int(stack) or int(spilled)] == []
+
+    disassembler = {"NVDISASM_PATH": os.path.dirname(find("nvdisasm"))}
+    listing = run(find("cuobjdump"), "-sass", tmp_path / "kernels.o", env=os.environ | disassembler)
+    kernels = dict(part.split("\n", 1) for part in listing.split("Function : ")[1:])
+    assert len(kernels) == len(usage)
+    check_instructions(kernels, r"HMMA\.16816\.F32", r"LDG\.E(\.\w+)*\.128")
+
+
+@pytest.mark.vendor("cuda")
+def test_an_older_cuda_target_in_the_list_does_not_break_the_build(tmp_path):
+    nvcc("-arch=sm_75", "-ptx", "-o", tmp_path / "kernels.ptx")
+    assert "mma.sync" not in (tmp_path / "kernels.ptx").read_text()
+
+
+def clang(target, *arguments):
+    hip = recipe.Recipe("hip")
+    # Debian's HIP headers are enough, since the kernels call no device library.
+    headers = (
+        f"--rocm-path={os.environ.get('ROCM_PATH', '/usr')}",
+        "-nogpulib",
+        "--hip-version=5.2.0",
+        "-D__AMDGCN_WAVEFRONT_SIZE=64",
+    )
+    flags = (*headers, f"--offload-arch={target}", *hip.device_flags(), *recipe.include_flags(), "-Werror")
+    return run(find("clang++-22"), "-x", "hip", *flags, recipe.ROOT / hip.device_source(), *arguments)
+
+
+@pytest.mark.vendor("hip")
+@pytest.mark.parametrize("target", ["gfx90a", "gfx942", "gfx950"])
+def test_hip(target, tmp_path):
+    clang(target, "--cuda-device-only", "-S", "-o", tmp_path / "kernels.s")
+    listing = (tmp_path / "kernels.s").read_text()
+    kernels = dict(re.findall(r"^(_ZN8fusedops3gpu5enter\w+):(.*?)^\.Lfunc_end", listing, re.MULTILINE | re.DOTALL))
+    # Scalar registers may wait in lanes of a vector register. Nothing may go to memory.
+    for field in ("private_segment_fixed_size", "vgpr_spill_count"):
+        assert re.findall(rf"^ +\.{field}: +(\d+)", listing, re.MULTILINE) == ["0"] * len(kernels)
+    check_instructions(kernels, r"v_mfma_f32_16x16x16", "global_load_dwordx4")
+    linking = ("--target=amdgcn-amd-amdhsa", f"-mcpu={target}", "-nogpulib", "-Wl,--no-undefined")
+    run(find("clang++-22"), *linking, tmp_path / "kernels.s", "-o", tmp_path / "kernels.hsaco")
+
+
+@pytest.mark.vendor("hip")
+def test_the_hip_launchers_compile_for_the_host(tmp_path):
+    clang("gfx942", "--cuda-host-only", "-c", "-o", tmp_path / "kernels.o")
+    assert "U hipLaunchKernel" in run("nm", tmp_path / "kernels.o")
+
+
+@pytest.mark.vendor("hip")
+def test_another_amd_target_in_the_list_does_not_break_the_build(tmp_path):
+    clang("gfx1100", "--cuda-device-only", "-O0", "-emit-llvm", "-S", "-o", tmp_path / "kernels.ll")
+    assert "amdgcn.mfma" not in (tmp_path / "kernels.ll").read_text()
