@@ -29,7 +29,7 @@ def measure(folder: Path, quant: str | None, batch: int, tokens: int) -> tuple[i
     imports = peak_bytes()
     model = models.load(folder, quant=quant)
     model.generate([list(range(tokens))] * batch, NEW_TOKENS)
-    cache = model.bytes_per_step([tokens + NEW_TOKENS - 1] * batch) - model.bytes_per_step([])
+    cache = model.bytes_per_step([tokens + NEW_TOKENS - 1] * batch) - model.bytes_per_step([0] * batch)
     return imports, peak_bytes(), cache
 
 

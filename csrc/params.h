@@ -222,6 +222,35 @@ struct SwigluBackwardParams : SwigluInputs {
   View weights_grad, y;
 };
 
+struct RouteParams {
+  int64_t tokens, width, experts, top_k;
+  bool normalise;
+  View x, logits;      // [tokens, width] and [tokens, experts]
+  View rows, weights;  // [tokens * top_k, width] and [tokens * top_k], sorted by expert
+  View sizes, places;  // [experts] and [tokens * top_k]
+};
+
+// A token's choice of one expert.
+struct Route {
+  int32_t expert;
+  float weight;
+};
+
+// An integer that is larger for a higher logit, or for the earlier of two equals. Even NaNs get distinct ones.
+FUSEDOPS_HOST_DEVICE inline uint64_t rank_of(float logit, uint32_t expert) {
+  uint32_t bits = 0;  // Also for -0.
+  if (logit != 0) __builtin_memcpy(&bits, &logit, sizeof bits);
+  return uint64_t{bits >> 31 ? ~bits : bits | 0x80000000} << 32 | ~expert;
+}
+
+constexpr int32_t expert_of(uint64_t rank) { return ~static_cast<uint32_t>(rank); }
+
+struct CombineParams {
+  int64_t tokens, width, top_k;
+  View residual, out;  // [tokens, width]
+  View rows, places;   // [tokens * top_k, width] and [tokens, top_k]
+};
+
 // A backend's kernels. Each takes its params, and then whatever the backend needs to run it.
 template <typename... Context>
 struct KernelTable {
@@ -236,6 +265,8 @@ struct KernelTable {
   void (*swiglu)(const SwigluParams&, Context...);
   void (*swiglu_backward)(const SwigluBackwardParams&, Context...);
   void (*fp8_quant)(const Fp8QuantParams&, Context...);
+  void (*route)(const RouteParams&, Context...);
+  void (*combine)(const CombineParams&, Context...);
 };
 
 }  // namespace fusedops

@@ -21,6 +21,14 @@ _SIZES = {
     "eos_token_id": None,
     "bos_token_id": None,
 }
+MOE = {
+    "model_type": "qwen3_moe",
+    "head_dim": 32,
+    "num_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 64,
+    "norm_topk_prob": True,
+}
 
 
 def make_model(model_type="qwen3", **fields):
@@ -34,6 +42,35 @@ def make_model(model_type="qwen3", **fields):
                 parameter.normal_(mean=1.0 if "norm" in name else 0.0, std=0.3)
             parameter.copy_(parameter.bfloat16())  # So that every dtype holds the same weights.
     return model.eval()
+
+
+def save_stacked(model, folder):
+    """As the model holds its experts, rather than as they are published."""
+    model.config.save_pretrained(folder)
+    save_file(model.state_dict(), folder / "model.safetensors", {"format": "pt"})
+
+
+def save_as_fp8(model, folder, stacked=False):
+    """In the format of Qwen3's FP8 releases. The model's weights become the values that were stored."""
+    save_stacked(model, folder) if stacked else model.save_pretrained(folder)
+    changes, real = {}, {}
+    for name, weight in load_file(folder / "model.safetensors").items():
+        if name.endswith(("proj.weight", "_proj")):
+            *experts, rows, columns = weight.shape
+            scales = (1e-3 * (1 + 3 * torch.rand(*experts, -(-rows // 128), -(-columns // 128)))).bfloat16()
+            spread = scales.float().repeat_interleave(128, -2).repeat_interleave(128, -1)[..., :rows, :columns]
+            changes |= {name: (weight / spread).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
+            real[name] = changes[name].float() * spread
+    edit_tensors(folder, real)
+    model.load_state_dict(type(model).from_pretrained(folder).state_dict())
+    edit_tensors(folder, changes)
+    quantisation = {
+        "quant_method": "fp8",
+        "fmt": "e4m3",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+    }
+    edit_json(folder / "config.json", quantization_config=quantisation)
 
 
 def edit_json(path, **changes):

@@ -4,7 +4,7 @@ import backends
 import inputs
 import pytest
 import torch
-from checkpoints import make_model, our_logits, random_prompt, relative_error
+from checkpoints import MOE, make_model, our_logits, random_prompt, relative_error
 from inputs import BF16, FP16, FP32
 from oracles import verify
 
@@ -54,7 +54,7 @@ def test_expert_ends_past_the_rows_are_clamped(accelerator):
     verify_clamped("swiglu", inputs.swiglu((9,), 40, experts=[3, 9]), expert_ends=[3, 2**31 - 1])
 
 
-MODELS = {"dense": {}}
+MODELS = {"dense": {"head_dim": 32}, "experts": MOE}
 
 
 @pytest.mark.parametrize("kind", MODELS)
@@ -70,7 +70,7 @@ MODELS = {"dense": {}}
     ids=str,
 )
 def test_a_tiny_qwen3_gives_the_logits_of_the_cpu(accelerator, tmp_path, kind, options, bound):
-    make_model(head_dim=32, num_hidden_layers=2, initializer_range=0.08, **MODELS[kind]).save_pretrained(tmp_path)
+    make_model(num_hidden_layers=2, initializer_range=0.08, **MODELS[kind]).save_pretrained(tmp_path)
     ids = random_prompt(26)
     ours = our_logits(models.load(tmp_path, **options), ids, 20)
     with backends.cpu_kernels():

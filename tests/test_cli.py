@@ -120,8 +120,7 @@ def test_info_and_build(run, isa):
 
 
 def test_bench_checks_and_reports_every_op_and_format(run, tiny, monkeypatch):
-    for module in (timing, ops):
-        monkeypatch.setattr(module, "beyond_cache_bytes", lambda: 1 << 16)
+    monkeypatch.setattr(timing, "beyond_cache_bytes", lambda: 1 << 16)
     table = cases.layer_cases(cases.Shape(2, 64, 128, 4, 2, 9, 16))
     monkeypatch.setitem(cases.TABLES, "small", {"tiny": table})
     monkeypatch.setattr(engines, "STEPS", 2)

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from checkpoints import edit_json, edit_tensors, make_model, random_prompt, relative_error, their_logits
+from checkpoints import edit_json, edit_tensors, make_model, random_prompt, relative_error, save_as_fp8, their_logits
 
 from fusedops import models
 
@@ -82,28 +82,14 @@ def test_tied_embeddings_are_held_once(tmp_path):
 
 
 def test_an_fp8_checkpoint_keeps_its_values_and_scales(tmp_path):
-    theirs, changes = (make_model(hidden_size=192, intermediate_size=300, head_dim=32, initializer_range=0.05), {})
-    theirs.save_pretrained(tmp_path)
-    for name, weight in theirs.named_parameters():
-        if name.endswith("proj.weight"):
-            scales = (1e-3 * (1 + 3 * torch.rand([-(-size // 128) for size in weight.shape]))).bfloat16()
-            spread = torch.kron(scales.float(), torch.ones(128, 128))[: weight.shape[0], : weight.shape[1]]
-            changes |= {name: (weight.detach() / spread).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
-            weight.data = changes[name].float() * spread
-    edit_tensors(tmp_path, changes)
-    quantisation = {
-        "quant_method": "fp8",
-        "fmt": "e4m3",
-        "activation_scheme": "dynamic",
-        "weight_block_size": [128, 128],
-    }
-    edit_json(tmp_path / "config.json", quantization_config=quantisation)
+    theirs = make_model(hidden_size=192, intermediate_size=300, head_dim=32, initializer_range=0.05)
+    save_as_fp8(theirs, tmp_path)
 
     expected = their_logits(theirs, PROMPT, 49)
     for quant, held, bound in ((None, "fp8", 1e-4), ("fp8", "fp8", 0.08), ("int8", "int8", 0.05)):
         model = models.load(tmp_path, quant=quant)
         assert {
-            p.weight.quant for layer in model._layers for p in (layer.qkv, layer.out, layer.gate_up, layer.down)
+            p.weight.quant for layer in model._layers for p in (layer.qkv, layer.out, layer.mlp.gate_up, layer.mlp.down)
         } == {held}
         assert relative_error(model.prefill([PROMPT], 50)[0], expected) < bound
     edit_tensors(tmp_path, {f"{DOWN}_scale_inv": None})
@@ -113,9 +99,9 @@ def test_an_fp8_checkpoint_keeps_its_values_and_scales(tmp_path):
 @pytest.mark.parametrize("quant", ["fp8", "int8", "int4"])
 def test_quant_covers_the_projections_and_the_head_is_int8(folder, quant):
     model = models.load(folder, quant=quant)
-    assert {p.weight.quant for layer in model._layers for p in (layer.qkv, layer.out, layer.gate_up, layer.down)} == {
-        quant
-    }
+    assert {
+        p.weight.quant for layer in model._layers for p in (layer.qkv, layer.out, layer.mlp.gate_up, layer.mlp.down)
+    } == {quant}
     assert model._head.quant == model._embedding.quant == "int8"
     with torch.profiler.profile() as profile:
         model.prefill([PROMPT], 50)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from checkpoints import SMOLLM2, make_model, our_logits, random_prompt, relative_error, their_logits
+from checkpoints import MOE, SMOLLM2, make_model, our_logits, random_prompt, relative_error, their_logits
 
 from fusedops import models
 
@@ -19,6 +19,9 @@ VARIANTS = {
     },
     "qwen3 with yarn": {"head_dim": 32, "rope_parameters": YARN, "max_position_embeddings": 128},
     "qwen3 with a sliding window": {"head_dim": 32, **SLIDING},
+    "qwen3_moe": MOE | {"initializer_range": 0.2},
+    "qwen3_moe with dense layers": MOE | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    "qwen3_moe unnormalised, with a window": MOE | SLIDING | {"norm_topk_prob": False},
     "qwen2": {},
     "qwen2 with a sliding window": SLIDING,
     "llama with biases": {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 6},
@@ -51,7 +54,7 @@ def check_parity(source, prompt):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_seeded_checkpoint(tmp_path, variant):
-    make_model(variant.split()[0], **VARIANTS[variant]).save_pretrained(tmp_path)
+    make_model(**{"model_type": variant.split()[0]} | VARIANTS[variant]).save_pretrained(tmp_path)
     check_parity(tmp_path, random_prompt(23))
 
 

@@ -119,7 +119,7 @@ class Adapter(torch.nn.Linear):
         (lambda m: None, "int3", "quant must be"),
         (lambda m: m.double(), None, "must be bfloat16 or float16 or float32, got float64"),
         (lambda m: m.model.layers[2].half(), None, "layers.2.self_attn.q_proj.weight must be float32, got float16"),
-        (lambda m: m.model.layers[2].to("meta"), None, "must be a plain CPU tensor"),
+        (lambda m: m.model.layers[2].to("meta"), None, "must be a plain tensor, not offloaded"),
         (lambda m: setattr(m.config, "hidden_act", "gelu"), None, "hidden_act must be silu, got gelu"),
         (lambda m: setattr(m.model.layers[2].mlp, "up_proj", Adapter(96, 200)), None, "up_proj must be a plain Linear"),
         (lambda m: m.model.norm.register_forward_hook(print), None, "model.norm has a hook"),

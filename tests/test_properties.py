@@ -68,7 +68,8 @@ group_sizes = st.lists(st.sampled_from([0, 0, 1, 2, 7, 16, 17, 70]), max_size=6)
 @given(
     seed=seeds, sizes=group_sizes, spare_rows=st.integers(0, 3), n=st.integers(0, 70), k=st.integers(0, 300),
     kind=st.sampled_from(("plain", *WEIGHT_KINDS)), dtype=dtypes, x_dtype=st.sampled_from([None, None, FP8]),
-    x_group=st.sampled_from([None, 32, 128]), out_dtype=dtypes, unserved=st.tuples(st.integers(0, 2), st.integers(0, 2)),
+    x_group=st.sampled_from([None, 32, 128]), out_dtype=dtypes,
+    unserved=st.tuples(st.integers(0, 2), st.integers(0, 2)),
 )  # fmt: skip
 def test_grouped_gemm(backend, seed, sizes, unserved, **arguments):
     before, after = unserved

@@ -18,6 +18,7 @@
 #include "cpu/rope.h"
 #include "cpu/cache_write.h"
 #include "cpu/fp8_quant.h"
+#include "cpu/routing.h"
 #include "cpu/swiglu.h"
 #include "cpu/probes.h"
 
@@ -34,6 +35,8 @@ extern const Kernels kKernels = {
         .swiglu = swiglu,
         .swiglu_backward = swiglu_backward,
         .fp8_quant = fp8_quant,
+        .route = route,
+        .combine = combine,
     },
     kIsa,
     read_probe,

@@ -36,7 +36,7 @@ struct MatrixStep {
   // This lane's share of one step of a panel, as it lies in memory.
   struct Loaded {
     Fragment words;
-    uint32_t scales[kFragmentRows][kRuns];
+    uint32_t scales[kFragmentRows];  // With four runs, each of a row's four lanes has one's.
   };
 
   class Panel {
@@ -69,12 +69,11 @@ struct MatrixStep {
               or_zeros(rows_[i] + int64_t{word} * stride, present && (kQuantised || word < octets(p)));
           loaded.words.rows[i] = Once ? load_once(source) : *reinterpret_cast<const Word*>(source);
         }
-        FUSEDOPS_UNROLL
-        for (int run = 0; kQuantised && run < kRuns; ++run) {
+        if constexpr (kQuantised) {
           // The aligned 32 bits that hold the scale, so that fp32 and bf16 scales take the same load.
-          const int index =
-              (group_of(p, step * kPieces + run, p.weight_group) * kPanelWidth + fragment_row(i)) >> has_bf16_scales(p);
-          loaded.scales[i][run] = reinterpret_cast<const uint32_t*>(scales_)[index];
+          const int group = group_of(p, step * kPieces + fragment_slice() % kRuns, p.weight_group);
+          loaded.scales[i] =
+              reinterpret_cast<const uint32_t*>(scales_)[(group * kPanelWidth + fragment_row(i)) >> has_bf16_scales(p)];
         }
       }
       return loaded;
@@ -98,7 +97,8 @@ struct MatrixStep {
   static FUSEDOPS_DEVICE float weight_scale(const GemmParams& p, const Loaded& loaded, int i, int run) {
     if constexpr (!kQuantised) return 1;
     const bool bf16 = has_bf16_scales(p), low_half = bf16 && fragment_row(0) % 2 == 0;
-    return bit_cast<float>(loaded.scales[i][run] << 16 * low_half & (bf16 ? 0xffff0000 : 0xffffffff));
+    const float scale = bit_cast<float>(loaded.scales[i] << 16 * low_half & (bf16 ? 0xffff0000 : 0xffffffff));
+    return kRuns == 1 ? scale : shuffle(scale, lane_index() + (run - fragment_slice()) * kSliceStride);
   }
 
   static FUSEDOPS_DEVICE Fragment widened(const Fragment& words, int piece) {
@@ -123,10 +123,13 @@ struct MatrixStep {
     FUSEDOPS_UNROLL
     for (int run = 0; run < kRuns; ++run) {
       Fragment weights[Panels][kRunPieces];
+      float scales[Panels][kFragmentRows];
       FUSEDOPS_UNROLL
-      for (int i = 0; i < Panels * kRunPieces; ++i) {
-        weights[i / kRunPieces][i % kRunPieces] =
-            widened(loaded[i / kRunPieces].words, run * kRunPieces + i % kRunPieces);
+      for (int panel = 0; panel < Panels; ++panel) {
+        FUSEDOPS_UNROLL
+        for (int i = 0; i < kRunPieces; ++i) weights[panel][i] = widened(loaded[panel].words, run * kRunPieces + i);
+        FUSEDOPS_UNROLL
+        for (int i = 0; i < kFragmentRows; ++i) scales[panel][i] = weight_scale(p, loaded[panel], i, run);
       }
       FUSEDOPS_NO_UNROLL
       for (int pass = 0; pass < passes; ++pass) {
@@ -142,8 +145,7 @@ struct MatrixStep {
           const ColumnScales x_scales = column_scales(p, block, tile, x_group);
           FUSEDOPS_UNROLL
           for (int panel = 0; panel < Panels; ++panel) {
-            const auto row_scale = [&](int i) { return weight_scale(p, loaded[panel], i, run); };
-            add_product(sums[panel][tile], weights[panel], inputs, row_scale, x_scales);
+            add_product(sums[panel][tile], weights[panel], inputs, scales[panel], x_scales);
           }
         }
       }
@@ -167,10 +169,9 @@ struct MatrixStep {
   }
 
   // Scales multiply the fp32 product, so nothing is rounded on the way.
-  template <typename RowScale>
   static FUSEDOPS_DEVICE void add_product(Tile& sums, const Fragment (&weights)[kRunPieces],
-                                          const Fragment (&inputs)[kRunPieces], RowScale row_scale,
-                                          const ColumnScales& x_scales) {
+                                          const Fragment (&inputs)[kRunPieces],
+                                          const float (&weight_scales)[kFragmentRows], const ColumnScales& x_scales) {
     if constexpr (!kQuantised && !GroupedX) {
       multiply_add<T>(sums, weights[0], inputs[0]);
     } else {
@@ -179,7 +180,7 @@ struct MatrixStep {
       for (int i = 0; i < kRunPieces; ++i) multiply_add<T>(product, weights[i], inputs[i]);
       FUSEDOPS_UNROLL
       for (int i = 0; i < 4 * kFragmentRows; ++i) {
-        sums.at[i / 4][i % 4] += product.at[i / 4][i % 4] * (row_scale(i / 4) * x_scales.at[i % 4]);
+        sums.at[i / 4][i % 4] += product.at[i / 4][i % 4] * (weight_scales[i / 4] * x_scales.at[i % 4]);
       }
     }
   }

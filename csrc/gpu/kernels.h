@@ -4,6 +4,7 @@
 #include "gpu/attention.h"
 #include "gpu/cache_write.h"
 #include "gpu/gemm.h"
+#include "gpu/routing.h"
 #include "gpu/swiglu.h"
 #include "gpu/wgrad.h"
 
@@ -22,6 +23,8 @@ const Kernels& kernels() {
       .swiglu = swiglu,
       .swiglu_backward = swiglu_backward,
       .fp8_quant = fp8_quant,
+      .route = route,
+      .combine = combine,
   };
   return table;
 }

@@ -59,7 +59,8 @@ class Timings(NamedTuple):
     def share(self, name: str, moved_bytes: int, flops: int = 0) -> str:
         """A rival's share of whichever limit binds."""
         memory, arithmetic = moved_bytes / self.bytes_per_second, flops / self.flops_per_second
-        return f"{max(memory, arithmetic) / self.seconds[name]:.0%} of {'read' if memory >= arithmetic else self.arithmetic}"
+        limit = "read" if memory >= arithmetic else self.arithmetic
+        return f"{max(memory, arithmetic) / self.seconds[name]:.0%} of {limit}"
 
 
 class Probe(NamedTuple):

@@ -1,4 +1,4 @@
-"""One decoder for Qwen3, Qwen2 and Llama checkpoints, assembled from the fused ops. Needs the `models` extra."""
+"""One decoder for Qwen3, Qwen3-MoE, Qwen2 and Llama, assembled from the fused ops. Needs the `models` extra."""
 
 from fusedops.models.cache import KVCache
 from fusedops.models.default import default_checkpoint

@@ -11,8 +11,16 @@ from fusedops.models.files import one_line, read_json
 from fusedops.ops.attention import MAX_HEAD_DIM
 from fusedops.ops.packed_weight import SCALE_BLOCK
 
-_ARCHITECTURES = {"qwen3": "Qwen3ForCausalLM", "qwen2": "Qwen2ForCausalLM", "llama": "LlamaForCausalLM"}
+_ARCHITECTURES = {
+    "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "llama": "LlamaForCausalLM",
+}
+_MAX_EXPERTS, _MAX_TOP_K = 4096, 32
 _ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
+
+Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -34,30 +42,60 @@ class Config:
     dynamic_rope: bool  # Past `context`, it would rescale keys that are already in the cache.
     rope_frequencies: Tensor
     rope_gain: float
+    sparse: tuple[bool, ...]  # For each layer, whether it has experts in place of an MLP.
+    experts: int = 0
+    expert_intermediate: int = 0
+    top_k: int = 0
+    normalise_top_k: bool = False
 
-    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+    def tensor_shapes(self, *, stacked_experts: bool = False) -> Shapes:
         """Every tensor of an untied, unquantised checkpoint."""
-        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        projections = {
-            "self_attn.q_proj": (queries, self.hidden),
-            "self_attn.k_proj": (keys, self.hidden),
-            "self_attn.v_proj": (keys, self.hidden),
-            "self_attn.o_proj": (self.hidden, queries),
-            "mlp.gate_proj": (self.intermediate, self.hidden),
-            "mlp.up_proj": (self.intermediate, self.hidden),
-            "mlp.down_proj": (self.hidden, self.intermediate),
-        }
-        layer: dict[str, tuple[int, ...]] = {f"{name}.weight": shape for name, shape in projections.items()}
-        layer |= {f"{name}.bias": shape[:1] for name, shape in projections.items() if name.endswith(self.biased)}
-        layer |= {"input_layernorm.weight": (self.hidden,), "post_attention_layernorm.weight": (self.hidden,)}
-        if self.qk_norm:
-            layer |= {"self_attn.q_norm.weight": (self.head_dim,), "self_attn.k_norm.weight": (self.head_dim,)}
+        dense, sparse = (
+            self._layer_shapes(self._mlp_shapes("mlp", self.intermediate)),
+            self._layer_shapes(self._expert_shapes(stacked_experts)),
+        )
+        layers = (sparse if has_experts else dense for has_experts in self.sparse)
         return {
             "model.embed_tokens.weight": (self.vocab, self.hidden),
-            **{f"model.layers.{i}.{name}": shape for i in range(len(self.windows)) for name, shape in layer.items()},
+            **{f"model.layers.{i}.{name}": shape for i, layer in enumerate(layers) for name, shape in layer.items()},
             "model.norm.weight": (self.hidden,),
             "lm_head.weight": (self.vocab, self.hidden),
         }
+
+    def _layer_shapes(self, feed_forward: Shapes) -> Shapes:
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        matrices: Shapes = {
+            "self_attn.q_proj.weight": (queries, self.hidden),
+            "self_attn.k_proj.weight": (keys, self.hidden),
+            "self_attn.v_proj.weight": (keys, self.hidden),
+            "self_attn.o_proj.weight": (self.hidden, queries),
+            **feed_forward,
+        }
+        projections = {name.removesuffix(".weight"): shape for name, shape in matrices.items()}
+        layer = matrices | {
+            f"{name}.bias": shape[:1] for name, shape in projections.items() if name.endswith(self.biased)
+        }
+        layer |= {"input_layernorm.weight": (self.hidden,), "post_attention_layernorm.weight": (self.hidden,)}
+        if self.qk_norm:
+            layer |= {"self_attn.q_norm.weight": (self.head_dim,), "self_attn.k_norm.weight": (self.head_dim,)}
+        return layer
+
+    def _mlp_shapes(self, prefix: str, width: int) -> Shapes:
+        return {
+            f"{prefix}.gate_proj.weight": (width, self.hidden),
+            f"{prefix}.up_proj.weight": (width, self.hidden),
+            f"{prefix}.down_proj.weight": (self.hidden, width),
+        }
+
+    def _expert_shapes(self, stacked: bool) -> Shapes:
+        width = self.expert_intermediate
+        shapes: Shapes = {"mlp.gate.weight": (self.experts, self.hidden)}
+        if stacked:
+            shapes["mlp.experts.gate_up_proj"] = (self.experts, 2 * width, self.hidden)
+            shapes["mlp.experts.down_proj"] = (self.experts, self.hidden, width)
+        for expert in () if stacked else range(self.experts):
+            shapes |= self._mlp_shapes(f"mlp.experts.{expert}", width)
+        return shapes
 
 
 def read_config(folder: Path) -> Config:
@@ -108,7 +146,7 @@ def parse_config(fields: dict[str, Any], eos: int | list[int] | None) -> Config:
         head_dim=head_dim,
         windows=_windows(hf),
         eps=hf.rms_norm_eps,
-        qk_norm=hf.model_type == "qwen3",
+        qk_norm=hf.model_type in ("qwen3", "qwen3_moe"),
         biased=biased,
         tied=hf.tie_word_embeddings,
         dtype=hf.dtype if isinstance(hf.dtype, torch.dtype) else None,
@@ -117,6 +155,7 @@ def parse_config(fields: dict[str, Any], eos: int | list[int] | None) -> Config:
         dynamic_rope=rope["rope_type"] == "dynamic",
         rope_frequencies=frequencies,
         rope_gain=gain,
+        **_expert_fields(hf),
     )
 
 
@@ -128,7 +167,7 @@ def _require(option: str, value: Any, supported: bool, expected: str) -> None:
 def _check_supported(fields: dict[str, Any]) -> None:
     """The checks that come before transformers sees the fields."""
     model_type = fields.get("model_type")
-    _require("model_type", model_type, model_type in _ARCHITECTURES, "qwen3, qwen2 or llama")
+    _require("model_type", model_type, model_type in _ARCHITECTURES, "qwen3, qwen3_moe, qwen2 or llama")
     expected = _ARCHITECTURES[fields["model_type"]]
     architectures = fields.get("architectures") or [expected]
     _require("architectures", architectures, expected in architectures, expected)
@@ -151,7 +190,26 @@ def _check_supported(fields: dict[str, Any]) -> None:
         _require("weight_block_size", blocks, blocks == [SCALE_BLOCK, SCALE_BLOCK], "[128, 128]")
 
 
+def _expert_fields(hf: Any) -> dict[str, Any]:
+    layers = range(hf.num_hidden_layers)
+    if hf.model_type != "qwen3_moe" or hf.num_experts == 0:
+        return {"sparse": (False,) * len(layers)}
+    for option, most in (("num_experts", _MAX_EXPERTS), ("num_experts_per_tok", min(hf.num_experts, _MAX_TOP_K))):
+        _require(option, getattr(hf, option), 1 <= getattr(hf, option) <= most, f"from 1 to {most}")
+    for option in ("moe_intermediate_size", "decoder_sparse_step"):
+        _require(option, getattr(hf, option), getattr(hf, option) > 0, "a positive integer")
+    return {
+        "sparse": tuple(i not in hf.mlp_only_layers and (i + 1) % hf.decoder_sparse_step == 0 for i in layers),
+        "experts": hf.num_experts,
+        "expert_intermediate": hf.moe_intermediate_size,
+        "top_k": hf.num_experts_per_tok,
+        "normalise_top_k": hf.norm_topk_prob,
+    }
+
+
 def _windows(hf: Any) -> tuple[int | None, ...]:
+    if hf.model_type == "qwen3_moe":
+        return (hf.sliding_window,) * hf.num_hidden_layers
     if hf.model_type == "llama":
         return (None,) * hf.num_hidden_layers
     for kind in hf.layer_types:

@@ -1,23 +1,20 @@
-"""A decoder layer. A decode step is recorded and replayed, so it may use only fused ops and views."""
+"""A decoder layer. A decode step is recorded and replayed, so it may use only fused ops and views.
+
+Several ranks also use PyTorch's, so on the CPU their steps are not recorded. A block may overwrite its residual.
+"""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fusedops.models.config import Config
+from fusedops.models.feed_forward import MLP, Experts, Projection
+from fusedops.models.parallel import Ranks
 from fusedops.models.step import Step
 from fusedops.ops.cache_write import qk_norm_rope_cache
-from fusedops.ops.gemm import down_proj_writeback, out_proj_residual, preshuffle_gemm
+from fusedops.ops.gemm import out_proj_residual, preshuffle_gemm
 from fusedops.ops.norm import rms_norm
-from fusedops.ops.packed_weight import PackedWeight
-from fusedops.ops.swiglu import swiglu, swiglu_fp8_quant
-
-
-class Projection(NamedTuple):
-    weight: PackedWeight
-    bias: Tensor | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,13 +26,12 @@ class Layer:
     window: int | None
     out: Projection
     mlp_norm: Tensor
-    gate_up: Projection
-    down: Projection
-    fp8_activations: bool
+    mlp: MLP | Experts
+    ranks: Ranks
 
-    @property
-    def weight_bytes(self) -> int:
-        return sum(projection.weight.nbytes for projection in (self.qkv, self.out, self.gate_up, self.down))
+    def weight_bytes(self, tokens: int | None = None) -> int:
+        """What a step of so many tokens reads, or with None all that the layer holds."""
+        return self.qkv.weight.nbytes + self.out.weight.nbytes + self.mlp.weight_bytes(tokens)
 
     def attention(
         self, residual: Tensor, step: Step, cache: tuple[Tensor, Tensor], config: Config, dtype: torch.dtype
@@ -49,12 +45,10 @@ class Layer:
             q, k, v, step.cos, step.sin, *cache, step.slots,
             q_weight=self.q_norm, k_weight=self.k_norm, eps=config.eps, out_dtype=dtype,
         )  # fmt: skip
-        attended = step.attend(q, *cache, self.window)
-        return out_proj_residual(attended.flatten(1), self.out.weight, residual, bias=self.out.bias)
+        attended, addend = step.attend(q, *cache, self.window).flatten(1), self.ranks.addend(residual)
+        return self.ranks.sum(out_proj_residual(attended, self.out.weight, addend, bias=self.out.bias))
 
-    def mlp(self, residual: Tensor, config: Config, dtype: torch.dtype) -> Tensor:
-        """Adds the MLP's result to the residual, in place."""
+    def feed_forward(self, residual: Tensor, config: Config, dtype: torch.dtype) -> Tensor:
+        """Returns the residual with the MLP's or the experts' result added."""
         x = rms_norm(residual, self.mlp_norm, eps=config.eps, out_dtype=dtype)
-        gate_up = preshuffle_gemm(x, self.gate_up.weight, bias=self.gate_up.bias, out_dtype=torch.float32)
-        y, scales = swiglu_fp8_quant(gate_up) if self.fp8_activations else (swiglu(gate_up, out_dtype=dtype), None)
-        return down_proj_writeback(y, self.down.weight, residual, x_scale=scales, bias=self.down.bias)
+        return self.ranks.sum(self.mlp(x, self.ranks.addend(residual)))

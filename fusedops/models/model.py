@@ -14,6 +14,7 @@ from fusedops import native
 from fusedops.models.cache import KVCache
 from fusedops.models.config import Config
 from fusedops.models.layer import Layer
+from fusedops.models.parallel import Ranks
 from fusedops.models.sampling import Sampler
 from fusedops.models.step import Run, Step, in_chunks
 from fusedops.native.recording import GraphRecording, Recording
@@ -39,6 +40,7 @@ class Model:
     def __init__(
         self,
         config: Config,
+        ranks: Ranks,
         dtype: torch.dtype,
         cache_dtype: torch.dtype,
         embedding: PackedWeight,
@@ -46,7 +48,7 @@ class Model:
         final_norm: Tensor,
         head: PackedWeight,
     ) -> None:
-        self._config, self._cache_dtype = config, cache_dtype
+        self._config, self._ranks, self._cache_dtype = config, ranks, cache_dtype
         self._embedding, self._layers, self._final_norm, self._head = embedding, layers, final_norm, head
         self._recordings: weakref.WeakKeyDictionary[KVCache, tuple[Step, Recording | GraphRecording]] = (
             weakref.WeakKeyDictionary()
@@ -58,11 +60,14 @@ class Model:
         self.eos_token_ids = config.eos_ids
 
     def bytes_per_step(self, lengths: Sequence[int]) -> int:
-        """What a decode step reads when its rows hold `lengths` tokens: the weights once, and each row's cache."""
+        """What a decode step reads when its rows hold `lengths` tokens: the weights once, and each row's cache.
+
+        Experts count as often as even routing would choose them. Among several ranks, this is one rank's share.
+        """
         config = self._config
         slots = sum(min(length, window or length) for window in config.windows for length in lengths)
         cached = slots * 2 * config.kv_heads * config.head_dim * self._cache_dtype.itemsize
-        return cached + self._head.nbytes + sum(layer.weight_bytes for layer in self._layers)
+        return cached + self._head.nbytes + sum(layer.weight_bytes(len(lengths)) for layer in self._layers)
 
     def new_cache(self, batch: int, max_len: int) -> KVCache:
         """An empty cache. `max_len` counts a row's prompt and decoded tokens."""
@@ -130,7 +135,8 @@ class Model:
         original_lengths = cache.lengths
         try:
             for _ in range(max_new_tokens):
-                chosen = dict(zip(pending, sample(self._run(pending, cache)), strict=True))
+                sampled = self._ranks.agree_on(sample(self._run(pending, cache)), self.device)
+                chosen = dict(zip(pending, sampled, strict=True))
                 for row, token in chosen.items():
                     results[row].append(token)
                     if on_token is not None:
@@ -167,8 +173,7 @@ class Model:
             cache._check_room(row, len(tokens))
         runs = [Run(row, cache._lengths[row], tokens) for row, tokens in tokens_by_row.items()]
         with torch.inference_mode():
-            decodes = len(runs) <= _RECORDED_ROWS.get(self.device.type, 0) and all(len(run.tokens) == 1 for run in runs)
-            if decodes and native.why_no_kernels(self.device.type) is None:
+            if self._replays(runs):
                 hidden = self._decode_by_replay(runs, cache)
             else:
                 hidden = self._run_in_chunks(runs, cache, all_logits)
@@ -177,6 +182,10 @@ class Model:
         for run in runs:
             cache._lengths[run.row] = run.end
         return logits
+
+    def _replays(self, runs: list[Run]) -> bool:
+        decodes = len(runs) <= _RECORDED_ROWS.get(self.device.type, 0) and all(len(run.tokens) == 1 for run in runs)
+        return decodes and self._ranks.can_be_recorded(self.device) and native.why_no_kernels(self.device.type) is None
 
     def _run_in_chunks(self, runs: list[Run], cache: KVCache, all_tokens: bool) -> Tensor:
         """The final state of each run's last token, or of all its tokens."""
@@ -212,5 +221,5 @@ class Model:
             residual = layer.attention(residual, step, layer_cache, config, self.dtype)
             if wanted is not None and layer is self._layers[-1]:
                 residual = residual[torch.tensor(wanted, device=self.device)]  # The others feed nothing more.
-            residual = layer.mlp(residual, config, self.dtype)
+            residual = layer.feed_forward(residual, config, self.dtype)
         return rms_norm(residual, self._final_norm, eps=config.eps, out_dtype=self.dtype)

@@ -11,7 +11,7 @@ from fusedops.native import recipe
 from .toolchains import find, run
 
 MATRIX_KERNELS = ("StreamingGemm", "TiledGemm", "MatrixWgrad", "MatrixAttention")
-ROW_KERNELS = ("RmsNorm", "RopeRepeat", "CacheWrite", "Swiglu", "SwigluBackward", "Fp8Quant")
+ROW_KERNELS = ("RmsNorm", "RopeRepeat", "CacheWrite", "Swiglu", "SwigluBackward", "Fp8Quant", "PlaceRoutes", "Combine")
 STRIDED = "Weights)1"  # The GEMMs that gather their weights.
 
 

@@ -1,0 +1,113 @@
+// Deals tokens out to a mixture's experts, and collects their results. Without atomics, the order is fixed.
+#pragma once
+
+#include "gpu/lanes.h"
+#include "gpu/octet.h"
+
+namespace fusedops::gpu {
+
+// A warp for each token.
+struct ChooseExperts {
+  static constexpr int kThreads = kBlockThreads;
+
+  RouteParams p;
+  Route* routes;
+
+  FUSEDOPS_DEVICE void run(int64_t block) const {
+    const int64_t token = grid_thread(block) / kLanes;
+    if (token >= p.tokens) return;
+    const auto logit = [&](int expert) { return p.logits.get<float>(token, expert); };
+    const auto best_up_to = [&](uint64_t limit) {
+      uint64_t best = 0;
+      for (int expert = lane_index(); expert < p.experts; expert += kLanes) {
+        const uint64_t rank = rank_of(logit(expert), expert);
+        if (rank <= limit) best = larger(best, rank);
+      }
+      return max_lanes(best);
+    };
+
+    Route* const own = routes + token * p.top_k;
+    uint64_t rank = best_up_to(UINT64_MAX);
+    const float peak = logit(expert_of(rank));
+    for (int i = 0; i < p.top_k; ++i) {
+      if (i > 0) rank = best_up_to(rank - 1);
+      if (i % kLanes == lane_index()) own[i].expert = expert_of(rank);
+    }
+    float total = 0;
+    for (int expert = lane_index(); expert < p.experts; expert += kLanes) {
+      if (!p.normalise || rank_of(logit(expert), expert) >= rank) total += exp(logit(expert) - peak);
+    }
+    total = sum_lanes(total);
+    for (int i = lane_index(); i < p.top_k; i += kLanes) own[i].weight = exp(logit(own[i].expert) - peak) / total;
+  }
+};
+
+// A team for each route, which counts those that sort before it, and then one for each expert, which counts its own.
+struct PlaceRoutes {
+  static constexpr int kThreads = kBlockThreads;
+  using Shared = RowTeam::Shared;
+
+  RouteParams p;
+  const Route* routes;
+  RowTeam team;
+
+  FUSEDOPS_DEVICE void run(int64_t block) const {
+    const int count = p.tokens * p.top_k, index = team.row(block);
+    if (index >= count + p.experts) return;
+    const int expert = index < count ? routes[index].expert : index - count;
+    float found = 0;  // Exact, since there are fewer than 2^24.
+    for (int i = team.member(); i < count; i += team.threads) {
+      const int other = routes[i].expert;
+      found += other == expert ? i < index : other < expert && index < count;
+    }
+    const int row = team.sum(found);
+    if (team.member() == 0) (index < count ? p.places.get<int32_t>(index) : p.sizes.get<int32_t>(expert)) = row;
+    if (index >= count) return;
+    if (team.member() == 0) p.weights.get<float>(row) = routes[index].weight;
+    for (int64_t column = team.member() * kOctet; column < p.width; column += team.threads * kOctet) {
+      put(p.rows.at(row) + column, fetch(p.x.at(index / p.top_k) + column, p.width - column), p.width - column);
+    }
+  }
+};
+
+inline void route(const RouteParams& p, const Queue& queue) {
+  const int64_t count = p.tokens * p.top_k;
+  auto* const routes = reinterpret_cast<Route*>(queue.workspace(count * sizeof(Route)));
+  const RowTeam team(p.width);
+  launch_threads(queue, ChooseExperts{p, routes}, p.tokens * kLanes);
+  launch_threads(queue, PlaceRoutes{p, routes, team}, (count + p.experts) * team.threads);
+}
+
+struct Combine {
+  static constexpr int kThreads = 64, kInFlight = 8;  // Small blocks spread one token over several multiprocessors.
+
+  CombineParams p;
+
+  FUSEDOPS_DEVICE void run(int64_t block) const {
+    int64_t token = grid_thread(block, kThreads);
+    const int64_t column = take(token, ceil_div(p.width, kOctet)) * kOctet, count = p.width - column;
+    if (token >= p.tokens) return;
+    Octet sums = load(p.residual.at(token) + column, count);
+    for (int first = 0; first < p.top_k; first += kInFlight) {
+      int64_t places[kInFlight];
+      RawOctet rows[kInFlight];
+      FUSEDOPS_UNROLL
+      for (int i = 0; i < kInFlight; ++i)
+        places[i] = p.places.get<int32_t>(token, smaller<int>(first + i, p.top_k - 1));
+      FUSEDOPS_UNROLL
+      for (int i = 0; i < kInFlight; ++i) {
+        rows[i] =
+            fetch(p.rows.at(clamped(places[i], 0, p.tokens * p.top_k - 1)) + column, first + i < p.top_k ? count : 0);
+      }
+      FUSEDOPS_UNROLL
+      for (int i = 0; i < kInFlight; ++i) sums = sums + widen(rows[i], p.rows.dtype);
+    }
+    store(p.out.at(token) + column, sums, count);
+  }
+};
+
+inline void combine(const CombineParams& p, const Queue& queue) {
+  launch_threads(queue, Combine{p}, p.tokens * ceil_div(p.width, kOctet));
+}
+
+}  // namespace fusedops::gpu

@@ -1,0 +1,56 @@
+"""Tensor parallelism: each rank holds a share of every layer's heads and MLP columns."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from fusedops.models.config import Config
+
+
+class Ranks:
+    """The processes that run one model together. Without a group there is only this one."""
+
+    def __init__(self, group: Any = None) -> None:
+        if group is not None and not (distributed.is_available() and isinstance(group, distributed.ProcessGroup)):
+            raise ValueError(f"load: process_group must be a ProcessGroup that this process is in, got {group!r}")
+        self._group = group
+        self.rank, self.count = (0, 1) if group is None else (group.rank(), group.size())
+
+    def share_of(self, config: Config) -> Config:
+        sizes = {"heads": "attention heads", "kv_heads": "KV heads"}
+        if not all(config.sparse):
+            sizes["intermediate"] = "MLP columns"
+        if any(config.sparse):
+            sizes["expert_intermediate"] = "columns of each expert"
+        for field, name in sizes.items():
+            if getattr(config, field) % self.count:
+                raise ValueError(
+                    f"load: the model's {getattr(config, field)} {name} do not divide among {self.count} ranks"
+                )
+        return dataclasses.replace(config, **{field: getattr(config, field) // self.count for field in sizes})
+
+    def part(self, size: int, offset: int = 0) -> range:
+        return range(offset + size * self.rank // self.count, offset + size * (self.rank + 1) // self.count)
+
+    def can_be_recorded(self, device: torch.device) -> bool:
+        """Only a GPU's graph can hold a collective, and only one of NCCL's."""
+        return self.count == 1 or (device.type == "cuda" and "nccl" in distributed.get_backend(self._group))
+
+    def addend(self, residual: Tensor) -> Tensor:
+        """What this rank's part of a block is added to. The ranks' sum must hold the residual once."""
+        return residual if self.rank == 0 else residual.zero_()
+
+    def sum(self, partial: Tensor) -> Tensor:
+        if self.count > 1:
+            distributed.all_reduce(partial, group=self._group)
+        return partial
+
+    def agree_on(self, tokens: list[int], device: torch.device) -> list[int]:
+        """Rank 0's choice. The others have their own random numbers, and perhaps their own rounding."""
+        if self.count == 1:
+            return tokens
+        chosen = torch.tensor(tokens, device=device)
+        distributed.broadcast(chosen, group=self._group, group_src=0)
+        return chosen.tolist()
