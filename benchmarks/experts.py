@@ -66,7 +66,7 @@ def main() -> None:
         functions: dict[str, Callable[[Tensor], Tensor]] = {
             "fusedops": functools.partial(ours, residual=torch.zeros(batch, SHAPE["hidden_size"]))
         }
-        functions |= {name: lambda x, block=block: block(x[None])[0] for name, block in theirs.items()}  # type: ignore[misc]
+        functions |= {name: lambda x, block=block: block(x[None])[0] for name, block in theirs.items()}
         rivals = {name: functools.partial(call_each, function, batches) for name, function in functions.items()}
         for name in theirs:
             check_agreement(f"fusedops and {name}", rivals["fusedops"](), rivals[name]())

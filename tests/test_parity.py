@@ -31,7 +31,12 @@ VARIANTS = {
 }  # fmt: skip
 
 
-def check_parity(source, prompt):
+def median_error(actual, expected):
+    """For a mixture. Rounding now and then tips a router to another expert, and such a step would swamp the norm."""
+    return float(((actual - expected).norm(dim=1) / expected.norm(dim=1)).median())
+
+
+def check_parity(source, prompt, error=relative_error):
     theirs = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     theirs.generation_config.eos_token_id = None
     ids = theirs.generate(torch.tensor([prompt]), max_new_tokens=64, do_sample=False)[0].tolist()
@@ -46,8 +51,8 @@ def check_parity(source, prompt):
 
     for dtype in (torch.bfloat16, torch.float16):
         theirs = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
-        their_error = relative_error(their_logits(theirs, ids, first), expected)
-        our_error = relative_error(our_logits(models.load(source, dtype=dtype), ids, first), expected)
+        their_error = error(their_logits(theirs, ids, first), expected)
+        our_error = error(our_logits(models.load(source, dtype=dtype), ids, first), expected)
         print(f"{dtype}: our error {our_error:.5f}, theirs {their_error:.5f}")
         assert our_error <= their_error
 
@@ -55,7 +60,7 @@ def check_parity(source, prompt):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_seeded_checkpoint(tmp_path, variant):
     make_model(**{"model_type": variant.split()[0]} | VARIANTS[variant]).save_pretrained(tmp_path)
-    check_parity(tmp_path, random_prompt(23))
+    check_parity(tmp_path, random_prompt(23), median_error if "moe" in variant else relative_error)
 
 
 def test_smollm2():
