@@ -111,6 +111,21 @@ void sample_rows(Dtype dtype) {
   emit("swiglu_backward", x_grad);
 }
 
+void sample_experts(Dtype dtype) {
+  constexpr int64_t kExperts = 5, kTopK = 2, kRoutes = kRows * kTopK;
+  const View x = random_view(dtype, kRows, kDim), rows = random_view(dtype, kRoutes, kDim),
+             weights = random_view(kFloat32, kRoutes);
+  const View sizes = random_view(kInt32, kExperts), places = random_view(kInt32, kRoutes);
+  cpu::kernels().route(
+      {kRows, kDim, kExperts, kTopK, true, x, random_view(kFloat32, kRows, kExperts), rows, weights, sizes, places});
+  emit("route", weights);
+  const View out = random_view(kFloat32, kRows, kDim), weight_grad = random_view(kFloat32, kExperts, kDim, kDim);
+  cpu::kernels().combine({kRows, kDim, kTopK, x, out, rows, {places.data, kInt32, {4 * kTopK, 4}}});
+  emit("combine", out);
+  cpu::kernels().wgrad({kRoutes, kDim, kDim, rows, random_view(dtype, kRoutes, kDim), sizes, kExperts, weight_grad});
+  emit("wgrad", weight_grad);
+}
+
 }  // namespace
 }  // namespace fusedops
 
@@ -126,5 +141,8 @@ int main() {
     sample_gemm(WeightFormat::kInt4, kInt8, 4, rows);
   }
   for (const Dtype dtype : {kFloat32, kBFloat16, kFloat16, kFloat8}) sample_cache(dtype);
-  for (const Dtype dtype : {kFloat32, kBFloat16, kFloat16}) sample_rows(dtype);
+  for (const Dtype dtype : {kFloat32, kBFloat16, kFloat16}) {
+    sample_rows(dtype);
+    sample_experts(dtype);
+  }
 }

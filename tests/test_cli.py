@@ -116,7 +116,7 @@ def test_info_and_build(run, isa):
     out, _ = run("info")
     assert f"cpu: {isa}, because FUSEDOPS_CPU_ISA names it" in out
     assert re.search(f"flash_decode_attention +native {isa} kernel", out)
-    assert Path(run("build").out.strip()).is_file()
+    assert Path(run("build").out.splitlines()[0]).is_file()
 
 
 def test_bench_checks_and_reports_every_op_and_format(run, tiny, monkeypatch):

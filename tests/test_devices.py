@@ -1,5 +1,6 @@
 """What only real accelerators can show. Through the `backend` fixture they also run the table of cases."""
 
+import backends
 import cases
 import inputs
 import oracles
@@ -28,6 +29,12 @@ def results_of(op, arguments):
 def fresh(case):
     torch.manual_seed(0)
     return moved(case.make())
+
+
+@cases.parametrize(cases.traced_cases(5))
+def test_the_trip_that_takes_a_case_to_a_device(case):
+    with backends.on_device("cpu"):
+        verify(case.op, case.make())
 
 
 @on_a_gpu

@@ -1,11 +1,11 @@
 """Times rivals on a GPU, with events, and measures what it can do."""
 
 import functools
-from collections.abc import Callable
 
 import torch
 
-from fusedops.bench.timing import Machine, Probe
+from fusedops.bench.timing import Machine, Probe, Run
+from fusedops.native.recording import GraphRecording
 
 _PRODUCT_SIZE = 8192
 
@@ -21,7 +21,7 @@ class Gpu(Machine):
     def beyond_cache_bytes(self) -> int:
         return max(1 << 30, 8 * torch.cuda.get_device_properties(self.device).L2_cache_size)
 
-    def seconds(self, run: Callable[[], object]) -> float:
+    def seconds(self, run: Run) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record()
         run()
@@ -29,12 +29,9 @@ class Gpu(Machine):
         end.synchronize()
         return start.elapsed_time(end) / 1e3
 
-    def prepared(self, run: Callable[[], object]) -> Callable[[], object]:
+    def prepared(self, run: Run) -> Run:
         """As a graph, for every rival alike: launching a small op from Python takes longer than running it."""
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            run()
-        return graph.replay
+        return GraphRecording(run, self.device).replay
 
     def _make_probes(self) -> tuple[Probe, Probe]:
         torch.cuda.set_device(self.device)

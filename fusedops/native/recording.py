@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,7 +32,7 @@ class Recording:
 class GraphRecording:
     """The same on a GPU, where PyTorch's own ops are recorded too. `function` runs twice, and must allow that."""
 
-    def __init__(self, function: Callable[[], Tensor], device: torch.device) -> None:
+    def __init__(self, function: Callable[[], Any], device: torch.device) -> None:
         self._graph = torch.cuda.CUDAGraph()
         with torch.cuda.device(device):
             function()  # Whatever is set up on first use cannot be set up during a capture.
