@@ -4,7 +4,7 @@ Rows are grouped into panels of 16 and cut into words, and a panel stores word 0
 and so on. A kernel thus loads one word for each of 16 outputs at once. N and K are padded with zeros.
 
 Devices differ in the size of a word. The bytes are held as int8 `[panels, words, 16 * word bytes]`, so their
-shape tells the layout.
+shape tells the layout. On Ascend the panels also interleave: word 0 of every panel comes first in memory.
 """
 
 from enum import IntEnum
@@ -17,6 +17,11 @@ from torch.nn.functional import pad
 from fusedops.ops.checker import FP8, ceil_div, round_up
 
 PANEL_WIDTH = 16
+
+# Ascend's cube unit takes a tile straight from memory only if its rows are evenly spaced, so a word is a
+# tile's whole depth, and the panels interleave.
+CUBE_WORD_INPUTS = 256
+CUBE_NIBBLE_RUN = 64
 
 
 class WeightFormat(IntEnum):
@@ -36,13 +41,31 @@ class Layout(NamedTuple):
     bits: int
     word_bytes: int
 
+    @property
+    def is_for_cube(self) -> bool:
+        return self.word_bytes * 8 == CUBE_WORD_INPUTS * self.bits
+
+    @property
+    def nibble_run(self) -> int:
+        """So many int4 bytes hold as many inputs, each plus 8, in their low nibbles, and the next in their high."""
+        return CUBE_NIBBLE_RUN if self.is_for_cube else 4
+
     def depth(self, k: int) -> int:
-        """K with its padding: whole runs of 32 inputs, and of four words."""
+        """K with its padding: whole runs of 32 inputs, and of four words or one of the cube unit's."""
+        if self.is_for_cube:
+            return round_up(k, CUBE_WORD_INPUTS)
         return round_up(k, max(32, 4 * self.word_bytes * 8 // self.bits))
 
     def shape(self, n: int, k: int) -> tuple[int, int, int]:
         words = self.depth(k) * self.bits // 8 // self.word_bytes
         return ceil_div(n, PANEL_WIDTH), words, PANEL_WIDTH * self.word_bytes
+
+    def arrange(self, storage: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """Views flat bytes as `[..., panels, words, 16 * word bytes]`, in the device's order."""
+        if not self.is_for_cube:
+            return storage.view(shape)
+        *leading, panels, words, width = shape
+        return storage.view(*leading, words, panels, width).transpose(-3, -2)
 
 
 CPU_LAYOUTS: dict[int, Layout] = {
@@ -59,7 +82,7 @@ _GPU_WORD_BYTES = 16  # One lane's load. This is the layout of AMD's aiter.
 # By type of device, for every format. Other devices take the CPU's layouts.
 WORD_BYTES = {
     "cuda": _GPU_WORD_BYTES,
-    "npu": 32,  # With 16 rows, one fractal of the cube unit.
+    "npu": CUBE_WORD_INPUTS,  # For 8-bit values. Other formats keep the count of inputs.
 }
 
 _UNITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -67,7 +90,8 @@ _UNITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 def for_device(weight_format: int, device: torch.device) -> Layout:
     layout = CPU_LAYOUTS[weight_format]
-    return layout._replace(word_bytes=WORD_BYTES.get(device.type, layout.word_bytes))
+    word_bytes = WORD_BYTES.get(device.type, layout.word_bytes)
+    return layout._replace(word_bytes=word_bytes * layout.bits // 8 if word_bytes == CUBE_WORD_INPUTS else word_bytes)
 
 
 def of_panels(weight_format: int, panels: Tensor) -> Layout:
@@ -98,8 +122,7 @@ def store_values(panels: Tensor, values: Tensor, layout: Layout) -> None:
     padded[:, :k] = values
     padded = _reordered(padded.view(torch.int8), layout)
     if layout.bits == 4:
-        # Eight inputs to four bytes, each plus 8: the first four in the low nibbles.
-        low, high = (padded + 8).unflatten(1, (-1, 2, 4)).unbind(2)
+        low, high = (padded + 8).unflatten(1, (-1, 2, layout.nibble_run)).unbind(2)
         padded = (low | high << 4).flatten(1)
     target = by_row(panels)
     target.copy_(to_panels(padded.view(target.dtype)).view(target.shape))
@@ -111,7 +134,7 @@ def from_words(words: Tensor, layout: Layout, k: int) -> Tensor:
         return words.new_empty(*words.shape[:-2], k, dtype=layout.dtype)
     values = words.flatten(-2).contiguous().view(torch.int8)
     if layout.bits == 4:
-        nibbles = values.unflatten(-1, (-1, 4))
+        nibbles = values.unflatten(-1, (-1, layout.nibble_run))
         values = torch.stack([nibbles & 15, nibbles >> 4 & 15], -2).flatten(-3) - 8
     return _reordered(values, layout).view(layout.dtype)[..., :k]
 
