@@ -1,0 +1,86 @@
+"""The three dense GEMM ops, each one launch: the cube unit multiplies, and the vector unit adds bias and residual."""
+
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from fusedops.ops.gemm_operands import Operands
+
+from .device import Unit, dense, has_whole_rows, kernel, launch, matrix, row_count
+from .gemm_plan import plan
+from .gemm_tile import place, product
+from .tiles import const, i64, load_run, load_tile, store_tile
+
+
+@kernel
+def _gemm(
+    tasks: i64, out, out_stride: i64, residual, residual_stride: i64, bias, m: i64, n: i64, k: i64,
+    x, x_stride: i64, x_scales, x_scale_stride: i64, weight, weight_stride: i64, word_stride: i64, weight_scales,
+    ROWS: const, COLUMNS: const, DEPTH: const, CUBE_DTYPE: const,
+    X_FP8: const, X_GROUP: const, FORMAT: const, WEIGHT_GROUP: const, TRANSPOSED: const,
+):  # fmt: skip
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        row, column = place(task, m, n, ROWS, COLUMNS)
+        rows, columns = m - row, n - column
+        if x is None:  # K is 0.
+            sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+        else:
+            sums = product(
+                x, x_stride, x_scales, x_scale_stride, weight, weight_stride, word_stride, weight_scales,
+                row, rows, column, columns, k,
+                ROWS, COLUMNS, DEPTH, CUBE_DTYPE, X_FP8, X_GROUP, FORMAT, WEIGHT_GROUP, TRANSPOSED,
+            )  # fmt: skip
+        if bias is not None:
+            sums += load_run(bias + column, columns, COLUMNS).to(tl.float32)[None, :]
+        if residual is not None:
+            first = residual + row * residual_stride + column
+            sums += load_tile(first, residual_stride, rows, columns, ROWS, COLUMNS).to(tl.float32)
+        store_tile(out + row * out_stride + column, out_stride, rows, columns, sums)
+
+
+def _multiply(out: Tensor, residual: Tensor | None, operands: Operands) -> None:
+    """`out` must be viewable as a matrix with whole rows."""
+    m, n, k = row_count(out), out.shape[-1], operands.x.shape[-1]
+    work = plan(operands, m if k else 1, n)  # Alone, one vector core cannot hold a tall tile.
+    launch(
+        _gemm, Unit.CUBE, work.tile.count(m, n), *matrix(out), *matrix(residual), dense(operands.bias), m, n, k,
+        *work.arguments, **work.constants,
+    )  # fmt: skip
+
+
+def preshuffle_gemm(out: Tensor, out_dtype: torch.dtype | None, *operands: Any) -> None:
+    _multiply(out, None, Operands(*operands))
+
+
+def out_proj_residual(out: Tensor, residual: Tensor, out_dtype: torch.dtype | None, *operands: Any) -> None:
+    _multiply(out, residual, Operands(*operands))
+
+
+def down_proj_writeback(results: None, out: Tensor, residual: Tensor | None, *args: Any) -> None:
+    operands, residual = Operands(*args), out if residual is None else residual
+    # A task reads its own tile of the residual before it writes. Anything else that `out` covers, it might not.
+    same_place = (residual.data_ptr(), residual.stride(), residual.dtype) == (out.data_ptr(), out.stride(), out.dtype)
+    inputs = (None if same_place else residual, operands.bias, operands.x_scale)
+    if _is_matrix(out) and not any(_may_overlap(out, tensor) for tensor in inputs if tensor is not None):
+        _multiply(out, residual, operands)
+    else:
+        result = out.new_empty(out.shape)
+        _multiply(result, residual, operands)
+        out.copy_(result)
+
+
+def _is_matrix(tensor: Tensor) -> bool:
+    try:
+        return has_whole_rows(tensor.view(row_count(tensor), tensor.shape[-1]))
+    except RuntimeError:
+        return False
+
+
+def _may_overlap(a: Tensor, b: Tensor) -> bool:
+    def end(tensor: Tensor) -> int:
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        return tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+    return a.data_ptr() < end(b) and b.data_ptr() < end(a)

@@ -1,0 +1,75 @@
+"""Chooses how an op's operands reach the cube unit, and lays them out as `gemm_tile.product` takes them."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from fusedops.ops import layout
+from fusedops.ops.checker import FP8, Checker
+from fusedops.ops.gemm_operands import Operands
+from fusedops.ops.layout import WeightFormat
+
+from . import tiling
+from .device import dense, has_whole_rows, matrix, strided
+
+_CUBE_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32, torch.int8: tl.int8}
+_DEEPEST_INT8_SUM = 2**31 // 128**2 - 1
+
+
+class Plan(NamedTuple):
+    tile: tiling.GemmTile
+    arguments: tuple[Any, ...]
+    constants: dict[str, Any]
+    matrix_strides: tuple[int, int]  # From one of a grouped weight's matrices to the next, and the same for scales.
+
+
+class _Weight(NamedTuple):
+    values: Tensor
+    stride: int  # From one output to the next; transposed, from one input to the next.
+    word_stride: int = layout.CUBE_WORD_INPUTS  # A plain row is its words, end to end.
+    transposed: bool = False
+
+
+def plan(operands: Operands, rows: int, columns: int) -> Plan:
+    """For a result of `rows` by `columns`."""
+    x, k, x_group = operands.x, operands.x.shape[-1], operands._x_group(Checker("gemm"))
+    x_scales = operands.x_scale if x_group else dense(operands.x_scale)
+    weight = _plain(operands.weight) if operands.format == WeightFormat.PLAIN else _packed(operands)
+    scale_bits, dtype = dense(operands.weight_scale), weight.values.dtype
+    scales = None if scale_bits is None else layout.scales_by_row(scale_bits).mT
+
+    cube_dtype = torch.float32 if x_group or operands.group else _exact_dtype(x.dtype, dtype, k)
+    decodes_x = x.element_size() == 1 and x.dtype != cube_dtype
+    tile = tiling.gemm_tile(rows, columns, cube_dtype.itemsize, decodes_x, widens_weight=dtype != cube_dtype)
+    arguments = (*matrix(x if k else None), *matrix(x_scales), weight.values, weight.stride, weight.word_stride, scales)
+    constants = {
+        **tile._asdict(),
+        "CUBE_DTYPE": _CUBE_DTYPES[cube_dtype],
+        "X_FP8": x.dtype == FP8,
+        "X_GROUP": x_group,
+        "FORMAT": operands.format if dtype.itemsize == 1 else 0,  # Otherwise packed and plain differ only in strides.
+        "WEIGHT_GROUP": operands.group,
+        "TRANSPOSED": weight.transposed,
+    }
+    return Plan(tile, arguments, constants, (weight.values.stride(0), 0 if scales is None else scales.stride(0)))
+
+
+def _plain(weight: Tensor) -> _Weight:
+    transposed = not has_whole_rows(weight) and has_whole_rows(weight.mT)
+    values, *_, stride = strided(weight.mT if transposed else weight)
+    return _Weight(values, stride, transposed=transposed)
+
+
+def _packed(operands: Operands) -> _Weight:
+    """`preshuffle` stores the words first, so nothing is copied here."""
+    words = operands.weight.transpose(-3, -2).contiguous().view(layout.CPU_LAYOUTS[operands.format].dtype)
+    return _Weight(words, words.shape[-1] // layout.PANEL_WIDTH, words.stride(-3))
+
+
+def _exact_dtype(x: torch.dtype, weight: torch.dtype, k: int) -> torch.dtype:
+    """One that the cube unit takes, and that holds every value of both."""
+    if x == weight == torch.int8 and k <= _DEEPEST_INT8_SUM:
+        return torch.int8
+    return next((dtype for dtype in (x, weight) if dtype.itemsize > 1), torch.float16)

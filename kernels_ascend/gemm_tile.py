@@ -1,0 +1,122 @@
+"""One tile of `x @ weight.T`, for every dtype and weight format. The dense and the grouped GEMMs share it.
+
+Operands that the cube unit can multiply go straight to it. The vector unit first widens the others, exactly: to
+16 bits where the scales can wait for the sums, and to fp32, scales applied, where they change along K.
+"""
+
+import triton
+import triton.language as tl
+
+from fusedops.ops import layout
+from fusedops.ops.layout import WeightFormat
+
+from . import e4m3, tiling
+from .tiles import const, load_run, load_tile, scaled_in_groups
+
+CHUNK = const(tiling.GEMM_CHUNK_BLOCKS)
+PANEL = const(layout.PANEL_WIDTH)
+WORD = const(layout.CUBE_WORD_INPUTS)
+NIBBLE_RUN = const(layout.CUBE_NIBBLE_RUN)
+FP8_FORMAT, INT4_FORMAT = const(int(WeightFormat.FP8)), const(int(WeightFormat.INT4))
+
+
+@triton.jit
+def _x_tile(x, stride, scales, scale_stride, rows, step, k, ROWS: const, DEPTH: const, FP8: const, GROUP: const):
+    tile = load_tile(x + step, stride, rows, k - step, ROWS, DEPTH)
+    if FP8:
+        tile = e4m3.decode(tile)
+    if GROUP:
+        factors = load_tile(scales + step // GROUP, scale_stride, rows, tl.cdiv(k - step, GROUP), ROWS, DEPTH // GROUP)
+        tile = scaled_in_groups(tile, factors)
+    return tile
+
+
+@triton.jit
+def _int4_tile(first, stride, columns, depth, COLUMNS: const):
+    """A run of bytes holds one run of inputs in its low nibbles and the next in its high ones, each plus 8."""
+    pairs = load_tile(first, stride, columns, depth, COLUMNS, NIBBLE_RUN).to(tl.int16)
+    tile = tl.zeros((COLUMNS, 2 * NIBBLE_RUN), tl.int16)
+    tile = tl.insert_slice(tile, pairs, (0, 0), (COLUMNS, NIBBLE_RUN), (1, 1))
+    tile = tl.insert_slice(tile, pairs >> 4, (0, NIBBLE_RUN), (COLUMNS, NIBBLE_RUN), (1, 1))
+    return (tile & 15) - 8
+
+
+@triton.jit
+def _scaled_weights(tile, scales, columns, step, k, GROUP: const):
+    """As fp32. In slices: were the whole tile reshaped, the vector unit and not the cube would transpose it."""
+    COLUMNS: const = tile.shape[0]
+    SLICE: const = GROUP if tile.shape[1] > GROUP else GROUP // 2
+    tile, panels, stride = tile.to(tl.float32), tl.cdiv(columns, PANEL), tl.cdiv(k, GROUP) * PANEL
+    for offset in tl.static_range(0, tile.shape[1], SLICE):
+        skipped = (step + offset) // GROUP * PANEL  # Scales are stored as [panels, groups, 16].
+        factors = load_tile(scales + skipped, stride, panels, stride - skipped, COLUMNS // PANEL, PANEL)
+        group = tl.extract_slice(tile, (0, offset), (COLUMNS, SLICE), (1, 1))
+        group *= tl.reshape(factors.to(tl.float32), (COLUMNS,))[:, None]
+        tile = tl.insert_slice(tile, group, (0, offset), (COLUMNS, SLICE), (1, 1))
+    return tile
+
+
+@triton.jit
+def _weight_tile(word, stride, scales, columns, step, k, COLUMNS: const, DEPTH: const, FORMAT: const, GROUP: const):
+    if FORMAT == INT4_FORMAT:
+        tile = _int4_tile(word + step % WORD // 2, stride, columns, k - step, COLUMNS)
+    else:
+        tile = load_tile(word + step % WORD, stride, columns, k - step, COLUMNS, DEPTH)
+    if FORMAT == FP8_FORMAT:
+        tile = e4m3.decode_finite(tile)
+    if GROUP:
+        tile = _scaled_weights(tile, scales, columns, step, k, GROUP)
+    return tile
+
+
+@triton.jit
+def product(
+    x, x_stride, x_scales, x_scale_stride, weight, weight_stride, word_stride, weight_scales,
+    row, rows, column, columns, k,
+    ROWS: const, COLUMNS: const, DEPTH: const, CUBE_DTYPE: const,
+    X_FP8: const, X_GROUP: const, FORMAT: const, WEIGHT_GROUP: const, TRANSPOSED: const,
+):  # fmt: skip
+    """The fp32 tile at `row` and `column`. Past `rows` and `columns` it holds anything.
+
+    `k` must not be 0: the cube unit works only on the extent that was loaded, and clears its sums as it multiplies.
+    """
+    x += row * x_stride
+    weight += column if TRANSPOSED else column * weight_stride
+    if x_scales is not None:
+        x_scales += row * x_scale_stride
+    if weight_scales is not None:
+        weight_scales += column * tl.cdiv(k, WEIGHT_GROUP) if WEIGHT_GROUP else column
+
+    sums = tl.zeros((ROWS, COLUMNS), tl.int32 if CUBE_DTYPE == tl.int8 else tl.float32)  # noqa: SIM300
+    for step in range(0, k, DEPTH):
+        left = _x_tile(x, x_stride, x_scales, x_scale_stride, rows, step, k, ROWS, DEPTH, X_FP8, X_GROUP)
+        if TRANSPOSED:
+            right = load_tile(weight + step * weight_stride, weight_stride, k - step, columns, DEPTH, COLUMNS)
+            right = right.to(CUBE_DTYPE)
+        else:
+            word = weight + step // WORD * word_stride
+            right = _weight_tile(
+                word, weight_stride, weight_scales, columns, step, k, COLUMNS, DEPTH, FORMAT, WEIGHT_GROUP
+            )
+            right = tl.trans(right.to(CUBE_DTYPE))
+        sums = tl.dot(left.to(CUBE_DTYPE), right, sums, out_dtype=sums.dtype)
+
+    sums = sums.to(tl.float32)
+    if x_scales is not None and not X_GROUP:
+        sums *= load_run(x_scales, rows, ROWS)[:, None]
+    if weight_scales is not None and not WEIGHT_GROUP:
+        sums *= load_run(weight_scales, columns, COLUMNS)[None, :]
+    return sums
+
+
+@triton.jit
+def place(task, rows, n, ROWS: const, COLUMNS: const):
+    """A task's first row and column.
+
+    Blocks of columns are dealt in chunks. All rows pass one chunk before the next, so the cores that run together
+    find its weights, and each other's rows, in the L2 cache.
+    """
+    chunk_tasks = CHUNK * tl.cdiv(rows, ROWS)
+    first_block, within = task // chunk_tasks * CHUNK, task % chunk_tasks
+    blocks = tl.minimum(tl.cdiv(n, COLUMNS) - first_block, CHUNK)
+    return within // blocks * ROWS, (first_block + within % blocks) * COLUMNS
