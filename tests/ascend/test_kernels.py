@@ -1,0 +1,171 @@
+"""Paths through the Ascend kernels and launchers that the shared cases do not reach."""
+
+import contextlib
+import mmap
+import subprocess
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import cases
+import inputs
+import pytest
+import torch
+from cases import case
+from inputs import BF16, FP8, FP32, randn
+from oracles import verify
+from test_exact_values import far_apart
+from test_experts import check_routing
+
+import fusedops
+import kernels_ascend
+from fusedops.ops.registry import OPS
+from kernels_ascend import device, tiling
+
+from . import emulator
+from .guard_bands import forbid_access
+
+
+@pytest.fixture
+def launches(backend):
+    """The calls of `execute`."""
+    with mock.patch.object(emulator, "execute", wraps=emulator.execute) as execute:
+        yield execute.call_args_list
+
+
+def test_every_op_has_a_launcher():
+    assert kernels_ascend.LAUNCHERS.keys() == OPS.keys()
+
+
+def test_triton_is_imported_only_for_an_npu():
+    script = """if True:
+        import sys, types, fusedops
+        assert "triton" not in sys.modules
+        sys.modules["torch_npu"] = types.ModuleType("torch_npu")
+        assert fusedops.native.ascend.launchers().keys() == fusedops.ops.registry.OPS.keys()
+        assert "triton" in sys.modules
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@cases.parametrize(cases.traced_cases(5))
+def test_each_op_is_one_kernel(launches, case):
+    verify(case.op, case.make())
+    assert len(launches) == 1
+
+
+@pytest.mark.parametrize("kind", ["packed", "fp8", "int4"])
+def test_a_packed_weight_is_read_where_it_lies(launches, kind):
+    arguments = inputs.gemm((3,), 40, 600, kind)
+    verify("preshuffle_gemm", arguments)
+    given = [argument.data_ptr() for argument in launches[0].args[3] if isinstance(argument, torch.Tensor)]
+    assert arguments["weight"]._panels.data_ptr() in given
+
+
+@pytest.mark.parametrize("quant", ["int8", "int4"])
+def test_the_layout_gives_back_what_was_packed(backend, quant):
+    values = torch.randint(-8, 8, (1000, 600), dtype=torch.int8)  # Packed in several pieces.
+    weight = fusedops.preshuffle(values, quant=quant, scale=torch.ones(1000, 5), group_size=128)
+    assert torch.equal(weight.unpack()[0], values)
+    assert torch.equal(weight.rows(torch.tensor([999, 17])), values[[999, 17]].float())
+
+
+@pytest.mark.parametrize(("rows", "widest"), [(3, tiling.GEMM_DECODE_COLUMNS[1]), (260, tiling.GEMM_COLUMNS[1])])
+def test_the_widest_tiles_in_chunks_that_do_not_divide(launches, rows, widest):
+    n = (3 * tiling.GEMM_CHUNK_BLOCKS + 2) * widest + 5
+    verify("down_proj_writeback", inputs.gemm((rows,), n, 270, bias=FP32, residual=FP32, out=BF16))
+    assert launches[0].args[4]["COLUMNS"] == widest
+
+
+@cases.parametrize(
+    [
+        case("preshuffle_gemm", (20,), 70, 300, "int8", x_dtype=torch.int8, out_dtype=FP32),
+        case("preshuffle_gemm", (70,), 70, 300, "fp8 blocks", x_dtype=FP8, x_group=128),
+        case("out_proj_residual", (260,), 4200, 0, bias=BF16, residual=BF16),
+        case("grouped_gemm", [3, 0, 9], 40, 300, "int8", x_dtype=torch.int8),
+        case("rope_repeat", 1, 4, 2, 3, 450, rotary_dim=300),
+        case("qk_norm_rope_cache", 4, 40, 20, 450, rotary_dim=300),
+        case("swiglu", (300,), 8, experts=list(range(1, 300, 2))),
+    ]
+)
+def test_sizes_past_one_tile_and_the_integer_product(backend, case):
+    verify(case.op, case.make())
+
+
+@cases.parametrize(
+    [
+        case("flash_decode_attention", [2100, 0, 300], 40, 2, 64, starts=[7, 0, 299], return_lse=True),
+        case("flash_decode_attention", [1300, 700], 4, 2, 128, starts=[290, 0], page_size=300),
+    ]
+)
+def test_long_rows_are_split_and_merged(launches, case):
+    verify(case.op, case.make())
+    assert [launch.args[0].__name__ for launch in launches] == ["_flash_decode", "_merge_splits"]
+
+
+def test_routing_up_to_the_most_experts_and_the_fallback_past_them(backend, monkeypatch):
+    check_routing(randn(300, 2100), randn(300, tiling.ROUTING_LOGITS), 8, False)
+    monkeypatch.setenv("FUSEDOPS_STRICT", "0")
+    with pytest.warns(fusedops.FallbackWarning, match="logits of 2048 experts"):
+        check_routing(randn(3, 8), randn(3, tiling.ROUTING_LOGITS + 1), 2, True)
+
+
+def test_int8_sums_that_would_overflow_32_bits(backend):
+    x = torch.full((1, 2**17), -128, dtype=torch.int8)
+    weight = fusedops.preshuffle(x, scale=torch.ones(1))
+    assert fusedops.preshuffle_gemm(x, weight, x_scale=torch.ones(1, 1), out_dtype=FP32).item() == 2**31
+
+
+def test_writeback_over_its_own_bias(backend):
+    arguments = inputs.gemm((300,), 40, 64, residual=FP32)
+    arguments["bias"] = arguments["residual"][-1]
+    expected = fusedops.out_proj_residual(**arguments)
+    assert torch.equal(fusedops.down_proj_writeback(**arguments), expected)
+
+
+def test_the_weight_of_an_empty_group_is_never_read(backend):
+    weight, x = far_apart(3, 24 * 16).view(3, 24, 16), randn(5, 16, dtype=BF16)
+    expected = fusedops.grouped_gemm(x, weight.clone(), torch.tensor([2, 0, 3]))
+    forbid_access(weight[1].data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE, mmap.PAGESIZE)
+    assert torch.equal(fusedops.grouped_gemm(x, weight, torch.tensor([2, 0, 3])), expected)
+
+
+def test_offsets_past_32_bits(backend):
+    verify("down_proj_writeback", {"x": far_apart(4, 40), "weight": far_apart(5, 40), "residual": far_apart(4, 5)})
+    verify("grouped_gemm_wgrad", {"x": far_apart(4, 9), "grad": far_apart(4, 5), "group_sizes": torch.tensor([3, 1])})
+    for op in ("rms_norm", "swiglu", "swiglu_fp8_quant", "fp8_quant"):
+        verify(op, {"x": far_apart(3, 64)})
+    caches = {name: far_apart(2, 160).view(2, 2, 5, 16) for name in ("k_cache", "v_cache")}
+    verify("qk_norm_rope_cache", inputs.cache_write(2, 4, 2, 16) | caches | {"slots": torch.tensor([9, 0])})
+    verify("flash_decode_attention", {"q": far_apart(2, 64).view(2, 4, 16), **caches})
+    verify("rope_repeat", inputs.rope(2, 2, 2, 5, 16) | {"q": caches["k_cache"], "k": caches["v_cache"]})
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+def test_the_gradient_of_rope_repeat(backend, dtype, interleaved):
+    args = (*inputs.rope(2, 6, 6, 19, 150, dtype, table=(2,), rotary_dim=140).values(), interleaved, 2)
+    expected = OPS["rope_repeat_backward"].run_reference(*args)
+    torch.testing.assert_close(torch.ops.fusedops.rope_repeat_backward(*args), expected)
+
+
+@pytest.mark.parametrize(
+    ("unit", "tasks", "programs"),
+    [(device.Unit.CUBE, 70_000, 20), (device.Unit.VECTOR, 70_000, 40), (device.Unit.VECTOR, 3, 3)],
+)
+def test_a_launch_runs_on_its_tensors_device_with_a_program_a_core(monkeypatch, unit, tasks, programs):
+    events, kernel = [], mock.MagicMock()
+
+    @contextlib.contextmanager
+    def on_device(index):
+        events.append(f"enter {index}")
+        yield
+        events.append("leave")
+
+    properties = SimpleNamespace(get_device_properties={1: {"num_aicore": 20, "num_vectorcore": 40}}.get)
+    monkeypatch.setattr("triton.runtime.driver", SimpleNamespace(active=SimpleNamespace(utils=properties)))
+    monkeypatch.setattr(torch, "npu", SimpleNamespace(device=on_device), raising=False)
+    kernel.__getitem__.side_effect = lambda grid: lambda *args, **constants: events.append((grid, args[0], constants))
+    tensor = mock.Mock(torch.Tensor, device=SimpleNamespace(index=1))
+    device.launch(kernel, unit, tasks, None, tensor, ROWS=8)
+    assert events == ["enter 1", ((programs,), tasks, {"ROWS": 8}), "leave"]
