@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 READY := .venv/ready
-CXX_SOURCES = $(shell find csrc kernels_cuda kernels_hip tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.hip')
+CXX_SOURCES = $(shell find csrc kernels_cuda kernels_hip tests -type f | grep -E '\.(c|cpp|h|cu|hip)$$')
 # Two processes share the cores, so idle threads must sleep rather than spin.
 PYTEST = OMP_WAIT_POLICY=PASSIVE $(1)/bin/pytest --numprocesses=2 --dist=worksteal
 CUDA_TOOLS := nvidia-cuda-cuobjdump==13.5.76 nvidia-cuda-nvdisasm==13.5.76 nvidia-cutlass==4.2.0.0
@@ -27,7 +27,7 @@ check-hip: $(READY)
 	$(call PYTEST,.venv) --emulate=hip $(ARGS)
 
 check-ascend: .venv-ascend/ready
-	$(call PYTEST,.venv-ascend) --emulate=ascend $(ARGS)
+	EXAMPLES=$${EXAMPLES:-20} $(call PYTEST,.venv-ascend) --emulate=ascend $(ARGS)
 
 bench: $(READY)
 	$(BIN)/fusedops bench $(ARGS)

@@ -2,6 +2,7 @@ import copy
 import io
 from pathlib import Path
 
+import backends
 import pytest
 import torch
 from hypothesis import given
@@ -107,8 +108,44 @@ def test_from_aiter(dtype):
         PackedWeight.from_aiter(plain[:20], scale)
 
 
-def test_files_in_format_1_still_open():
-    saved = torch.load(Path(__file__).parent / "data" / "packed_weights_format_1.pt")
+@pytest.mark.parametrize("dtype", [BF16, FP8, torch.int8])
+def test_a_gpu_holds_the_very_bytes_of_aiter(dtype):
+    shuffled, scale = randn(3, 32, 128, dtype=dtype), None if dtype == BF16 else positive(3, 32)
+    with backends.served_by(None, "cuda"):
+        packed = PackedWeight.from_aiter(shuffled, scale)
+    assert torch.equal(packed._panels.flatten(), shuffled.view(torch.int8).flatten())
+
+
+@every_kind
+@pytest.mark.parametrize("groups", [(), (3,)])
+@pytest.mark.parametrize("device_type", ["cuda", "npu"])
+def test_moving_to_another_type_of_device_and_back(kind, groups, device_type):
+    original = make_weight(150, 300, kind, BF16, groups)
+    moved = copy.deepcopy(original)
+    with backends.served_by(None, device_type):  # In here the CPU has that device's layout.
+        moved.to("cpu")
+        assert moved._panels.shape != original._panels.shape
+        assert_same_weight(moved, original)
+        if not groups:
+            assert torch.equal(moved.rows(torch.tensor([149, 3])), original.dequantize()[[149, 3]])
+    assert torch.equal(moved.to("cpu")._panels, original._panels)
+
+
+@every_kind
+def test_a_grouped_weight_is_its_matrices(kind):
+    grouped = make_weight(150, 200, kind, BF16, (3,))
+    (values, scale), options = grouped.unpack(), {"quant": grouped.quant, "group_size": 64 if "given" in kind else 32}
+    assert grouped.shape == values.shape == (3, 150, 200)
+    for index, real in enumerate(grouped.dequantize()):
+        matrix = preshuffle(values[index], scale=None if scale is None else scale[index], **options)
+        assert torch.equal(matrix.dequantize(), real)
+    with pytest.raises(ValueError, match=r"must have shape \[N, K\], got \[3, 150, 200\]"):
+        grouped.rows(torch.tensor([0]))
+
+
+@pytest.mark.parametrize("name", ["packed_weights_format_1.pt", "grouped_weights_format_1.pt"])
+def test_files_in_format_1_still_open(name):
+    saved = torch.load(Path(__file__).parent / "data" / name)
     assert len(saved) == 7
     for packed, real in saved.values():
         assert torch.equal(packed.dequantize(), real)

@@ -7,6 +7,7 @@ Devices differ in the size of a word. The bytes are held as int8 `[panels, words
 shape tells the layout. On Ascend the panels also interleave: word 0 of every panel comes first in memory.
 """
 
+from collections.abc import Callable
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -79,10 +80,10 @@ CPU_LAYOUTS: dict[int, Layout] = {
 
 _GPU_WORD_BYTES = 16  # One lane's load. This is the layout of AMD's aiter.
 
-# By type of device, for every format. Other devices take the CPU's layouts.
-WORD_BYTES = {
-    "cuda": _GPU_WORD_BYTES,
-    "npu": CUBE_WORD_INPUTS,  # For 8-bit values. Other formats keep the count of inputs.
+# By type of device, from the bits of a value. Other devices take the CPU's layouts.
+WORD_BYTES: dict[str, Callable[[int], int]] = {
+    "cuda": lambda bits: _GPU_WORD_BYTES,
+    "npu": lambda bits: CUBE_WORD_INPUTS * bits // 8,
 }
 
 _UNITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -90,8 +91,8 @@ _UNITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 def for_device(weight_format: int, device: torch.device) -> Layout:
     layout = CPU_LAYOUTS[weight_format]
-    word_bytes = WORD_BYTES.get(device.type, layout.word_bytes)
-    return layout._replace(word_bytes=word_bytes * layout.bits // 8 if word_bytes == CUBE_WORD_INPUTS else word_bytes)
+    word_bytes = WORD_BYTES.get(device.type)
+    return layout if word_bytes is None else layout._replace(word_bytes=word_bytes(layout.bits))
 
 
 def of_panels(weight_format: int, panels: Tensor) -> Layout:

@@ -44,7 +44,7 @@ class PackedWeight(torch.nn.Module):
         weight_format, values, scales, group = read_rows(0, min(math.prod(rows), 1))
         k, words = values.shape[1], layout.for_device(weight_format, values.device)
         shape = (math.prod(leading), *words.shape(n, k))
-        panels, scale_bits = allocate_bytes(math.prod(shape), values.device).view(shape), None
+        panels, scale_bits = words.arrange(allocate_bytes(math.prod(shape), values.device), shape), None
         if scales is not None:
             bits = torch.int32 if scales.dtype == torch.float32 else torch.int16
             scale_bits = scales.new_empty(*shape[:2], scales.shape[1], PANEL_WIDTH, dtype=bits)
