@@ -43,7 +43,8 @@ def _norm_and_rotate(
         first, second = load_pairs(source, stride, heads, pair, pairs, HEADS, INTERLEAVED)
         if weight is not None:
             first_weight, second_weight = load_pairs(weight, dim, 1, pair, pairs, 1, INTERLEAVED)
-            first, second = first * inverse[:, None] * first_weight, second * inverse[:, None] * second_weight
+            factors = tl.expand_dims(inverse, 1)
+            first, second = first * factors * first_weight, second * factors * second_weight
         cos_first, cos_second = load_table(cos, dim, table_rows, pair, pairs, 1, INTERLEAVED, PER_PAIR)
         sin_first, sin_second = load_table(sin, dim, table_rows, pair, pairs, 1, INTERLEAVED, PER_PAIR)
         first, second = rotated(first, second, cos_first, cos_second, sin_first, sin_second, INTERLEAVED)

@@ -35,7 +35,7 @@ def launch(kernel: Any, unit: Unit, tasks: int, *args: Any, **constants: Any) ->
 def execute(kernel: Any, unit: Unit, tasks: int, args: list[Any], constants: dict[str, Any]) -> None:
     """One program a core: more would queue at a cost, and a grid may not pass 65,535."""
     index = next(argument for argument in args if isinstance(argument, Tensor)).device.index
-    with torch.npu.device(index):
+    with torch.npu.device(index):  # type: ignore[attr-defined]
         kernel[(min(tasks, _core_count(index, unit)),)](*args, **constants)
 
 

@@ -94,5 +94,5 @@ def fp8_quant(results: tuple[Tensor, Tensor], x: Tensor, *options: Any) -> None:
     rows, width = row_count(x), x.shape[-1]
     tile = tiling.swiglu_tile(width)
     outputs, constants = quantiser_arguments(*results, Fp8Options(*options))
-    tasks = tile.count(rows, width)
+    tasks = tile.tasks(rows, width)
     launch(_fp8_quant, Unit.VECTOR, tasks, *outputs, *matrix(x), rows, width, **tile._asdict(), **constants)

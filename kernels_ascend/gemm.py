@@ -45,7 +45,7 @@ def _multiply(out: Tensor, residual: Tensor | None, operands: Operands) -> None:
     m, n, k = row_count(out), out.shape[-1], operands.x.shape[-1]
     work = plan(operands, m if k else 1, n)  # Alone, one vector core cannot hold a tall tile.
     launch(
-        _gemm, Unit.CUBE, work.tile.count(m, n), *matrix(out), *matrix(residual), dense(operands.bias), m, n, k,
+        _gemm, Unit.CUBE, work.tile.tasks(m, n), *matrix(out), *matrix(residual), dense(operands.bias), m, n, k,
         *work.arguments, **work.constants,
     )  # fmt: skip
 

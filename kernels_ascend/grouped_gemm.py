@@ -101,7 +101,7 @@ def grouped_gemm(
         return
     busy = min(len(group_sizes), m)  # The most groups that can have rows.
     work = plan(Operands(x, x_scale, None, weight, *description), ceil_div(m, busy), busy * n)
-    most_tasks = work.tile.count(m + busy * work.tile.ROWS, n)
+    most_tasks = work.tile.tasks(m + busy * work.tile.ROWS, n)
     launch(
         _grouped_gemm, Unit.CUBE, most_tasks, out, dense(group_sizes), group_offset, group_offset + served,
         *work.matrix_strides, m, n, k, *work.arguments, **work.constants,
@@ -112,6 +112,6 @@ def grouped_gemm_wgrad(out: Tensor, x: Tensor, grad: Tensor, group_sizes: Tensor
     groups, n, k = out.shape
     tile = tiling.gemm_tile(n, groups * k, x.element_size())
     launch(
-        _grouped_gemm_wgrad, Unit.CUBE, groups * tile.count(n, k), out, *matrix(x), *matrix(grad), dense(group_sizes),
+        _grouped_gemm_wgrad, Unit.CUBE, groups * tile.tasks(n, k), out, *matrix(x), *matrix(grad), dense(group_sizes),
         groups, len(x), n, k, **tile._asdict(),
     )  # fmt: skip

@@ -52,5 +52,5 @@ def _rms_norm(tasks: i64, y, x, x_stride: i64, weight, rows: i64, width: i64, ep
 def rms_norm(y: Tensor, x: Tensor, weight: Tensor | None, eps: float, out_dtype: torch.dtype | None) -> None:
     rows, width = row_count(x), x.shape[-1]
     tile = tiling.norm_tile(width)
-    tasks = tile.count(rows, min(width, 1))
+    tasks = tile.tasks(rows, min(width, 1))
     launch(_rms_norm, Unit.VECTOR, tasks, y, *matrix(x), dense(weight), rows, width, eps, **tile._asdict())

@@ -105,7 +105,7 @@ def route_tokens(results: tuple[Tensor, ...], x: Tensor, logits: Tensor, top_k: 
     chosen = torch.empty_like(shares, dtype=torch.int32), shares, logits.new_empty(tokens)
     tile, sizes = tiling.routing_tile(experts), (tokens, experts, top_k)
     launch(
-        _choose_experts, Unit.VECTOR, tile.count(tokens, experts), *chosen, *matrix(logits), *sizes,
+        _choose_experts, Unit.VECTOR, tile.tasks(tokens, experts), *chosen, *matrix(logits), *sizes,
         **tile._asdict(), NORMALISE=normalise,
     )  # fmt: skip
     launch(_place_routes, Unit.VECTOR, tokens * top_k + experts, *results, *chosen, *matrix(x), *sizes, width)

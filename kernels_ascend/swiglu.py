@@ -66,7 +66,7 @@ def _forward(
 ) -> None:
     rows, width = row_count(x), outputs[0].shape[-1]
     tile = tiling.swiglu_tile(width)
-    tasks = tile.count(rows, width)
+    tasks = tile.tasks(rows, width)
     # The 910B has no 64-bit atomic add, so each task reports its own counts.
     task_counts = x.new_empty(tasks, 4, dtype=torch.int32) if counts.numel() else None
     launch(

@@ -4,11 +4,13 @@ Kernels reach memory only through these. Given a scalar address and a rectangula
 copy; given anything else it emits a loop over the elements, or reads the whole tile and masks it afterwards.
 """
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
 i64 = tl.int64  # Every size and stride has this type, so that no offset overflows.
-const = tl.constexpr
+const: TypeAlias = tl.constexpr
 
 
 @triton.jit

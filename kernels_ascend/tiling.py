@@ -53,7 +53,7 @@ class Tile(NamedTuple):
     ROWS: int
     COLUMNS: int
 
-    def count(self, rows: int, columns: int) -> int:
+    def tasks(self, rows: int, columns: int) -> int:
         return ceil_div(rows, self.ROWS) * ceil_div(columns, self.COLUMNS)
 
 
@@ -62,8 +62,8 @@ class GemmTile(NamedTuple):
     COLUMNS: int
     DEPTH: int
 
-    def count(self, rows: int, columns: int) -> int:
-        return Tile(self.ROWS, self.COLUMNS).count(rows, columns)
+    def tasks(self, rows: int, columns: int) -> int:
+        return Tile(self.ROWS, self.COLUMNS).tasks(rows, columns)
 
 
 def covering(size: int, least: int, most: int) -> int:

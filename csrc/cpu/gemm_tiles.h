@@ -38,7 +38,7 @@ struct Panel {
 
   static FUSEDOPS_INLINE void widen(const std::byte* line, int k, Vec (&panel)[kPanelVectors]) {
     const T* values = reinterpret_cast<const T*>(line) + k * kPanelWidth;
-    if constexpr (std::is_same_v<T, Float8>) return load_panel_over_256(values, panel);
+    if constexpr (std::is_same_v<T, Float8>) return load_panel_over_256(values - k % 2 * kPanelWidth, k % 2, panel);
     FUSEDOPS_UNROLL
     for (int v = 0; v < kPanelVectors; ++v) {
       if constexpr (std::is_same_v<T, BFloat16>) {

@@ -33,11 +33,16 @@ FUSEDOPS_INLINE Vec load(const Float8* source) {
   return _mm256_cvtph_ps((__m128i)(halves | nan_bit)) * 256.0f;
 }
 
-FUSEDOPS_INLINE void load_panel_over_256(const Float8* source, Vec (&panel)[kPanelVectors]) {
-  const Shorts codes = (Shorts)_mm256_cvtepi8_epi16(load_bits<__m128i>(source));
-  const __m256i halves = (__m256i)((codes << 7) & ~0x4000);
+// Nothing here moves data between the halves of a register, which on Zen takes longer than the conversion. The
+// upper half goes through memory instead.
+FUSEDOPS_INLINE void load_panel_over_256(const Float8* pairs, bool second, Vec (&panel)[kPanelVectors]) {
+  const __m256i codes = load_bits<__m256i>(pairs);
+  const __m256i shifted = second ? _mm256_srai_epi16(codes, 1) : _mm256_maddubs_epi16(_mm256_set1_epi16(128), codes);
+  const __m256i halves = shifted & _mm256_set1_epi16(0xbf80);
+  __m256i stored = halves;
+  asm("" : "+m"(stored));
   panel[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
-  panel[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
+  panel[1] = _mm256_cvtph_ps(reinterpret_cast<const __m128i*>(&stored)[1]);
 }
 
 FUSEDOPS_INLINE void store(Float16* target, Vec v) {

@@ -30,18 +30,16 @@ FUSEDOPS_INLINE Vec load(const int8_t* source) {
   return __builtin_convertvector((Ints)_mm512_cvtepi8_epi32(load_bits<__m128i>(source)), Vec);
 }
 
-FUSEDOPS_INLINE Halves load_as_fp16_over_256(const Float8* source) {
-  return ((Halves)_mm256_cvtepi8_epi16(load_bits<__m128i>(source)) << 7) & ~0x4000;
-}
-
 FUSEDOPS_INLINE Vec load(const Float8* source) {
-  const Halves halves = load_as_fp16_over_256(source);
+  const Halves halves = ((Halves)_mm256_cvtepi8_epi16(load_bits<__m128i>(source)) << 7) & ~0x4000;
   const Halves nan_bit = (halves + 0x80) & 0x4000;  // Only the NaN code carries this far.
   return _mm512_cvtph_ps((__m256i)(halves | nan_bit)) * 256.0f;
 }
 
-FUSEDOPS_INLINE void load_panel_over_256(const Float8* source, Vec (&panel)[kPanelVectors]) {
-  panel[0] = _mm512_cvtph_ps((__m256i)load_as_fp16_over_256(source));
+FUSEDOPS_INLINE void load_panel_over_256(const Float8* pairs, bool second, Vec (&panel)[kPanelVectors]) {
+  const __m256i codes = load_bits<__m256i>(pairs);
+  const __m256i shifted = second ? _mm256_srai_epi16(codes, 1) : _mm256_maddubs_epi16(_mm256_set1_epi16(128), codes);
+  panel[0] = _mm512_cvtph_ps(shifted & _mm256_set1_epi16(0xbf80));
 }
 
 FUSEDOPS_INLINE void store(Float16* target, Vec v) {

@@ -72,11 +72,12 @@ FUSEDOPS_INLINE Vec load(const Float8* source) {
   return (Vec)((Ints)widen_magnitude<7>(bits) | nan | (code & INT32_MIN));
 }
 
-// A panel's 16 codes, none of them NaN, divided by 256: what e4m3's bits mean when read as fp16's.
-FUSEDOPS_INLINE void load_panel_over_256(const Float8* source, Vec (&panel)[kPanelVectors]) {
+// The first or the second code of a panel's 16 pairs, divided by 256: what e4m3's bits mean when read as fp16's.
+// None is NaN.
+FUSEDOPS_INLINE void load_panel_over_256(const Float8* pairs, bool second, Vec (&panel)[kPanelVectors]) {
   FUSEDOPS_UNROLL
   for (int i = 0; i < kPanelVectors; ++i) {
-    const Ints code = load_top_bytes(source + i * kLanes);
+    const Ints code = (Ints)(load_16_bits(pairs + 2 * i * kLanes) << (second ? 16 : 24));
     panel[i] = (Vec)((Ints)widen_magnitude<15>((code & 0x7f000000) >> 4) | (code & INT32_MIN));
   }
 }

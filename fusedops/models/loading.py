@@ -14,6 +14,7 @@ from fusedops.models.model import Model
 from fusedops.models.parallel import Ranks
 from fusedops.models.reader import Reader
 from fusedops.ops.checker import FLOAT_DTYPES, FP8, Checker
+from fusedops.ops.huge_pages import release_freed_memory
 from fusedops.ops.weight_quant import check_quant
 
 
@@ -64,6 +65,7 @@ def load(
         layers = []
         for index in range(len(config.windows)):
             layers.append(reader.layer(index))
+            release_freed_memory()
             bar.update()
     return Model(own_config, ranks, dtype, cache_dtype, embedding, layers, reader.vector("model.norm.weight"), head)
 

@@ -1,7 +1,9 @@
 """Memory for weights: on huge pages where the system has them, since streaming misses the TLB at each page."""
 
 import contextlib
+import ctypes
 import mmap
+import sys
 
 import torch
 from torch import Tensor
@@ -18,3 +20,9 @@ def allocate_bytes(size: int, device: torch.device) -> Tensor:
     with contextlib.suppress(OSError):  # The system may be built without them.
         region.madvise(mmap.MADV_HUGEPAGE, start, size // _HUGE_PAGE * _HUGE_PAGE)
     return torch.frombuffer(region, dtype=torch.int8, offset=start, count=size)
+
+
+def release_freed_memory() -> None:
+    """glibc keeps the holes that packing's temporaries leave between weights, which add up to tens of megabytes."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

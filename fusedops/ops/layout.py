@@ -73,7 +73,7 @@ CPU_LAYOUTS: dict[int, Layout] = {
     WeightFormat.BFLOAT16: Layout(torch.bfloat16, 16, 4),  # A shift or a mask widens each of the two.
     WeightFormat.FLOAT16: Layout(torch.float16, 16, 2),
     WeightFormat.FLOAT32: Layout(torch.float32, 32, 4),
-    WeightFormat.FP8: Layout(FP8, 8, 1),
+    WeightFormat.FP8: Layout(FP8, 8, 2),  # A shift or a multiply makes fp16 of each of the two.
     WeightFormat.INT8: Layout(torch.int8, 8, 4),
     WeightFormat.INT4: Layout(torch.int8, 4, 4),
 }

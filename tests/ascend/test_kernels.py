@@ -4,6 +4,7 @@ import contextlib
 import mmap
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -35,6 +36,26 @@ def launches(backend):
 
 def test_every_op_has_a_launcher():
     assert kernels_ascend.LAUNCHERS.keys() == OPS.keys()
+
+
+def test_the_first_npu_tensor_registers_the_launchers():
+    """torch's PrivateUse1 is named "npu" only by torch_npu, so the call is sent there by hand."""
+    script = """if True:
+        import sys, types, torch, fusedops
+        from unittest import mock
+        from fusedops.ops import registry
+        from ascend import emulator
+        sys.modules["torch_npu"] = types.ModuleType("torch_npu")
+        op, key = torch.ops.fusedops.rms_norm.default, torch._C.DispatchKey.PrivateUse1
+        arguments = (torch.full((2,), 3.0), None, 0.0, None)
+        assert not op.has_kernel_for_dispatch_key(key)
+        with mock.patch.object(registry, "_device_type", side_effect=["npu", "cpu"]):
+            op(*arguments)
+        with mock.patch("fusedops.kernels_ascend.device.execute", wraps=emulator.execute) as execute:
+            assert op.redispatch(torch._C.DispatchKeySet(key), *arguments).tolist() == [1, 1]
+        assert execute.call_count == 1
+    """
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[1])
 
 
 def test_triton_is_imported_only_for_an_npu():

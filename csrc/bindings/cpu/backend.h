@@ -11,7 +11,7 @@ namespace fusedops {
 constexpr bool kChecksIndices = true;
 
 constexpr int64_t word_bytes(WeightFormat format) {
-  return format == WeightFormat::kFloat8 ? 1 : format == WeightFormat::kFloat16 ? 2 : 4;
+  return format == WeightFormat::kFloat8 || format == WeightFormat::kFloat16 ? 2 : 4;
 }
 
 using cpu::kernels;
