@@ -9,8 +9,9 @@
 namespace fusedops::gpu {
 
 inline void check(cudaError_t status) {
-  if (status != cudaSuccess)
+  if (status != cudaSuccess) {
     throw std::runtime_error(std::string("fusedops: CUDA error: ") + cudaGetErrorString(status));
+  }
 }
 
 inline int multiprocessors(const Queue& queue) {

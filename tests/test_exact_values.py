@@ -192,9 +192,12 @@ def far_apart(rows, width):
 
 
 def test_offsets_past_32_bits(backend):
-    if backend in ("reference", "ascend", *DEVICES):
+    if backend in DEVICES:
         pytest.skip("it would copy the whole of each buffer")
     verify("down_proj_writeback", {"x": far_apart(4, 40), "weight": far_apart(5, 40), "residual": far_apart(4, 5)})
+    verify("grouped_gemm_wgrad", {"x": far_apart(4, 9), "grad": far_apart(4, 5), "group_sizes": torch.tensor([3, 1])})
+    weights = far_apart(2, 200).view(2, 5, 40)
+    verify("grouped_gemm", {"x": far_apart(4, 40), "weight": weights, "group_sizes": torch.tensor([3, 1])})
     for op in ("rms_norm", "swiglu", "swiglu_fp8_quant", "fp8_quant"):
         verify(op, {"x": far_apart(3, 64)})
     caches = {name: far_apart(2, 160).view(2, 2, 5, 16) for name in ("k_cache", "v_cache")}

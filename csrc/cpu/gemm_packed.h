@@ -143,6 +143,7 @@ inline void multiply_block(const GemmParams& p, const WideRows& x, int64_t first
 // For at most kBlockRows rows.
 inline void multiply_packed(const GemmParams& p, const WideRows& x, int64_t first_panel, int64_t panels) {
   if (x.count <= packed_kernel(p.format).tile_rows) return stream_panels(p, x, first_panel, panels);
-  for (int64_t i = 0; i < panels; i += kBlockPanels)
+  for (int64_t i = 0; i < panels; i += kBlockPanels) {
     multiply_block(p, x, first_panel + i, std::min(kBlockPanels, panels - i));
+  }
 }

@@ -17,8 +17,9 @@ inline void attend(AttentionPlan plan, const Queue& queue) {
   plan.group = plan.p.heads / cache.kv_heads;
   const bool aligned = has_whole_octets(cache.k, 3, cache.head_dim) && has_whole_octets(cache.v, 3, cache.head_dim);
   // The matrix kernel counts keys in 32 bits.
-  if (plan.p.q.dtype == Dtype::kFloat32 || !aligned || plan.p.capacity > INT_MAX / 2)
+  if (plan.p.q.dtype == Dtype::kFloat32 || !aligned || plan.p.capacity > INT_MAX / 2) {
     return launch_attention<FmaAttention>(plan, queue);
+  }
   plan.p.q.dtype == Dtype::kBFloat16 ? attend_on_matrix_units<BFloat16>(plan, queue)
                                      : attend_on_matrix_units<Float16>(plan, queue);
 }

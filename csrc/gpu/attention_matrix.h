@@ -66,8 +66,9 @@ struct MatrixAttention {
         const int64_t offset = shuffle(place.v, key_of(e));
         present |= (offset >= 0) << e;
         FUSEDOPS_UNROLL
-        for (int i = 0; i < kFragmentRows; ++i)
+        for (int i = 0; i < kFragmentRows; ++i) {
           values[i][e] = load_octet(cache.v, offset, task.first_feature + kOctet * fragment_row(i));
+        }
       }
       place = plan.locate(task, task.keys.begin + first + kKeyBlock + lane_index() % kKeyBlock);
 
@@ -117,8 +118,9 @@ struct MatrixAttention {
     constexpr int kRows = 2 * kFragmentRows;
     int64_t offsets[kRows];
     FUSEDOPS_UNROLL
-    for (int r = 0; r < kRows; ++r)
+    for (int r = 0; r < kRows; ++r) {
       offsets[r] = shuffle(offset, r / kFragmentRows * kTileSize + fragment_row(r % kFragmentRows));
+    }
     FUSEDOPS_NO_UNROLL
     for (int first = 0; first < plan.feature_tiles * kPieces; first += kPieces) {
       Stored keys[kPieces][kRows];
@@ -160,8 +162,9 @@ struct MatrixAttention {
                                          Tile (&sums)[kOctet]) {
     Word words[kFragmentRows][kOctet];
     FUSEDOPS_UNROLL
-    for (int e = 0; e < kFragmentRows * kOctet; ++e)
+    for (int e = 0; e < kFragmentRows * kOctet; ++e) {
       words[e / kOctet][e % kOctet] = widened(values[e / kOctet][e % kOctet]);
+    }
     FUSEDOPS_UNROLL
     for (int f = 0; f < kOctet; ++f) {
       Fragment features;

@@ -4,6 +4,8 @@
 // the shapes alone, and each row divides its own range among them, so a graph can be replayed with new lengths.
 #pragma once
 
+#include <bit>
+
 #include "gpu/lanes.h"
 #include "gpu/octet.h"
 
@@ -120,19 +122,20 @@ FUSEDOPS_DEVICE void merge_lanes(Softmax& softmax, Octet& sums, int count, int s
   sums = octet_of([&](int i) { return sum_lanes(sums.at[i] * factor, count, stride); });
 }
 
-// Eight lanes share the splits of each octet.
+// A team of lanes shares the splits of each octet, so that few loads wait for one another.
 struct MergeSplits {
-  static constexpr int kThreads = 128, kTeam = 8;
+  static constexpr int kThreads = 128;
 
   AttentionPlan plan;
   int64_t places;
+  int team;
 
   FUSEDOPS_DEVICE void run(int64_t block) const {
     int64_t place = grid_thread(block, kThreads);
-    const int64_t member = take(place, kTeam), octet = take(place, plan.head_octets());
+    const int64_t member = take(place, team), octet = take(place, plan.head_octets());
     Softmax softmax;
     Octet sums = {};
-    for (int64_t split = member; place < places && split < plan.splits; split += kTeam) {
+    for (int64_t split = member; place < places && split < plan.splits; split += team) {
       const int64_t part = place * plan.splits + split;
       const Softmax other = plan.partial_softmax[part];
       const Octet other_sums = plan.partial_sums[part * plan.head_octets() + octet];
@@ -141,7 +144,7 @@ struct MergeSplits {
       softmax.sum += other.sum * weight;
       sums = sums * shrink + other_sums * weight;
     }
-    merge_lanes(softmax, sums, kTeam, 1);
+    merge_lanes(softmax, sums, team, 1);
     if (place < places && member == 0) plan.store_result(place, octet * kOctet, softmax, sums);
   }
 };
@@ -162,7 +165,8 @@ void launch_attention(AttentionPlan plan, const Queue& queue) {
     plan.partial_sums = reinterpret_cast<Octet*>(queue.workspace(octets * plan.splits * sizeof(Octet)));
   }
   launch_threads(queue, Kernel{plan}, tasks * plan.splits * kLanes);
-  if (plan.splits > 1) launch_threads(queue, MergeSplits{plan, places}, octets * MergeSplits::kTeam);
+  const int team = smaller(std::bit_ceil<uint32_t>(plan.splits), kLanes);
+  if (plan.splits > 1) launch_threads(queue, MergeSplits{plan, places, team}, octets * team);
 }
 
 }  // namespace fusedops::gpu

@@ -136,8 +136,9 @@ void launch_gemm(const GemmParams& p, const Queue& queue) {
   plan.steps_per_split = larger(ceil_div(plan.steps, clamped(wanted, 1, 32)), 1);
   plan.splits = larger(ceil_div(plan.steps, plan.steps_per_split), 1);
   const int64_t octets = p.m * plan.row_octets();
-  if (plan.splits > 1)
+  if (plan.splits > 1) {
     plan.partial_sums = reinterpret_cast<Octet*>(queue.workspace(plan.splits * octets * sizeof(Octet)));
+  }
   plan.threads = tiles * plan.splits > multiprocessors(queue) ? Kernel::kLeastThreads : Kernel::kThreads;
   launch(queue, Kernel{plan}, tiles * plan.splits, plan.threads);
   if (plan.splits > 1) launch_threads(queue, SumSplits{plan}, octets);

@@ -190,8 +190,9 @@ struct MatrixStep {
 template <int Height, int Stride>
 FUSEDOPS_DEVICE void store_transposed(float (&sums)[Height][Stride], int row, int column, const Tile& tile) {
   FUSEDOPS_UNROLL
-  for (int i = 0; i < 4 * kFragmentRows; ++i)
+  for (int i = 0; i < 4 * kFragmentRows; ++i) {
     sums[row + tile_column(i % 4)][column + fragment_row(i / 4)] = tile.at[i / 4][i % 4];
+  }
 }
 
 // With four spare floats a row, those stores fall in different banks.

@@ -31,14 +31,16 @@ struct StreamingGemm {
 
     const std::byte* rows[kFragmentRows];  // Those past the last repeat it.
     FUSEDOPS_UNROLL
-    for (int i = 0; i < kFragmentRows; ++i)
+    for (int i = 0; i < kFragmentRows; ++i) {
       rows[i] = p.x.at(block.rows.first + smaller(block.rows.count - 1, fragment_row(i))).data;
+    }
     const int octets = smaller(Step::octets(p), block.end_step * (kDepth / kOctet));
     const auto load_inputs = [&](int octet) {
       Fragment inputs;
       FUSEDOPS_UNROLL
-      for (int i = 0; i < kFragmentRows; ++i)
+      for (int i = 0; i < kFragmentRows; ++i) {
         inputs.rows[i] = *reinterpret_cast<const Word*>(or_zeros(rows[i] + octet * sizeof(Word), octet < octets));
+      }
       return inputs;
     };
 

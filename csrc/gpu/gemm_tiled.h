@@ -40,8 +40,9 @@ struct TiledGemm {
     const auto start = [&](int stage) {
       for_each_copy(shared.stages[stage & 1], [&](int copy, Word* target, int row, int piece) {
         const int octet = Step::octet(stage * kStageSteps + piece / Step::kPieces, piece % Step::kPieces);
-        const std::byte* source = p.x.at(block.rows.first + row).data + octet * sizeof(Word);
-        copies[copy].start(target, or_zeros(source, row < block.rows.count && octet < Step::octets(p)));
+        // Rows past the last repeat it. As zeros, every block would ask the L2 cache for the same line.
+        const std::byte* source = p.x.at(block.rows.first + smaller(row, block.rows.count - 1)).data;
+        copies[copy].start(target, or_zeros(source + octet * sizeof(Word), octet < Step::octets(p)));
       });
       FUSEDOPS_UNROLL
       for (int i = 0; i < kStageSteps * kPanels; ++i) {
@@ -58,8 +59,9 @@ struct TiledGemm {
       for_each_copy(x, [&](int copy, Word* target, int, int) { copies[copy].finish(target); });
       sync_block();  // This stage is whole, and no warp still reads the one before.
       FUSEDOPS_UNROLL
-      for (int i = 0; i < kStageSteps * kPanels; ++i)
+      for (int i = 0; i < kStageSteps * kPanels; ++i) {
         current[i / kPanels][i % kPanels] = upcoming[i / kPanels][i % kPanels];
+      }
       if (stage + 1 < block.end_step) start(stage + 1);
       pin_loads();
       FUSEDOPS_UNROLL

@@ -73,8 +73,9 @@ FUSEDOPS_DEVICE void put_as(std::byte* target, const RawOctet& raw, int64_t coun
     const int present = clamped(count, 0, kOctet);
     FUSEDOPS_UNROLL
     for (int i = 0; i < kOctet; ++i) {
-      if (i < present)
+      if (i < present) {
         reinterpret_cast<Element*>(target)[i] = raw.at[i / kPerRegister] >> i % kPerRegister * 8 * sizeof(Element);
+      }
     }
   } else if constexpr (sizeof(Element) == 1) {
     *reinterpret_cast<HalfWord*>(target) = {{raw.at[0], raw.at[1]}};
@@ -133,8 +134,9 @@ FUSEDOPS_DEVICE Octet widen(const RawOctet& raw, Dtype dtype) {
 FUSEDOPS_DEVICE RawOctet round_to_float8(const Octet& values) {
   RawOctet raw = {};
   FUSEDOPS_UNROLL
-  for (int i = 0; i < 4; ++i)
+  for (int i = 0; i < 4; ++i) {
     raw.at[i / 2] |= round_pair_to_float8(values.at[2 * i], values.at[2 * i + 1]) << i % 2 * 16;
+  }
   return raw;
 }
 

@@ -35,8 +35,9 @@ struct RmsNorm {
     const auto add_squares = [&](const Octet& values) { squares += dot(values, values); };
     FUSEDOPS_UNROLL
     for (int i = 0; i < kHeld; ++i) add_squares(widen(held[i], x.dtype));
-    for (int64_t column = first + kHeld * step; column < p.width; column += step)
+    for (int64_t column = first + kHeld * step; column < p.width; column += step) {
       add_squares(load(x + column, p.width - column));
+    }
 
     const float factor = inverse_rms(team.sum(squares), p.width, p.eps);
     const auto finish = [&](int64_t column, const RawOctet& values, const RawOctet& weight) {

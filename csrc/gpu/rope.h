@@ -123,8 +123,9 @@ struct RopeRepeat {
       }
       if (piece.rotates && !is_v) rotation.apply(values);
       const int64_t stores = Backward ? 1 : copies;
-      for (int64_t copy = 0; copy < stores; ++copy)
+      for (int64_t copy = 0; copy < stores; ++copy) {
         piece.store_to(of_this_kind(p.q_out, p.k_out, p.v_out, head * stores + copy), values);
+      }
     }
   }
 };

@@ -92,8 +92,9 @@ struct Combine {
       int64_t places[kInFlight];
       RawOctet rows[kInFlight];
       FUSEDOPS_UNROLL
-      for (int i = 0; i < kInFlight; ++i)
+      for (int i = 0; i < kInFlight; ++i) {
         places[i] = p.places.get<int32_t>(token, smaller<int>(first + i, p.top_k - 1));
+      }
       FUSEDOPS_UNROLL
       for (int i = 0; i < kInFlight; ++i) {
         rows[i] =

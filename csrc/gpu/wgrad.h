@@ -76,8 +76,9 @@ struct MatrixWgrad {
         words[r] = fetch_as<uint16_t>(source.at(first + r).data + 2 * column, count).word();
       }
       FUSEDOPS_UNROLL
-      for (int f = 0; f < kOctet; ++f)
+      for (int f = 0; f < kOctet; ++f) {
         shared_memory<Shared>().fragments[is_x][step][f][i][lane_index()] = column_of(words, f);
+      }
     }
   }
 };

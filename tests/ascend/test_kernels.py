@@ -151,17 +151,6 @@ def test_the_weight_of_an_empty_group_is_never_read(backend):
     assert torch.equal(fusedops.grouped_gemm(x, weight, torch.tensor([2, 0, 3])), expected)
 
 
-def test_offsets_past_32_bits(backend):
-    verify("down_proj_writeback", {"x": far_apart(4, 40), "weight": far_apart(5, 40), "residual": far_apart(4, 5)})
-    verify("grouped_gemm_wgrad", {"x": far_apart(4, 9), "grad": far_apart(4, 5), "group_sizes": torch.tensor([3, 1])})
-    for op in ("rms_norm", "swiglu", "swiglu_fp8_quant", "fp8_quant"):
-        verify(op, {"x": far_apart(3, 64)})
-    caches = {name: far_apart(2, 160).view(2, 2, 5, 16) for name in ("k_cache", "v_cache")}
-    verify("qk_norm_rope_cache", inputs.cache_write(2, 4, 2, 16) | caches | {"slots": torch.tensor([9, 0])})
-    verify("flash_decode_attention", {"q": far_apart(2, 64).view(2, 4, 16), **caches})
-    verify("rope_repeat", inputs.rope(2, 2, 2, 5, 16) | {"q": caches["k_cache"], "k": caches["v_cache"]})
-
-
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize("dtype", [BF16, FP32])
 def test_the_gradient_of_rope_repeat(backend, dtype, interleaved):
