@@ -12,6 +12,9 @@ from fusedops.models import seeded
 
 # Any fallback is then an error, so a passing test has run the kernels. Child processes inherit it.
 os.environ["FUSEDOPS_STRICT"] = "1"
+# Spares Inductor its trial builds and its pool of compilers, each of which imports torch again.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -11,7 +11,7 @@ from fusedops.native import recipe
 HOST = Path(__file__).with_name("host")
 WHEELS = Path(sys.prefix, "cuda-tools")  # Where `make check-cuda` puts NVIDIA's.
 SANITIZER_OPTIONS = {"ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0"}
-SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1")
+SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1", "-Og")
 
 
 def run(*command, env=None):
