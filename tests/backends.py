@@ -56,7 +56,11 @@ def served_by(run, device_type="cpu"):
 
 
 def references():
-    return served_by(lambda op, args: op.run_reference(*args))
+    def run(op, args):
+        op.check(*args)
+        return op.run_reference(*args)
+
+    return served_by(run)
 
 
 @contextlib.contextmanager

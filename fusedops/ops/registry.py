@@ -58,7 +58,7 @@ class Op:
         return self.run_reference(*args)
 
     def run_reference(self, *args: Any) -> Any:
-        self.check(*args)
+        """For arguments that have passed `check`."""
         self.check_memory(*args)
         with torch.autocast(_device_type(args), enabled=False):
             return self.reference(*args)
