@@ -63,7 +63,7 @@ struct View {
   FUSEDOPS_HOST_DEVICE float scalar_or(float absent) const { return data ? get<float>() : absent; }
 };
 
-// Mirrors WeightFormat in fusedops/ops/layout.py, which describes each layout.
+// Mirrors WeightFormat in fusedops/weights/layout.py, which describes each layout.
 enum class WeightFormat { kPlain, kBFloat16, kFloat16, kFloat32, kFloat8, kInt8, kInt4 };
 
 constexpr int bits_of(WeightFormat format) {

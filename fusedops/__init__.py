@@ -12,11 +12,11 @@ from fusedops.ops.fp8 import fp8_quant
 from fusedops.ops.gemm import down_proj_writeback, out_proj_residual, preshuffle_gemm
 from fusedops.ops.grouped_gemm import grouped_gemm, grouped_gemm_wgrad
 from fusedops.ops.norm import rms_norm
-from fusedops.ops.packed_weight import PackedWeight, preshuffle
 from fusedops.ops.registry import FallbackWarning
 from fusedops.ops.rope import rope_repeat
 from fusedops.ops.swiglu import swiglu, swiglu_fp8_quant
 from fusedops.ops.swiglu_backward import swiglu_backward, swiglu_fp8_quant_backward
+from fusedops.weights.packed_weight import PackedWeight, preshuffle
 
 __version__ = "0.1.0"
 

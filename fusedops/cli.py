@@ -11,7 +11,7 @@ from fusedops import __version__
 from fusedops.bench import command as bench
 from fusedops.commands import generate, info
 from fusedops.models.files import one_line
-from fusedops.ops.weight_quant import QUANT_FORMATS
+from fusedops.weights.quantise import QUANT_FORMATS
 
 
 def positive(text: str) -> int:

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.ops.checker import Checker
+from fusedops.checker import Checker
 from fusedops.ops.gemm import out_proj_residual, preshuffle_gemm
 from fusedops.ops.norm import rms_norm
-from fusedops.ops.packed_weight import PackedWeight, preshuffle
 from fusedops.ops.swiglu import swiglu
+from fusedops.weights.packed_weight import PackedWeight, preshuffle
 
 __all__ = ["Linear", "RMSNorm", "SwiGLUMLP"]
 

@@ -3,7 +3,7 @@
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.ops.checker import FP8, ceil_div
+from fusedops.checker import FP8, ceil_div
 
 from . import online_softmax as softmax
 from . import tiling

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusedops.checker import ceil_div
 from fusedops.ops import fp8
-from fusedops.ops.checker import ceil_div
 from fusedops.ops.fp8 import Fp8Options
 
 from . import e4m3, tiling

@@ -6,10 +6,10 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.ops import layout
-from fusedops.ops.checker import FP8, Checker
+from fusedops.checker import FP8, Checker
 from fusedops.ops.gemm_operands import Operands
-from fusedops.ops.layout import WeightFormat
+from fusedops.weights import layout
+from fusedops.weights.layout import WeightFormat
 
 from . import tiling
 from .device import dense, has_whole_rows, matrix, strided

@@ -7,8 +7,8 @@ Operands that the cube unit can multiply go straight to it. The vector unit firs
 import triton
 import triton.language as tl
 
-from fusedops.ops import layout
-from fusedops.ops.layout import WeightFormat
+from fusedops.weights import layout
+from fusedops.weights.layout import WeightFormat
 
 from . import e4m3, tiling
 from .tiles import const, load_run, load_tile, scaled_in_groups

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.ops.checker import ceil_div
+from fusedops.checker import ceil_div
 from fusedops.ops.gemm_operands import Operands
 
 from . import tiling

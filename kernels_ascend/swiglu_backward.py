@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.ops.checker import ceil_div
+from fusedops.checker import ceil_div
 from fusedops.ops.fp8 import Fp8Options
 from fusedops.ops.swiglu_formula import SwigluOptions
 

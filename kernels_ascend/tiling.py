@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from triton import next_power_of_2
 
-from fusedops.ops.checker import ceil_div
-from fusedops.ops.layout import CUBE_WORD_INPUTS
+from fusedops.checker import ceil_div
+from fusedops.weights.layout import CUBE_WORD_INPUTS
 
 # Of the largest 910B. They decide how finely work is cut; the grid follows the device at hand.
 CUBE_CORES = 24

@@ -10,8 +10,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from fusedops.models import model
-from fusedops.ops import layout
 from fusedops.ops.registry import OPS
+from fusedops.weights import layout
 
 _ISA_FEATURES = {"avx512": ["avx512_bw", "avx512_dq", "avx512_vl"], "avx2": ["avx2", "fma3"], "portable": []}
 ISAS = [isa for isa, features in _ISA_FEATURES.items() if all(map(torch.cpu.get_capabilities().get, features))]

@@ -1,6 +1,7 @@
 """Random keyword arguments for each op. Whatever an op must not read holds NaN."""
 
 import math
+import mmap
 
 import torch
 
@@ -176,3 +177,10 @@ def swiglu_fp8_backward(rows, width, group_size=128, **more):
 
 def fp8_quant(rows, width, dtype=BF16, **more):
     return {"x": (randn(*rows, width) * 10 ** (6 * torch.rand(*rows, 1) - 5)).to(dtype), **more}
+
+
+def far_apart(rows, width):
+    """bf16 rows more than 2^31 elements apart. Only the pages that they touch take memory."""
+    stride = 2**31 + 24
+    region = mmap.mmap(-1, 2 * ((rows - 1) * stride + width), flags=mmap.MAP_PRIVATE | 0x4000)  # MAP_NORESERVE
+    return torch.frombuffer(region, dtype=BF16).as_strided((rows, width), (stride, 1)).copy_(randn(rows, width))

@@ -7,9 +7,10 @@ the result's dtype, plus fp32's error on the magnitudes that went into that elem
 import math
 
 import torch
-from inputs import BF16, FP8, FP32, owned_rows
+from inputs import BF16, FP8, FP32, owned_rows, randn
 
 import fusedops
+from fusedops.ops.routing import combine_routes, route_tokens
 
 FP32_ERROR = 1e-6
 MATRIX_UNIT_ERROR = 4  # Times that: such units truncate their sums, and do not restart them.
@@ -318,3 +319,23 @@ def verify(op, arguments, function=None):
     before = {name: tensor.clone() for name, tensor in read_only.items()}
     globals()[op](lambda: (function or getattr(fusedops, op))(**arguments), **arguments)
     assert all(same_bits(tensor, before[name]) for name, tensor in read_only.items())
+
+
+def check_routing(x, logits, top_k, normalise):
+    rows, weights, sizes, places = route_tokens(x, logits, top_k, normalise)
+    chosen = [sorted(range(len(row)), key=lambda e, row=row: (-row[e], e))[:top_k] for row in logits.tolist()]
+    routes = sorted((expert, token, i) for token, experts in enumerate(chosen) for i, expert in enumerate(experts))
+    experts, tokens, ranks = torch.tensor(routes, dtype=torch.int64).view(-1, 3).T
+    assert sizes.tolist() == experts.bincount(minlength=logits.shape[1]).tolist()
+    assert places[tokens, ranks].tolist() == list(range(len(routes)))
+    assert same_bits(rows, x[tokens])
+    expected = logits.double().softmax(1)[tokens, experts]
+    if normalise:
+        expected /= torch.zeros(len(x), dtype=torch.float64).index_add(0, tokens, expected)[tokens]
+    assert_close(weights, expected, FP32, error=2e-6)
+
+    residual, results = randn(*x.shape), randn(*rows.shape, dtype=x.dtype)
+    total, magnitude = (
+        f(residual.double()).index_add(0, tokens, f(results.double())) for f in (torch.clone, torch.abs)
+    )
+    assert_close(combine_routes(residual, results, places), total, FP32, magnitude)

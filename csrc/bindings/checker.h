@@ -1,4 +1,4 @@
-// Argument checks. The wording matches fusedops/ops/checker.py, and the tests hold both to it.
+// Argument checks. The wording matches fusedops/checker.py, and the tests hold both to it.
 #pragma once
 
 #include <initializer_list>

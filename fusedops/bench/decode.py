@@ -6,8 +6,8 @@ from fusedops import models
 from fusedops.bench import engines
 from fusedops.bench.ops import check_agreement
 from fusedops.bench.timing import Machine, median_seconds
-from fusedops.ops.checker import describe
-from fusedops.ops.weight_quant import QUANT_FORMATS
+from fusedops.checker import describe
+from fusedops.weights.quantise import QUANT_FORMATS
 
 _CONTEXT = 128
 _BASELINE = "transformers"

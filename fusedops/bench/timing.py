@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from fusedops import native
-from fusedops.ops.huge_pages import allocate_bytes
+from fusedops.weights.huge_pages import allocate_bytes
 
 Run = Callable[[], object]
 

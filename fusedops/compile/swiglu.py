@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from fusedops.checker import FP8
 from fusedops.compile import nodes
 from fusedops.compile.nodes import argument, example, name, operands
 from fusedops.compile.rewrite import Rewrite, require
-from fusedops.ops.checker import FP8
 from fusedops.ops.fp8 import FP8_MAX, SMALLEST_PEAK
 from fusedops.ops.swiglu import swiglu, swiglu_fp8_quant
 

@@ -8,10 +8,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from fusedops.checker import FP8, ceil_div
 from fusedops.models.config import Config
 from fusedops.models.files import one_line, shard_names
-from fusedops.ops.checker import FP8, ceil_div
-from fusedops.ops.packed_weight import SCALE_BLOCK
+from fusedops.weights.packed_weight import SCALE_BLOCK
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"

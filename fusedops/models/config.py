@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusedops.models.files import one_line, read_json
 from fusedops.ops.attention import MAX_HEAD_DIM
-from fusedops.ops.packed_weight import SCALE_BLOCK
+from fusedops.weights.packed_weight import SCALE_BLOCK
 
 _ARCHITECTURES = {
     "qwen3": "Qwen3ForCausalLM",

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from fusedops.ops.gemm import down_proj_writeback, preshuffle_gemm
 from fusedops.ops.grouped_gemm import grouped_gemm
-from fusedops.ops.packed_weight import PackedWeight
 from fusedops.ops.routing import combine_routes, route_tokens
 from fusedops.ops.swiglu import swiglu, swiglu_fp8_quant
+from fusedops.weights.packed_weight import PackedWeight
 
 
 class Projection(NamedTuple):

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 
 from fusedops import native
+from fusedops.checker import FLOAT_DTYPES, FP8, Checker
 from fusedops.models.checkpoint import EMBEDDING, HEAD, Checkpoint
 from fusedops.models.config import read_config
 from fusedops.models.hub import resolve
 from fusedops.models.model import Model
 from fusedops.models.parallel import Ranks
 from fusedops.models.reader import Reader
-from fusedops.ops.checker import FLOAT_DTYPES, FP8, Checker
-from fusedops.ops.huge_pages import release_freed_memory
-from fusedops.ops.weight_quant import check_quant
+from fusedops.weights.huge_pages import release_freed_memory
+from fusedops.weights.quantise import check_quant
 
 
 def load(

@@ -20,7 +20,7 @@ from fusedops.models.step import Run, Step, in_chunks
 from fusedops.native.recording import GraphRecording, Recording
 from fusedops.ops.gemm import preshuffle_gemm
 from fusedops.ops.norm import rms_norm
-from fusedops.ops.packed_weight import PackedWeight
+from fusedops.weights.packed_weight import PackedWeight
 
 Prompts = Sequence[Sequence[int]]
 

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from fusedops import nn
+from fusedops.checker import FLOAT_DTYPES, Checker
 from fusedops.models.hub import require_models_extra
 from fusedops.ops.attention import MAX_HEAD_DIM, causal_attention, flash_decode_attention
-from fusedops.ops.checker import FLOAT_DTYPES, Checker
 from fusedops.ops.swiglu import swiglu
-from fusedops.ops.weight_quant import check_quant
+from fusedops.weights.quantise import check_quant
 
 Patched = TypeVar("Patched", bound=torch.nn.Module)
 

@@ -9,15 +9,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fusedops.checker import FP8, Checker, ceil_div
 from fusedops.models.checkpoint import SCALE_SUFFIX, Checkpoint
 from fusedops.models.config import Config
 from fusedops.models.feed_forward import MLP, Experts, Projection
 from fusedops.models.layer import Layer
 from fusedops.models.parallel import Ranks
-from fusedops.ops.checker import FP8, Checker, ceil_div
-from fusedops.ops.layout import WeightFormat, scaled
-from fusedops.ops.packed_weight import SCALE_BLOCK, PackedWeight, checked_rows
-from fusedops.ops.weight_quant import WeightRows, quantise
+from fusedops.weights.layout import WeightFormat, scaled
+from fusedops.weights.packed_weight import SCALE_BLOCK, PackedWeight, checked_rows
+from fusedops.weights.quantise import WeightRows, quantise
 
 _INT4_GROUP = 32
 

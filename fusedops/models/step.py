@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fusedops.checker import ceil_div
 from fusedops.models.config import Config
 from fusedops.ops.attention import causal_attention, flash_decode_attention
-from fusedops.ops.checker import ceil_div
-from fusedops.ops.packed_weight import PackedWeight
+from fusedops.weights.packed_weight import PackedWeight
 
 
 class Run(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.ops.checker import FLOAT_DTYPES, FP8, INDEX_DTYPES, Checker
+from fusedops.checker import FLOAT_DTYPES, FP8, INDEX_DTYPES, Checker
 from fusedops.ops.kv_cache import CacheArguments, real_values, scale_argument
 from fusedops.ops.registry import define, refuse_gradients
 

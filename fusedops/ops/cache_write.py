@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedops.ops.checker import FLOAT_DTYPES, FP8, INDEX_DTYPES, Checker
+from fusedops.checker import FLOAT_DTYPES, FP8, INDEX_DTYPES, Checker
 from fusedops.ops.fp8 import to_fp8
 from fusedops.ops.kv_cache import CacheArguments, scale_argument
 from fusedops.ops.norm import normalised

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fusedops.ops.checker import FLOAT_DTYPES, FP8, Checker, ceil_div, round_up
+from fusedops.checker import FLOAT_DTYPES, FP8, FP8_MAX, Checker, ceil_div, round_up
 from fusedops.ops.registry import define, refuse_gradients
 
-FP8_MAX = 448.0
 SMALLEST_PEAK = 1e-4
 
 

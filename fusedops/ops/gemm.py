@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.ops.checker import FLOAT_DTYPES, Checker
+from fusedops.checker import FLOAT_DTYPES, Checker
 from fusedops.ops.gemm_operands import WEIGHT_OPERANDS, Operands, weight_operands
-from fusedops.ops.packed_weight import PackedWeight
 from fusedops.ops.registry import define, refuse_gradients, with_gradient
 from fusedops.ops.writes import is_view_under_compile, mark_written
+from fusedops.weights.packed_weight import PackedWeight
 
 
 def preshuffle_gemm(

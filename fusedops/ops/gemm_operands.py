@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedops.ops import layout
-from fusedops.ops.checker import FLOAT_DTYPES, FP8, Checker, ceil_div
-from fusedops.ops.layout import CPU_LAYOUTS, PANEL_WIDTH, WeightFormat
-from fusedops.ops.packed_weight import PackedWeight, dequantise
+from fusedops.checker import FLOAT_DTYPES, FP8, Checker, ceil_div
+from fusedops.weights import layout
+from fusedops.weights.layout import CPU_LAYOUTS, PANEL_WIDTH, WeightFormat
+from fusedops.weights.packed_weight import PackedWeight, dequantise
 
 WEIGHT_OPERANDS = "Tensor weight, Tensor? weight_scale, int format, int n, int k, int group"
 

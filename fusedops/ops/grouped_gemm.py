@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.ops.checker import FLOAT_DTYPES, INDEX_DTYPES, Checker
+from fusedops.checker import FLOAT_DTYPES, INDEX_DTYPES, Checker
 from fusedops.ops.gemm_operands import WEIGHT_OPERANDS, Operands, weight_operands
-from fusedops.ops.packed_weight import PackedWeight
 from fusedops.ops.registry import define, with_gradient
+from fusedops.weights.packed_weight import PackedWeight
 
 
 def grouped_gemm(

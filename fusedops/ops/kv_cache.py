@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fusedops.ops.checker import FP8, Checker
+from fusedops.checker import FP8, Checker
 
 
 class CacheArguments(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.ops.checker import FLOAT_DTYPES, Checker
+from fusedops.checker import FLOAT_DTYPES, Checker
 from fusedops.ops.registry import define, with_gradient
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fusedops.ops.checker import FLOAT_DTYPES, Checker
+from fusedops.checker import FLOAT_DTYPES, Checker
 from fusedops.ops.registry import define, refuse_gradients, with_gradient
 from fusedops.ops.rotary import check_rotary, rotated
 

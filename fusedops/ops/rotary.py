@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fusedops.ops.checker import Checker
+from fusedops.checker import Checker
 
 
 def check_rotary(check: Checker, q: Tensor, cos: Tensor, sin: Tensor, batch: int, rotary_dim: int | None) -> None:

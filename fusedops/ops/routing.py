@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fusedops.ops.checker import FLOAT_DTYPES, Checker
+from fusedops.checker import FLOAT_DTYPES, Checker
 from fusedops.ops.registry import define
 
 _Routed = tuple[Tensor, Tensor, Tensor, Tensor]

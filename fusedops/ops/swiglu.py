@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.ops.checker import FLOAT_DTYPES, Checker
+from fusedops.checker import FLOAT_DTYPES, Checker
 from fusedops.ops.fp8 import FP8_OPTIONS, Fp8Options, Fp8Quantised
 from fusedops.ops.registry import define, refuse_gradients, with_gradient
 from fusedops.ops.swiglu_backward import backward_op

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedops.ops.checker import FLOAT_DTYPES, FP8, Checker
+from fusedops.checker import FLOAT_DTYPES, FP8, Checker
 from fusedops.ops.fp8 import FP8_OPTIONS, Fp8Options
-from fusedops.ops.layout import scaled
 from fusedops.ops.registry import define, refuse_gradients
 from fusedops.ops.swiglu_formula import SWIGLU_OPTIONS, SwigluOptions, gate_and_up, swiglu_options
+from fusedops.weights.layout import scaled
 
 
 class SwigluGradients(NamedTuple):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fusedops.ops.checker import Checker
+from fusedops.checker import Checker
 
 SWIGLU_OPTIONS = "Tensor? weights, Tensor? expert_ends, float? clamp, float routed_scale, int expert_alignment"
 

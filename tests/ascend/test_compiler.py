@@ -13,8 +13,8 @@ from inputs import BF16, FP8, FP16, FP32
 
 import fusedops
 import kernels_ascend
-from fusedops.ops import layout
-from fusedops.ops.layout import WeightFormat
+from fusedops.weights import layout
+from fusedops.weights.layout import WeightFormat
 from kernels_ascend import device, tiling
 
 from .toolchain import CompileError, compile_for_npu, specialise, to_linalg

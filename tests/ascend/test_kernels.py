@@ -13,10 +13,8 @@ import inputs
 import pytest
 import torch
 from cases import case
-from inputs import BF16, FP8, FP32, randn
-from oracles import verify
-from test_exact_values import far_apart
-from test_experts import check_routing
+from inputs import BF16, FP8, FP32, far_apart, randn
+from oracles import check_routing, verify
 
 import fusedops
 import kernels_ascend

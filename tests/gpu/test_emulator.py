@@ -59,7 +59,7 @@ def test_under_address_and_undefined_behaviour_sanitizers(vendor):
     emulator.library(vendor, sanitized=True)
     preload = [toolchains.run("c++", f"-print-file-name={name}").strip() for name in ("libasan.so", "libstdc++.so")]
     environment = os.environ | toolchains.SANITIZER_OPTIONS | {"LD_PRELOAD": " ".join(preload), "EXAMPLES": "12"}
-    files = [HERE.parent / f"test_{name}.py" for name in ("cases", "properties", "accelerators")]
+    files = [HERE.parent / "ops" / f"test_{name}.py" for name in ("cases", "properties", "accelerators")]
     chosen = "not 70000 and not 9728 and not 1061 and not 1100 and not qwen3"
     command = [sys.executable, "-m", "pytest", f"--emulate={vendor}", "-sx", "-k", chosen, *files]
     assert " passed" in toolchains.run(*command, env=environment)

@@ -1,13 +1,12 @@
 """Inputs that have broken other kernel libraries, and results that are known exactly."""
 
 import math
-import mmap
 
 import inputs
 import pytest
 import torch
 from backends import DEVICES
-from inputs import BF16, FLOATS, FP8, FP16, FP32, randn
+from inputs import BF16, FLOATS, FP8, FP16, FP32, far_apart, randn
 from oracles import assert_close, same_bits, verify
 
 import fusedops
@@ -182,13 +181,6 @@ def test_every_16_bit_value_and_the_ties_between_them(backend, dtype):
         [values.float(), ties, ties.nextafter(ties * 2), ties.nextafter(ties * 0), torch.full((16,), 65520.0)]
     )
     assert_same_values(convert(near, dtype), near.to(dtype))
-
-
-def far_apart(rows, width):
-    """bf16 rows more than 2^31 elements apart. Only the pages that they touch take memory."""
-    stride = 2**31 + 24
-    region = mmap.mmap(-1, 2 * ((rows - 1) * stride + width), flags=mmap.MAP_PRIVATE | 0x4000)  # MAP_NORESERVE
-    return torch.frombuffer(region, dtype=BF16).as_strided((rows, width), (stride, 1)).copy_(randn(rows, width))
 
 
 def test_offsets_past_32_bits(backend):

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fusedops.ops.checker import FP8, Checker, ceil_div
-from fusedops.ops.fp8 import FP8_MAX
-from fusedops.ops.layout import WeightFormat
+from fusedops.checker import FP8, FP8_MAX, Checker, ceil_div
+from fusedops.weights.layout import WeightFormat
 
 QUANT_FORMATS = {"fp8": WeightFormat.FP8, "int8": WeightFormat.INT8, "int4": WeightFormat.INT4}
 

@@ -12,7 +12,7 @@ from oracles import same_bits
 
 import fusedops
 from fusedops import PackedWeight, preshuffle
-from fusedops.ops import packed_weight
+from fusedops.weights import packed_weight
 
 every_kind = pytest.mark.parametrize("kind", WEIGHT_KINDS[1:])
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fusedops.ops.checker import FP8, ceil_div, round_up
+from fusedops.checker import FP8, ceil_div, round_up
 
 PANEL_WIDTH = 16
 

@@ -15,7 +15,7 @@ from fusedops import models
 from fusedops.models.checkpoint import Checkpoint
 
 IDS = random_prompt(210)  # Two chunks, the first with no token that reaches the head.
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 WIDE = {"head_dim": 128, "num_attention_heads": 2, "intermediate_size": 256, "initializer_range": 0.05}
 
 # How to save each checkpoint, and the config of its model.

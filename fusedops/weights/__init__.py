@@ -1,0 +1,1 @@
+"""Weights as the kernels read them: formats, layouts, quantisers and PackedWeight."""
