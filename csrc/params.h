@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #if defined(__CUDACC__) || defined(__HIP__)
 #define FUSEDOPS_HOST_DEVICE __attribute__((host, device))
@@ -28,6 +29,22 @@ constexpr int64_t size_of(Dtype dtype) {
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// By value, since device code cannot refer to a constant of the host's. A NaN in `a` comes through.
+template <typename T>
+constexpr T smaller(T a, std::type_identity_t<T> b) {
+  return a > b ? b : a;
+}
+
+template <typename T>
+constexpr T larger(T a, std::type_identity_t<T> b) {
+  return a < b ? b : a;
+}
+
+template <typename T>
+constexpr T clamped(T value, std::type_identity_t<T> low, std::type_identity_t<T> high) {
+  return larger(smaller(value, high), low);
+}
 
 // Adjacent elements of one dtype.
 struct Span {
@@ -101,6 +118,11 @@ struct GemmParams {
   View out;       // [m, n]
   bool grouped;
   RowGroups groups;
+  bool swiglu;  // The first half of the n outputs are gates, the rest their ups, and `out` is [m, n / 2].
+  bool frozen;  // Nothing writes the weight any more.
+
+  constexpr int64_t out_width() const { return swiglu ? n / 2 : n; }
+  constexpr bool scales_x_along_k() const { return x_scale && x_group < k; }
 };
 
 // out[g] = grad[rows]^T * x[rows], for the rows of each group g.
@@ -120,33 +142,62 @@ struct KvCache {
   int64_t kv_heads, page_size, head_dim, pages;
 };
 
-struct DecodeAttentionParams {
-  int64_t batch, heads;
-  int64_t capacity;  // Positions that a row can address.
-  View q;            // [batch, heads, head_dim]
+// Consecutive positions of a sequence.
+struct KeyRange {
+  int64_t begin, end;
+};
+
+// Consecutive rows of q.
+struct QuerySpan {
+  int64_t first, count;
+};
+
+// A row of the batch is one sequence, and its queries are its last positions. In decode it has one.
+struct AttentionParams {
+  int64_t batch, tokens, heads;
+  int64_t capacity;            // Positions that a row can address.
+  int64_t window = INT64_MAX;  // Keys that a query sees, its own included.
+  View q;                      // [tokens, heads, head_dim]
   KvCache cache;
+  View q_starts;              // [batch + 1]; without it, row b has query b
   View seq_lens, seq_starts;  // [batch]
   View mask;                  // [batch, capacity]
   View block_table;           // [batch, blocks]; without it, row b is page b
   float scale;
-  View out;  // [batch, heads, head_dim]
-  View lse;  // [batch, heads]
+  View out;  // [tokens, heads, head_dim]
+  View lse;  // [tokens, heads], or absent
 
+  constexpr int64_t most_keys() const { return window < capacity ? window : capacity; }
   FUSEDOPS_HOST_DEVICE int64_t begin(int64_t row) const { return seq_starts ? seq_starts.index(row) : 0; }
   FUSEDOPS_HOST_DEVICE int64_t end(int64_t row) const { return seq_lens ? seq_lens.index(row) : capacity; }
   FUSEDOPS_HOST_DEVICE bool attends(int64_t row, int64_t position) const {
     return !mask || mask.get<bool>(row, position);
   }
-};
 
-// The queries are positions start, start + 1, ... of the sequence in one page of the cache.
-struct CausalAttentionParams {
-  int64_t tokens, heads;
-  View q, out;  // [tokens, heads, head_dim]
-  KvCache cache;
-  int64_t page, start;
-  int64_t window;  // Keys that a query sees, its own included.
-  float scale;
+  // The next two clamp what they read, since an accelerator does not check it. Row `batch` stands for the queries
+  // that no row owns.
+  FUSEDOPS_HOST_DEVICE QuerySpan queries_of(int64_t row) const {
+    if (!q_starts) return {row, row < batch};
+    const int64_t first = row == 0 ? 0 : clamped(q_starts.index(row), 0, tokens);
+    return {first, (row == batch ? tokens : clamped(q_starts.index(row + 1), first, tokens)) - first};
+  }
+
+  // What the query sees that has `later` of the row's queries after it.
+  FUSEDOPS_HOST_DEVICE KeyRange keys_of(int64_t row, int64_t later) const {
+    if (row >= batch || cache.pages == 0) return {0, 0};
+    const int64_t last = larger(clamped(end(row), 0, capacity) - later, 0);
+    return {clamped(larger(begin(row), last - window), 0, last), last};
+  }
+
+  struct Slot {
+    int64_t page, offset;
+  };
+
+  FUSEDOPS_HOST_DEVICE Slot slot_of(int64_t row, int64_t position) const {
+    if (!block_table) return {row, position};
+    const int64_t block = position / cache.page_size;
+    return {clamped(block_table.index(row, block), 0, cache.pages - 1), position - block * cache.page_size};
+  }
 };
 
 struct Rotary {
@@ -174,6 +225,13 @@ struct CacheWriteParams {
   KvCache cache;
   View q_out;
   int64_t table_rows;
+};
+
+// A decode step's cache write, and then its attention. The second reads the queries that the first gives.
+struct AttentionStepParams {
+  CacheWriteParams write;
+  AttentionParams attend;
+  View arrivals;  // [batch * heads] int32 zeros, with which a GPU's blocks count each other. They end as zeros.
 };
 
 struct RmsNormParams {
@@ -256,8 +314,8 @@ template <typename... Context>
 struct KernelTable {
   void (*gemm)(const GemmParams&, Context...);
   void (*wgrad)(const WgradParams&, Context...);
-  void (*decode_attention)(const DecodeAttentionParams&, Context...);
-  void (*causal_attention)(const CausalAttentionParams&, Context...);
+  void (*attention)(const AttentionParams&, Context...);
+  void (*attention_step)(const AttentionStepParams&, Context...);
   void (*rope_repeat)(const RopeRepeatParams&, Context...);
   void (*rope_repeat_backward)(const RopeRepeatParams&, Context...);
   void (*cache_write)(const CacheWriteParams&, Context...);

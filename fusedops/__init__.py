@@ -9,23 +9,27 @@ from fusedops.models.patching import patch
 from fusedops.ops.attention import flash_decode_attention
 from fusedops.ops.cache_write import qk_norm_rope_cache
 from fusedops.ops.fp8 import fp8_quant
-from fusedops.ops.gemm import down_proj_writeback, out_proj_residual, preshuffle_gemm
+from fusedops.ops.gemm import down_proj_writeback, out_proj_residual, preshuffle_gemm, swiglu_gemm
 from fusedops.ops.grouped_gemm import grouped_gemm, grouped_gemm_wgrad
 from fusedops.ops.norm import rms_norm
 from fusedops.ops.registry import FallbackWarning
 from fusedops.ops.rope import rope_repeat
+from fusedops.ops.routing import combine_routes, route_tokens
 from fusedops.ops.swiglu import swiglu, swiglu_fp8_quant
 from fusedops.ops.swiglu_backward import swiglu_backward, swiglu_fp8_quant_backward
+from fusedops.ops.varlen_attention import flash_varlen_attention
 from fusedops.weights.packed_weight import PackedWeight, preshuffle
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "FallbackWarning",
     "PackedWeight",
+    "combine_routes",
     "down_proj_writeback",
     "explain",
     "flash_decode_attention",
+    "flash_varlen_attention",
     "fp8_quant",
     "grouped_gemm",
     "grouped_gemm_wgrad",
@@ -38,8 +42,10 @@ __all__ = [
     "qk_norm_rope_cache",
     "rms_norm",
     "rope_repeat",
+    "route_tokens",
     "swiglu",
     "swiglu_backward",
     "swiglu_fp8_quant",
     "swiglu_fp8_quant_backward",
+    "swiglu_gemm",
 ]

@@ -6,8 +6,8 @@ A launcher takes the results that its op's fake allocated, then the op's argumen
 from collections.abc import Callable
 
 from . import (
+    attention_step,
     cache_write,
-    causal_attention,
     decode_attention,
     fp8_quant,
     gemm,
@@ -17,10 +17,12 @@ from . import (
     routing,
     swiglu,
     swiglu_backward,
+    varlen_attention,
 )
 
 LAUNCHERS: dict[str, Callable[..., None]] = {
     "preshuffle_gemm": gemm.preshuffle_gemm,
+    "swiglu_gemm": gemm.swiglu_gemm,
     "out_proj_residual": gemm.out_proj_residual,
     "down_proj_writeback": gemm.down_proj_writeback,
     "grouped_gemm": grouped_gemm.grouped_gemm,
@@ -28,7 +30,8 @@ LAUNCHERS: dict[str, Callable[..., None]] = {
     "route_tokens": routing.route_tokens,
     "combine_routes": routing.combine_routes,
     "flash_decode_attention": decode_attention.flash_decode_attention,
-    "causal_attention": causal_attention.causal_attention,
+    "flash_varlen_attention": varlen_attention.flash_varlen_attention,
+    "qk_norm_rope_attention": attention_step.qk_norm_rope_attention,
     "rope_repeat": rope.rope_repeat,
     "rope_repeat_backward": rope.rope_repeat_backward,
     "qk_norm_rope_cache": cache_write.qk_norm_rope_cache,

@@ -6,10 +6,12 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.checker import FP8, ceil_div
+from fusedops.ops.kv_cache import CacheArguments
 
 from . import online_softmax as softmax
 from . import tiling
 from .device import Unit, dense, kernel, launch, matrix, strided
+from .pages import locate, tiles_covering
 from .tiles import at_least, const, counting, i64, load_index, load_run, load_tile, store_run, store_tile
 
 HEADS = const(tiling.DECODE_HEADS)
@@ -18,42 +20,41 @@ HEADS = const(tiling.DECODE_HEADS)
 @triton.jit
 def _store_result(out, lse, head, heads, dim, peak, total, weighted):
     store_tile(out + head * dim, dim, heads, dim, softmax.finish(total, weighted))
-    store_run(lse + head, heads, peak + tl.log(total))
-
-
-@triton.jit
-def _tile_holding(position, page_size, POSITIONS: const):
-    return position // page_size * tl.cdiv(page_size, POSITIONS) + position % page_size // POSITIONS
+    if lse is not None:
+        store_run(lse + head, heads, peak + tl.log(total))
 
 
 @kernel
 def _flash_decode(
     tasks: i64, out, lse, split_peaks, split_totals, split_weighted, q, q_row: i64, q_head: i64,
     k_cache, k_page: i64, k_head: i64, k_slot: i64, k_scale, v_cache, v_page: i64, v_head: i64, v_slot: i64, v_scale,
-    seq_lens, seq_starts, mask, mask_stride: i64, block_table, table_stride: i64, scale,
+    q_starts, tokens: i64, window: i64, seq_lens, seq_starts, mask, mask_stride: i64,
+    block_table, table_stride: i64, scale,
     batch: i64, kv_heads: i64, group: i64, dim: i64, pages: i64, page_size: i64, capacity: i64, splits: i64,
     POSITIONS: const, FEATURES: const,
 ):  # fmt: skip
-    head_blocks, tiles_per_page = tl.cdiv(group, HEADS), tl.cdiv(page_size, POSITIONS)
+    head_blocks = tl.cdiv(group, HEADS)
     scale = softmax.times_scale(scale, k_scale)
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         split, member = task % splits, task // splits % head_blocks * HEADS
         kv_head, row = task // splits // head_blocks % kv_heads, task // splits // head_blocks // kv_heads
-        head, heads = kv_head * group + member, group - member
-        queries = load_tile(q + row * q_row + head * q_head, q_head, heads, dim, HEADS, FEATURES)
+        token, head, heads = row, kv_head * group + member, group - member
+        end = capacity if seq_lens is None else load_index(seq_lens + row, 0, capacity)
+        if q_starts is not None:  # Rows with any other number of queries are left to the prefill kernel.
+            token = tl.where(row == 0, 0, load_index(q_starts + row, 0, tokens))
+            is_single = load_index(q_starts + row + 1, token, tokens) == token + 1
+            heads, end = tl.where(is_single, heads, 0), tl.where(is_single, end, 0)
+        queries = load_tile(q + token * q_row + head * q_head, q_head, heads, dim, HEADS, FEATURES)
 
         # The splits share the tiles of the row's own range, however short it is.
-        end = capacity if seq_lens is None else load_index(seq_lens + row, 0, capacity)
-        begin = tl.zeros((), i64) if seq_starts is None else load_index(seq_starts + row, 0, end)
-        first_tile = _tile_holding(begin, page_size, POSITIONS)
-        tiles = tl.where(begin < end, _tile_holding(end - 1, page_size, POSITIONS) + 1 - first_tile, 0)
+        begin = tl.maximum(end - window, 0) if seq_starts is None else load_index(seq_starts + row, 0, end)
+        first_tile, tiles = tiles_covering(begin, end, page_size, POSITIONS)
 
         peak, total, weighted = softmax.start(HEADS, FEATURES)
         for tile in range(first_tile + tiles * split // splits, first_tile + tiles * (split + 1) // splits):
-            block, tile_slot = tile // tiles_per_page, tile % tiles_per_page * POSITIONS
-            slot = tl.maximum(tile_slot, begin - block * page_size)
-            count = tl.minimum(tl.minimum(tile_slot + POSITIONS, page_size), end - block * page_size) - slot
-            page = row if block_table is None else load_index(block_table + row * table_stride + block, 0, pages - 1)
+            page, slot, key, count = locate(
+                tile, begin, end, row, block_table, table_stride, pages, page_size, POSITIONS
+            )
             k_first = k_cache + page * k_page + kv_head * k_head + slot * k_slot
             v_first = v_cache + page * v_page + kv_head * v_head + slot * v_slot
             k = softmax.load_cache(k_first, k_slot, count, dim, queries.dtype, POSITIONS, FEATURES)
@@ -61,14 +62,14 @@ def _flash_decode(
             if mask is None:
                 visible = count.to(tl.float32) - counting(POSITIONS)
             else:
-                visible = load_run(mask + row * mask_stride + block * page_size + slot, count, POSITIONS).to(tl.float32)
+                visible = load_run(mask + row * mask_stride + key, count, POSITIONS).to(tl.float32)
                 # A hidden value may be NaN, which a weight of zero would not cancel.
                 v = tl.where(tl.broadcast_to(visible[:, None], v.shape) > 0, v, 0)
             visible = tl.broadcast_to(visible[None, :], (HEADS, POSITIONS))
             peak, total, weighted = softmax.attend(peak, total, weighted, queries, k, v, scale, visible)
 
         weighted = softmax.times_scale(weighted, v_scale)
-        out_head = (split * batch + row) * kv_heads * group + head
+        out_head = (split * batch + token) * kv_heads * group + head
         if split_weighted is None:
             _store_result(out, lse, out_head, heads, dim, peak, total, weighted)
         else:
@@ -102,19 +103,43 @@ def flash_decode_attention(
     k_scale: Tensor | None, v_scale: Tensor | None, seq_lens: Tensor | None, seq_starts: Tensor | None,
     mask: Tensor | None, block_table: Tensor | None, scale: float | None,
 ) -> None:  # fmt: skip
-    (batch, heads, dim), (pages, kv_heads, page_size, _) = q.shape, k_cache.shape
+    capacity = k_cache.shape[2] * (1 if block_table is None else block_table.shape[1]) if len(k_cache) else 0
+    cache = CacheArguments(k_cache, v_cache, k_scale, v_scale)
+    attend_single_queries(
+        results,
+        q,
+        cache,
+        len(q),
+        capacity,
+        scale,
+        seq_lens,
+        block_table,
+        window=capacity,
+        seq_starts=seq_starts,
+        mask=mask,
+    )
+
+
+def attend_single_queries(
+    results: tuple[Tensor, Tensor | None], q: Tensor, cache: CacheArguments, batch: int, capacity: int,
+    scale: float | None, seq_lens: Tensor | None, block_table: Tensor | None,
+    *, window: int, seq_starts: Tensor | None = None, mask: Tensor | None = None, q_starts: Tensor | None = None,
+) -> None:  # fmt: skip
+    """With `q_starts`, this leaves the results of other rows alone, and so splits no row: the merge would not."""
+    k_cache, v_cache, k_scale, v_scale = cache
+    (tokens, heads, dim), (pages, kv_heads, page_size, _) = q.shape, k_cache.shape
     group = heads // kv_heads
-    capacity = page_size * (1 if block_table is None else block_table.shape[1]) if pages else 0
     staged = k_cache.dtype == FP8 or mask is not None
     tile = tiling.attention_tile(dim, page_size, q.element_size(), staged, tiling.DECODE_POSITIONS)
-    tasks = batch * kv_heads * ceil_div(group, tiling.DECODE_HEADS)
-    splits = tiling.decode_splits(tasks, capacity)
+    tasks = batch * kv_heads * ceil_div(group, tiling.DECODE_HEADS) if tokens else 0
+    splits = tiling.decode_splits(tasks, capacity) if q_starts is None else 1
     shapes = ((splits, batch, heads), (splits, batch, heads), (splits, *q.shape))
     partial = [q.new_empty(shape, dtype=torch.float32) if splits > 1 else None for shape in shapes]
     launch(
         _flash_decode, Unit.CUBE, tasks * splits, *results, *partial, *strided(q),
         k_cache, *k_cache.stride()[:3], k_scale, v_cache, *v_cache.stride()[:3], v_scale,
-        dense(seq_lens), dense(seq_starts), *matrix(mask), *matrix(block_table), dim**-0.5 if scale is None else scale,
+        dense(q_starts), tokens, window, dense(seq_lens), dense(seq_starts), *matrix(mask), *matrix(block_table),
+        dim**-0.5 if scale is None else scale,
         batch, kv_heads, group, dim, pages, max(page_size, 1), capacity, splits,
         POSITIONS=tile.ROWS, FEATURES=tile.COLUMNS,
     )  # fmt: skip

@@ -1,4 +1,4 @@
-"""The three dense GEMM ops, each one launch: the cube unit multiplies, and the vector unit adds bias and residual."""
+"""The dense GEMM ops, each one launch: the cube unit multiplies, and the vector unit applies the epilogue."""
 
 from typing import Any
 
@@ -7,10 +7,14 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.ops.gemm_operands import Operands
+from fusedops.ops.swiglu_formula import swiglu_options
+from fusedops.weights.layout import PANEL_WIDTH
 
+from . import tiling
 from .device import Unit, dense, has_whole_rows, kernel, launch, matrix, row_count
 from .gemm_plan import plan
 from .gemm_tile import place, product
+from .swiglu import swiglu
 from .tiles import const, i64, load_run, load_tile, store_tile
 
 
@@ -40,6 +44,29 @@ def _gemm(
         store_tile(out + row * out_stride + column, out_stride, rows, columns, sums)
 
 
+@kernel
+def _swiglu_gemm(
+    tasks: i64, out, bias, m: i64, width: i64, k: i64,
+    x, x_stride: i64, x_scales, x_scale_stride: i64, weight, weight_stride: i64, word_stride: i64, weight_scales,
+    ROWS: const, COLUMNS: const, DEPTH: const, CUBE_DTYPE: const,
+    X_FP8: const, X_GROUP: const, FORMAT: const, WEIGHT_GROUP: const, TRANSPOSED: const,
+):  # fmt: skip
+    for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
+        row, column = place(task, m, width, ROWS, COLUMNS)
+        rows, columns = m - row, width - column
+        result = tl.full((ROWS, COLUMNS), 1, tl.float32)
+        for half in tl.static_range(2):  # The gates, and then their ups.
+            sums = product(
+                x, x_stride, x_scales, x_scale_stride, weight, weight_stride, word_stride, weight_scales,
+                row, rows, half * width + column, columns, k,
+                ROWS, COLUMNS, DEPTH, CUBE_DTYPE, X_FP8, X_GROUP, FORMAT, WEIGHT_GROUP, TRANSPOSED,
+            )  # fmt: skip
+            if bias is not None:
+                sums += load_run(bias + half * width + column, columns, COLUMNS).to(tl.float32)[None, :]
+            result = sums / (1 + tl.exp(-sums)) if half == 0 else result * sums
+        store_tile(out + row * width + column, width, rows, columns, result)
+
+
 def _multiply(out: Tensor, residual: Tensor | None, operands: Operands) -> None:
     """`out` must be viewable as a matrix with whole rows."""
     m, n, k = row_count(out), out.shape[-1], operands.x.shape[-1]
@@ -52,6 +79,22 @@ def _multiply(out: Tensor, residual: Tensor | None, operands: Operands) -> None:
 
 def preshuffle_gemm(out: Tensor, out_dtype: torch.dtype | None, *operands: Any) -> None:
     _multiply(out, None, Operands(*operands))
+
+
+def swiglu_gemm(out: Tensor, out_dtype: torch.dtype | None, *args: Any) -> None:
+    operands = Operands(*args)
+    m, width, k = row_count(out), out.shape[-1], operands.x.shape[-1]
+    # Scales that change along K are loaded by whole panels, so the ups must start on one.
+    if k == 0 or (operands.group and width % PANEL_WIDTH):
+        gate_up = out.new_empty(m, 2 * width, dtype=torch.float32)
+        _multiply(gate_up, None, operands)
+        swiglu((out, out.new_empty(0)), gate_up, None, False, None, *swiglu_options(None, None, None, None, 1))
+        return
+    work = plan(operands, m, width, tiling.SWIGLU_GEMM_COLUMNS)
+    launch(
+        _swiglu_gemm, Unit.CUBE, work.tile.tasks(m, width), out, dense(operands.bias), m, width, k,
+        *work.arguments, **work.constants,
+    )  # fmt: skip
 
 
 def out_proj_residual(out: Tensor, residual: Tensor, out_dtype: torch.dtype | None, *operands: Any) -> None:

@@ -32,8 +32,8 @@ class _Weight(NamedTuple):
     transposed: bool = False
 
 
-def plan(operands: Operands, rows: int, columns: int) -> Plan:
-    """For a result of `rows` by `columns`."""
+def plan(operands: Operands, rows: int, columns: int, widest: int = tiling.GEMM_COLUMNS[1]) -> Plan:
+    """For a result of `rows` by `columns`, in tiles of at most `widest` columns."""
     x, k, x_group = operands.x, operands.x.shape[-1], operands._x_group(Checker("gemm"))
     x_scales = operands.x_scale if x_group else dense(operands.x_scale)
     weight = _plain(operands.weight) if operands.format == WeightFormat.PLAIN else _packed(operands)
@@ -43,6 +43,7 @@ def plan(operands: Operands, rows: int, columns: int) -> Plan:
     cube_dtype = torch.float32 if x_group or operands.group else _exact_dtype(x.dtype, dtype, k)
     decodes_x = x.element_size() == 1 and x.dtype != cube_dtype
     tile = tiling.gemm_tile(rows, columns, cube_dtype.itemsize, decodes_x, widens_weight=dtype != cube_dtype)
+    tile = tile._replace(COLUMNS=min(tile.COLUMNS, widest))
     arguments = (*matrix(x if k else None), *matrix(x_scales), weight.values, weight.stride, weight.word_stride, scales)
     constants = {
         **tile._asdict(),

@@ -17,16 +17,9 @@ from . import tiling
 from .device import Unit, dense, kernel, launch, matrix
 from .gemm_plan import plan
 from .gemm_tile import place, product
-from .tiles import const, i64, load_index, load_tile, store_tile
+from .tiles import const, first_turn, i64, load_index, load_tile, store_tile
 
 STRIP = const(tiling.FRACTAL)
-
-
-@triton.jit
-def _first_turn(dealt):
-    """This program's first tile in a group, after `dealt` tiles of earlier groups."""
-    programs = tl.num_programs(0)
-    return (tl.program_id(0) + programs - dealt % programs) % programs
 
 
 @triton.jit
@@ -52,7 +45,7 @@ def _grouped_gemm(
         if group < end_served:
             size = load_index(group_sizes + group, 0, size)
         which, tiles = group - first_served, tl.cdiv(size, ROWS) * tl.cdiv(n, COLUMNS)
-        for task in range(_first_turn(dealt), tiles, tl.num_programs(0)):
+        for task in range(first_turn(dealt), tiles, tl.num_programs(0)):
             row, column = place(task, size, n, ROWS, COLUMNS)
             rows, columns, target = size - row, n - column, out + (begin + row) * n + column
             if (group >= first_served) & (group < end_served):
@@ -76,7 +69,7 @@ def _grouped_gemm_wgrad(
     begin, tiles = tl.zeros((), i64), tasks // groups
     for group in range(groups):
         end = begin + load_index(group_sizes + group, 0, m - begin)
-        for task in range(_first_turn(group * tiles), tiles, tl.num_programs(0)):
+        for task in range(first_turn(group * tiles), tiles, tl.num_programs(0)):
             row, column = place(task, n, k, ROWS, COLUMNS)
             target = out + (group * n + row) * k + column
             if begin < end:

@@ -49,6 +49,13 @@ def load_index(address, low, high):
 
 
 @triton.jit
+def first_turn(dealt):
+    """This program's first task in a group of tasks, after the `dealt` tasks of earlier groups."""
+    programs = tl.num_programs(0)
+    return (tl.program_id(0) + programs - dealt % programs) % programs
+
+
+@triton.jit
 def counting(SIZE: const):
     """0, 1, 2, ... as floats: the vector unit cannot order integers."""
     return tl.arange(0, SIZE).to(tl.float32)

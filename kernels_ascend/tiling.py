@@ -24,6 +24,7 @@ GEMM_COLUMNS = (64, 256)  # 128 by 256 sums fill their buffer.
 GEMM_DECODE_COLUMNS = (32, 128)
 GEMM_WIDENED_COLUMNS = 64  # The vector core's buffer holds no more of a weight on its way to the cube unit,
 GEMM_DECODED_X = (64, 128)  # and beside them, no more rows by inputs of an 8-bit x.
+SWIGLU_GEMM_COLUMNS = 64  # The vector core holds a tile of gates while the cube unit multiplies their ups.
 
 NORM_ELEMENTS = 4096
 NORM_COLUMNS = (128, 4096)
@@ -43,8 +44,8 @@ CACHE_WRITE_HEADS = 16
 DECODE_HEADS = FRACTAL
 DECODE_SPLIT_POSITIONS = 512  # A shorter split would not repay its share of the merge.
 DECODE_POSITIONS = 256  # Each tile costs three exchanges between the units, so tiles are as long as fit.
-CAUSAL_POSITIONS = 128
-CAUSAL_ELEMENTS = 8192  # Of the scores, and of the weighted values.
+PREFILL_POSITIONS = 128
+PREFILL_ELEMENTS = 8192  # Of the scores, and of the weighted values.
 ATTENTION_KV_BYTES = 64 << 10
 ATTENTION_STAGED_ELEMENTS = 8192  # Of a K or V tile that the vector unit decodes or masks.
 
@@ -114,5 +115,5 @@ def decode_splits(unsplit_tasks: int, capacity: int) -> int:
     return max(min(ceil_div(2 * CUBE_CORES, max(unsplit_tasks, 1)), capacity // DECODE_SPLIT_POSITIONS), 1)
 
 
-def causal_tokens(kv_tile: Tile) -> int:
-    return CAUSAL_ELEMENTS // max(kv_tile.COLUMNS, CAUSAL_POSITIONS)
+def prefill_tokens(kv_tile: Tile) -> int:
+    return PREFILL_ELEMENTS // max(kv_tile.COLUMNS, PREFILL_POSITIONS)

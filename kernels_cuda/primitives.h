@@ -23,18 +23,39 @@ FUSEDOPS_DEVICE void atomic_add(int64_t* total, int64_t count) {
   atomicAdd(reinterpret_cast<unsigned long long*>(total), static_cast<unsigned long long>(count));
 }
 
+// Returns the count before this call.
+FUSEDOPS_DEVICE int atomic_increment(int* count) { return atomicAdd(count, 1); }
+
+// Orders this thread's earlier accesses before its later ones, as every block of the grid sees them.
+FUSEDOPS_DEVICE void fence_device() { __threadfence(); }
+
+// Reads what another block of this grid has written, from L2.
+FUSEDOPS_DEVICE float load_from_other_block(const float* source) { return __ldcg(source); }
+
 // For data that is read once, and so should be the first to leave the caches.
 FUSEDOPS_DEVICE Word load_once(const std::byte* source) {
   const uint4 word = __ldcs(reinterpret_cast<const uint4*>(source));
   return {{word.x, word.y, word.z, word.w}};
 }
 
+// The same for a lean kernel, whose x must stay in L1 while the weights pass.
+FUSEDOPS_DEVICE Word load_past_l1(const Word* source) { return ptx::ld_no_allocate(source); }
+
+// Starts to bring a line into L2. That is no read, so it is safe while another kernel may still write the line.
+FUSEDOPS_DEVICE void prefetch(const void* address) { ptx::prefetch_l2(address); }
+
+// Programmatic dependent launch; see gpu/lean/launch.h.
+FUSEDOPS_DEVICE void let_next_kernel_start() { ptx::launch_dependents(); }
+FUSEDOPS_DEVICE void wait_for_previous_kernel() { ptx::wait_for_prerequisites(); }
+
 // Keeps the compiler from moving loads past this point, which it does to save registers.
 FUSEDOPS_DEVICE void pin_loads() { __syncwarp(); }
 
-// Copies a word to shared memory while other work goes on.
+// Copies a word to shared memory while other work goes on. Unless it is `present`, this stores zeros and reads nothing.
 struct StagedWord {
-  FUSEDOPS_DEVICE void start(Word* shared, const std::byte* global) { ptx::cp_async(shared, global); }
+  FUSEDOPS_DEVICE void start(Word* shared, const std::byte* global, bool present = true) {
+    ptx::cp_async(shared, global, present ? sizeof(Word) : 0);
+  }
   FUSEDOPS_DEVICE void finish(Word*) { ptx::cp_async_wait_all(); }
 };
 
@@ -47,6 +68,11 @@ FUSEDOPS_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high) {
 FUSEDOPS_DEVICE float exp(float x) { return expf(x); }
 FUSEDOPS_DEVICE float log(float x) { return logf(x); }
 FUSEDOPS_DEVICE float sqrt(float x) { return sqrtf(x); }
+
+// The hardware's approximations. The last two are within 2 ulp, and the first loses about one more for each unit of x.
+FUSEDOPS_DEVICE float fast_exp(float x) { return __expf(x); }
+FUSEDOPS_DEVICE float fast_divide(float a, float b) { return __fdividef(a, b); }
+FUSEDOPS_DEVICE float fast_rsqrt(float x) { return rsqrtf(x); }
 
 FUSEDOPS_DEVICE float widen_float16(uint16_t bits) { return __half2float(bit_cast<__half>(bits)); }
 

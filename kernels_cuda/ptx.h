@@ -28,12 +28,35 @@ FUSEDOPS_DEVICE void mma_m16n8k16(float& c0, float& c1, float& c2, float& c3, co
   }
 }
 
-FUSEDOPS_DEVICE void cp_async(Word* shared, const void* global) {
+// Reads `bytes` of the 16, and fills the rest with zeros.
+FUSEDOPS_DEVICE void cp_async(Word* shared, const void* global, uint32_t bytes) {
   const auto target = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
-  FUSEDOPS_PTX("cp.async.cg.shared.global [%0], [%1], 16;" : : "r"(target),
-               "l"(__cvta_generic_to_global(global)) : "memory");
+  FUSEDOPS_PTX("cp.async.cg.shared.global [%0], [%1], 16, %2;" : : "r"(target), "l"(__cvta_generic_to_global(global)),
+               "r"(bytes) : "memory");
 }
 
 FUSEDOPS_DEVICE void cp_async_wait_all() { FUSEDOPS_PTX("cp.async.wait_all;" : : : "memory"); }
+
+FUSEDOPS_DEVICE Word ld_no_allocate(const Word* global) {
+  Word word = {};
+  FUSEDOPS_PTX("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(word.at[0]), "=r"(word.at[1]),
+               "=r"(word.at[2]), "=r"(word.at[3]) : "l"(global));
+  return word;
+}
+
+FUSEDOPS_DEVICE void prefetch_l2(const void* global) { FUSEDOPS_PTX("prefetch.global.L2 [%0];" : : "l"(global)); }
+
+// Before sm_90 these two compile to nothing, and launch.h then asks for no overlap.
+FUSEDOPS_DEVICE void launch_dependents() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+FUSEDOPS_DEVICE void wait_for_prerequisites() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" : : : "memory");
+#endif
+}
 
 }  // namespace fusedops::gpu::ptx

@@ -33,4 +33,18 @@ void launch_grid(const Queue& queue, Kernel kernel, int64_t first_block, uint32_
   check(hipGetLastError());
 }
 
+template <typename Kernel>
+__global__ __attribute__((amdgpu_flat_work_group_size(1, Kernel::kThreads))) void enter_lean(const Kernel kernel) {
+  kernel.run(
+      Grid{__builtin_amdgcn_workgroup_id_x(), __builtin_amdgcn_workgroup_id_y(), __builtin_amdgcn_workgroup_id_z()});
+}
+
+template <typename Kernel>
+void launch_lean_grid(const Queue& queue, const Kernel& kernel, Grid grid, uint32_t threads, size_t shared_bytes) {
+  const dim3 blocks = {grid.x, grid.y, grid.z};
+  hipLaunchKernelGGL(enter_lean<Kernel>, blocks, dim3{threads}, shared_bytes, static_cast<hipStream_t>(queue.stream),
+                     kernel);
+  check(hipGetLastError());
+}
+
 }  // namespace fusedops::gpu

@@ -25,20 +25,37 @@ FUSEDOPS_DEVICE void sync_block() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
 
+// Returns the count before this call.
+FUSEDOPS_DEVICE int atomic_increment(int* count) { return __atomic_fetch_add(count, 1, __ATOMIC_RELAXED); }
+
+// Orders this thread's earlier accesses before its later ones, as every block of the grid sees them.
+FUSEDOPS_DEVICE void fence_device() { __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "agent"); }
+
+// Reads what another block of this grid has written. The fence before it has emptied the caches that could be stale.
+FUSEDOPS_DEVICE float load_from_other_block(const float* source) { return *source; }
+
 // For data that is read once, and so should be the first to leave the caches.
 FUSEDOPS_DEVICE Word load_once(const std::byte* source) {
   return bit_cast<Word>(__builtin_nontemporal_load(reinterpret_cast<const Vector<uint32_t, 4>*>(source)));
 }
 
+FUSEDOPS_DEVICE Word load_past_l1(const Word* source) { return load_once(reinterpret_cast<const std::byte*>(source)); }
+
+// On AMD's GPUs a kernel starts only when the one before it has ended, so these have nothing to do.
+FUSEDOPS_DEVICE void prefetch(const void*) {}
+FUSEDOPS_DEVICE void let_next_kernel_start() {}
+FUSEDOPS_DEVICE void wait_for_previous_kernel() {}
+
 // Keeps the compiler from moving loads past this point, which it does to save registers.
 FUSEDOPS_DEVICE void pin_loads() { __builtin_amdgcn_sched_barrier(0); }
 
-// Copies a word to shared memory while other work goes on.
+// Copies a word to shared memory while other work goes on. Unless it is `present`, this stores zeros and reads nothing.
 struct StagedWord {
   Vector<uint32_t, 4> word;
 
-  FUSEDOPS_DEVICE void start(Word*, const std::byte* global) {
-    word = *reinterpret_cast<const decltype(word)*>(global);
+  FUSEDOPS_DEVICE void start(Word*, const std::byte* global, bool present = true) {
+    word = decltype(word){};
+    if (present) word = *reinterpret_cast<const decltype(word)*>(global);
   }
   FUSEDOPS_DEVICE void finish(Word* shared) { *reinterpret_cast<decltype(word)*>(shared) = word; }
 };
@@ -54,6 +71,11 @@ FUSEDOPS_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high) {
 FUSEDOPS_DEVICE float exp(float x) { return __builtin_expf(x); }
 FUSEDOPS_DEVICE float log(float x) { return __builtin_logf(x); }
 FUSEDOPS_DEVICE float sqrt(float x) { return __builtin_sqrtf(x); }
+
+// The hardware's approximations. Its reciprocal square root flushes subnormals, so that one is computed in full.
+FUSEDOPS_DEVICE float fast_exp(float x) { return __builtin_amdgcn_exp2f(x * 1.44269504f); }
+FUSEDOPS_DEVICE float fast_divide(float a, float b) { return a * __builtin_amdgcn_rcpf(b); }
+FUSEDOPS_DEVICE float fast_rsqrt(float x) { return __builtin_amdgcn_rcpf(sqrt(x)); }
 
 FUSEDOPS_DEVICE float widen_float16(uint16_t bits) { return bit_cast<_Float16>(bits); }
 

@@ -15,8 +15,18 @@ FUSEDOPS_DEVICE int fragment_row(int) { return thread_index() % 16; }
 FUSEDOPS_DEVICE int fragment_slice() { return thread_index() % kLanes / 16; }
 FUSEDOPS_DEVICE int tile_column(int j) { return 4 * fragment_slice() + j; }
 
+template <int Rows>
+FUSEDOPS_DEVICE bool holds_row(int i) {
+  return Rows == kTileSize || fragment_row(i) < Rows;
+}
+
+template <int Columns>
+FUSEDOPS_DEVICE bool holds_column(int j) {
+  return Columns == kTileSize || tile_column(j) < Columns;
+}
+
 // A lane keeps its row of the instruction's second operand, so that one is `own`.
-template <typename T>
+template <typename T, int Columns = kTileSize>
 FUSEDOPS_DEVICE void multiply_add(Tile& tile, const Fragment& own, const Fragment& spread) {
 #if !defined(__HIP_DEVICE_COMPILE__) || defined(__gfx90a__) || defined(__gfx942__) || defined(__gfx950__)
   using Operand = Vector<std::conditional_t<kIsBFloat16<T>, short, _Float16>, 4>;

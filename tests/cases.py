@@ -20,11 +20,14 @@ class Case(NamedTuple):
 
 _MAKERS = {
     "preshuffle_gemm": inputs.gemm,
+    "swiglu_gemm": inputs.gemm,
     "out_proj_residual": inputs.gemm,
     "down_proj_writeback": inputs.gemm,
     "grouped_gemm": inputs.grouped,
     "grouped_gemm_wgrad": inputs.wgrad,
     "flash_decode_attention": inputs.decode,
+    "flash_varlen_attention": inputs.varlen,
+    "qk_norm_rope_attention": inputs.attention_step,
     "rope_repeat": inputs.rope,
     "qk_norm_rope_cache": inputs.cache_write,
     "rms_norm": inputs.norm,
@@ -70,6 +73,21 @@ def gemm_cases():
         yield case("preshuffle_gemm", (200,), 20, 9728, kind, out_dtype=FP32)
 
 
+def swiglu_gemm_cases():
+    op = "swiglu_gemm"
+    for kind in WEIGHT_KINDS:
+        # The ups start on a panel, on an odd row within one, and within the gates' own panel.
+        for rows, n, k in ((1, 96, 256), (5, 2 * 83, 300), (13, 2 * 21, 136), (40, 2 * 75, 130), (3, 6, 64)):
+            yield case(op, (rows,), n, k, kind, bias=FP32, out_dtype=FP32)
+        yield case(op, (2, 3), 64, 72, kind, FP16)
+        yield case(op, (4,), 2 * 37, 256, kind, x_dtype=FP8, x_group=128)
+        for rows, n, k in (((0,), 6, 8), ((3,), 0, 8), ((3,), 6, 0), ((), 2, 1)):
+            yield case(op, rows, n, k, kind, bias=BF16)
+    for kind in ("plain", "packed", "transposed", "int8"):
+        yield case(op, (101,), 2 * 530, 72, kind, FP32, bias=FP16)
+        yield case(op, (110,), 2 * 70, 72, kind)
+
+
 def grouped_cases():
     op, many = "grouped_gemm", [0, 2, 0, 0, 1] * 30
     for kind in (*WEIGHT_KINDS, "transposed"):
@@ -100,6 +118,29 @@ def attention_cases():
         yield case(op, [45, 6], heads, kv_heads, dim)
     yield case(op, [], 4, 2, 16, return_lse=True)
     yield case(op, [3] * 300, 1, 1, 2, FP32)
+
+
+def varlen_cases():
+    op, mixed = "flash_varlen_attention", [(1, 300), (0, 9), (37, 37), (3, 70), (0, 0), (20, 150), (1, 1)]
+    for dtype in FLOATS:
+        yield case(op, mixed, 4, 2, 64, dtype, padding=19, return_lse=True)
+        yield case(op, mixed, 6, 2, 24, dtype, page_size=16, window=30, scale=0.3, bounded=True)
+        yield case(op, [(50, 120), (1, 40)], 5, 1, 72, dtype, page_size=7, fp8=True, window=1, return_lse=True)
+    for heads, kv_heads, dim in ((40, 2, 16), (1, 1, 256), (2, 1, 1), (0, 2, 8)):
+        yield case(op, [(18, 45), (2, 6)], heads, kv_heads, dim, fp8=True)
+    yield case(op, [(150, 700)], 2, 1, 128, window=400, page_size=128)
+    yield case(op, [(row % 3, 2 + row % 5) for row in range(70)], 2, 2, 8, padding=1)
+    yield case(op, [], 4, 2, 16, padding=3, return_lse=True)
+    yield case(op, [(0, 5)], 4, 2, 16)
+
+
+def attention_step_cases():
+    op = "qk_norm_rope_attention"
+    for dtype in FLOATS:
+        yield case(op, [1, 0, 150], 4, 2, 128, dtype, eps=0.1)
+        yield case(op, [40, 19], 3, 1, 64, dtype, page_size=None, fp8=True, norms=False, window=20)
+    yield case(op, [9, 30], 6, 2, 24, page_size=7, max_keys=30)
+    yield case(op, [], 4, 2, 64)
 
 
 def rope_cases():
@@ -155,7 +196,16 @@ def row_cases():
     yield case("swiglu_fp8_quant_backward", (0,), 128)
 
 
-CASES = [*gemm_cases(), *grouped_cases(), *attention_cases(), *rope_cases(), *row_cases()]
+CASES = [
+    *gemm_cases(),
+    *swiglu_gemm_cases(),
+    *grouped_cases(),
+    *attention_cases(),
+    *varlen_cases(),
+    *attention_step_cases(),
+    *rope_cases(),
+    *row_cases(),
+]
 
 
 def traced_cases(rows):
@@ -163,6 +213,7 @@ def traced_cases(rows):
     return [
         case("preshuffle_gemm", (rows,), 40, 72, "plain", bias=FP32, out_dtype=FP32),
         case("preshuffle_gemm", (rows,), 40, 300, "int4", x_dtype=FP8, x_group=128),
+        case("swiglu_gemm", (rows,), 44, 72, bias=FP32),
         case("out_proj_residual", (2, rows), 40, 72, residual=FP32),
         case("down_proj_writeback", (rows,), 40, 72, residual=FP32),
         case("down_proj_writeback", (rows,), 40, 72, "fp8", residual=FP32, out=BF16),
@@ -171,6 +222,16 @@ def traced_cases(rows):
         case("grouped_gemm_wgrad", [rows, 0, 4], 40, 72),
         case("flash_decode_attention", [9 + rows] * rows, 12, 4, 16, masked=True, return_lse=True),
         case("flash_decode_attention", [19] * rows, 12, 4, 16, page_size=8, fp8=True, starts=[2] * rows),
+        case(
+            "flash_varlen_attention",
+            [(rows, 19), *[(1, 9)] * rows],
+            12,
+            4,
+            16,
+            page_size=8,
+            window=rows + 1,
+            bounded=True,
+        ),
         case("rope_repeat", 2, 12, 4, rows, 16),
         case("rope_repeat", rows, 12, 4, 9, 16, rotary_dim=8, per_pair=True, repeat=False),
         case("qk_norm_rope_cache", rows, 12, 4, 16, positions=True),

@@ -91,6 +91,7 @@ def backend(request, serving, monkeypatch):
         yield from use_isa(request.param)
         return
     monkeypatch.setattr(oracles, "on_accelerator", backends.is_accelerator(request.param))
+    monkeypatch.setattr(oracles, "on_gpu", request.param in ("cuda", "hip"))
     with serving(request.param):
         yield request.param
 

@@ -6,6 +6,9 @@ import mmap
 import torch
 
 import fusedops
+from fusedops.weights.frozen_rows import FrozenRows
+from fusedops.weights.layout import WeightFormat
+from fusedops.weights.quantise import WeightRows
 
 BF16, FP16, FP32, FP8 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
 FLOATS = (BF16, FP16, FP32)
@@ -33,6 +36,8 @@ def make_weight(n, k, kind, dtype, groups=()):
     weight = randn(*groups, n, k, dtype=dtype)
     if kind == "plain":
         return weight
+    if kind == "frozen":
+        return FrozenRows((*groups, n), lambda i, j: WeightRows(WeightFormat.PLAIN, weight.flatten(0, -2)[i:j]))
     return fusedops.preshuffle(weight, quant=None if kind == "packed" else kind)
 
 
@@ -97,6 +102,41 @@ def decode(lengths, heads, kv_heads, dim, dtype=BF16, starts=None, masked=False,
         needed = used.unflatten(1, (capacity // page_size, page_size)).any(-1)
         arguments["block_table"] = order.view(needed.shape).masked_fill(~needed, 1 << 30).to(index)
     return arguments
+
+
+def varlen(rows, heads, kv_heads, dim, dtype=BF16, padding=0, window=None, bounded=False, **more):
+    """Each row is its number of queries and its length."""
+    counts, lengths = [count for count, _ in rows], [length for _, length in rows]
+    starts = [length if not count else max(length - count + 1 - (window or length), 0) for count, length in rows]
+    arguments = decode(lengths, heads, kv_heads, dim, dtype, starts, window=window, **more)
+    index = arguments.pop("seq_starts").dtype
+    arguments["q"] = torch.cat([randn(sum(counts), heads, dim), torch.full((padding, heads, dim), math.nan)]).to(dtype)
+    arguments["q_starts"] = torch.tensor([0, *counts]).cumsum(0).to(index)
+    return arguments | ({"max_keys": max(lengths, default=0)} if bounded else {})
+
+
+def attention_step(lengths, heads, kv_heads, dim, dtype=BF16, page_size=16, fp8=False, norms=True, window=None, **more):
+    """A length counts the new token, and 0 is a padding row. Without a page size, each row is one page."""
+    batch, starts = len(lengths), [max(length - (window or length), 0) for length in lengths]
+    old = decode(lengths, heads, kv_heads, dim, dtype, starts, page_size=page_size, fp8=fp8)
+    table = old.get("block_table", torch.arange(batch, dtype=torch.int32)[:, None])
+    page_size, last = old["k_cache"].shape[2], old["seq_lens"] - 1
+    slots = (table[range(batch), last // page_size] * page_size + last % page_size).masked_fill(last < 0, -1).int()
+    for cache in (old["k_cache"], old["v_cache"]):
+        cache[slots[last >= 0] // page_size, :, slots[last >= 0] % page_size] = torch.tensor(math.nan).to(cache.dtype)
+    return {
+        "qkv": randn(batch, heads + 2 * kv_heads, dim),
+        **tables((batch,), dim, True, FP32),
+        **{name: old[name] for name in ("k_cache", "v_cache")},
+        "slots": slots,
+        "seq_lens": old["seq_lens"].int(),
+        "block_table": table,
+        "arrivals": torch.zeros(batch * heads, dtype=torch.int32),
+        "out_dtype": dtype,
+        "window": window,
+        **({"q_weight": randn(dim), "k_weight": randn(dim)} if norms else {}),
+        **more,
+    }
 
 
 def tables(leading, rotary_dim, per_pair, dtype):

@@ -7,15 +7,17 @@ the result's dtype, plus fp32's error on the magnitudes that went into that elem
 import math
 
 import torch
-from inputs import BF16, FP8, FP32, owned_rows, randn
+from inputs import BF16, FP8, FP16, FP32, owned_rows, randn
 
 import fusedops
-from fusedops.ops.routing import combine_routes, route_tokens
+from fusedops import combine_routes, route_tokens
+from fusedops.ops.attention_step import qk_norm_rope_attention as attention_step
+from fusedops.weights.frozen_rows import FrozenRows
 
 FP32_ERROR = 1e-6
 MATRIX_UNIT_ERROR = 4  # Times that: such units truncate their sums, and do not restart them.
 
-on_accelerator = False  # Set by the backend fixture.
+on_accelerator = on_gpu = False  # Set by the backend fixture.
 
 
 def assert_close(actual, expected, dtype, magnitude=None, error=FP32_ERROR):
@@ -40,6 +42,8 @@ def spread(scales, group, width):
 
 
 def real_weight(weight):
+    if isinstance(weight, FrozenRows):
+        return weight._values.double()
     return (weight.dequantize() if isinstance(weight, fusedops.PackedWeight) else weight).double()
 
 
@@ -60,18 +64,51 @@ def product(x, x_scale, w, quant):
     return real_x @ w.T, magnitude
 
 
-def gemm(run, x, weight, residual=None, out=None, x_scale=None, bias=None, out_dtype=None):
-    quant = getattr(weight, "quant", None)
-    expected, magnitude = product(x, x_scale, real_weight(weight), quant)
-    for term in (bias, residual):
+def vendor_roundings(x, x_scale, weight):
+    """How many operands a GPU may round to 16 bits: for many rows, those whose scales change along K."""
+    rows, packed = math.prod(x.shape[:-1]), isinstance(weight, fusedops.PackedWeight)
+    if not on_gpu or x.dtype == FP32 or rows < (128 if packed else 17):
+        return 0
+    return (x_scale is not None and x_scale.shape[-1] > 1) + (packed and weight._description[3] > 0)
+
+
+def dense_product(x, x_scale, weight, *addends):
+    expected, magnitude = product(x, x_scale, real_weight(weight), getattr(weight, "quant", None))
+    rounding = vendor_roundings(x, x_scale, weight) * torch.finfo(FP16 if x.dtype == FP16 else BF16).eps / 2
+    magnitude = magnitude * (1 + rounding / (MATRIX_UNIT_ERROR * FP32_ERROR))
+    for term in addends:
         if term is not None:
             expected, magnitude = expected + term.double(), magnitude + term.double().abs()
+    return expected, magnitude
+
+
+def gemm(run, x, weight, residual=None, out=None, x_scale=None, bias=None, out_dtype=None):
+    expected, magnitude = dense_product(x, x_scale, weight, bias, residual)
     like = next(t for t in (out, residual, x) if t is not None)
     result = run()
     assert_close(result, expected, out_dtype or (like.dtype if like.element_size() > 1 else BF16), magnitude)
-    if quant and expected.numel() >= 64:
+    if getattr(weight, "quant", None) and expected.numel() >= 64:
         assert (result.double() - expected).norm() <= 2e-2 * expected.norm()
     return result
+
+
+def swiglu_gemm(run, x, weight, x_scale=None, bias=None, out_dtype=None):
+    dtype, (sums, magnitude) = (
+        out_dtype or (x.dtype if x.element_size() > 1 else BF16),
+        dense_product(x, x_scale, weight, bias),
+    )
+    if on_gpu and dtype != FP32 and math.prod(x.shape[:-1]) > 16:  # The vendor's route may round the gate and up.
+        magnitude = (
+            magnitude + (sums - (0 if bias is None else bias.double())).abs() * torch.finfo(dtype).eps / 2 / FP32_ERROR
+        )
+    (gate, up), (gate_size, up_size) = sums.tensor_split(2, -1), magnitude.tensor_split(2, -1)
+    silu = gate * gate.sigmoid()
+    # The slope of silu is at most 1.1.
+    carried = 1.1 * gate_size * (up.abs() + FP32_ERROR * up_size) + silu.abs() * up_size
+    result = run()
+    assert_close(result, silu * up, dtype, carried + (silu * up).abs())
+    if result.numel() >= 64:
+        assert (result.double() - silu * up).norm() <= 3e-2 * (silu * up).norm()
 
 
 def down_proj_writeback(run, residual, out=None, **arguments):
@@ -102,31 +139,68 @@ def as_float(scale):
     return 1.0 if scale is None else float(scale)
 
 
-def flash_decode_attention(
-    run, q, k_cache, v_cache, seq_lens=None, seq_starts=None, mask=None, block_table=None,
-    scale=None, k_scale=None, v_scale=None, return_lse=False,
-):  # fmt: skip
-    (batch, heads, dim), (_, kv_heads, page_size, _) = q.shape, k_cache.shape
-    expected, magnitude = torch.zeros(2, batch, heads, dim, dtype=torch.float64)
-    lse = torch.full((batch, heads), -math.inf, dtype=torch.float64)
-    for b in range(batch):
-        capacity = page_size * (1 if block_table is None else block_table.shape[1])
-        t = torch.arange(capacity if seq_lens is None else seq_lens[b])[0 if seq_starts is None else seq_starts[b] :]
-        t = t if mask is None else t[mask[b, t]]
-        pages = torch.full_like(t, b) if block_table is None else block_table[b, t // page_size]
+class Attention:
+    """The expected results of queries, filled in a row at a time. Those of other queries are zeros and -inf."""
+
+    def __init__(self, q, k_cache, v_cache, block_table, scale=None, k_scale=None, v_scale=None):
+        self.q, self.table, self.scale = q, block_table, q.shape[2] ** -0.5 if scale is None else scale
+        self.sides = (k_cache, k_scale), (v_cache, v_scale)
+        self.expected, self.magnitude = torch.zeros(2, *q.shape, dtype=torch.float64)
+        self.lse = torch.full(q.shape[:2], -math.inf, dtype=torch.float64)
+
+    def add_row(self, row, queries, t, visible=None, q_doubt=None):
+        """The `queries` see positions `t`, where `visible`. Each of their features may be off by `q_doubt`."""
+        _, kv_heads, page_size, _ = self.sides[0][0].shape
+        pages = torch.full_like(t, row) if self.table is None else self.table[row, t // page_size]
         k, v = (
-            cache[pages, :, t % page_size].double().repeat_interleave(heads // kv_heads, 1) * as_float(factor)
-            for cache, factor in ((k_cache, k_scale), (v_cache, v_scale))
+            cache[pages, :, t % page_size].double().repeat_interleave(self.q.shape[1] // kv_heads, 1) * as_float(factor)
+            for cache, factor in self.sides
         )
-        scores = torch.einsum("hd,thd->ht", q[b].double(), k) * (dim**-0.5 if scale is None else scale)
-        expected[b], magnitude[b] = (torch.einsum("ht,thd->hd", scores.softmax(1), x) for x in (v, v.abs()))
-        lse[b] = scores.logsumexp(1)
-    result = run()
-    if return_lse:
-        result, actual_lse = result
-        assert_close(actual_lse, lse, FP32, lse.abs().nan_to_num(posinf=0) + 10)
-    rounded_probabilities = on_accelerator * torch.finfo(q.dtype).eps / 2
-    assert_close(result, expected, q.dtype, magnitude, 10 * FP32_ERROR + rounded_probabilities)
+        scores = torch.einsum("qhd,thd->qht", self.q[queries].double(), k) * self.scale
+        if visible is not None:
+            scores = scores.masked_fill(~visible[:, None], -math.inf)
+        self.expected[queries], self.magnitude[queries] = (
+            torch.einsum("qht,thd->qhd", scores.softmax(2), x) for x in (v, v.abs())
+        )
+        self.lse[queries] = scores.logsumexp(2)
+        if q_doubt is not None and len(t):
+            score_doubt = torch.einsum("qhd,thd->qht", q_doubt[queries], k.abs()).amax(2, keepdim=True) * self.scale
+            self.magnitude[queries] *= 1 + 2 * score_doubt / self.error()
+
+    def error(self):
+        rounded_probabilities = on_accelerator * torch.finfo(self.q.dtype).eps / 2
+        return 10 * FP32_ERROR + rounded_probabilities
+
+    def check(self, result, return_lse=False, more_error=0):
+        if return_lse:
+            result, lse = result
+            assert_close(lse, self.lse, FP32, self.lse.abs().nan_to_num(posinf=0) + 10)
+        assert_close(result, self.expected, self.q.dtype, self.magnitude, self.error() + more_error)
+
+
+def flash_decode_attention(
+    run, q, k_cache, v_cache, seq_lens=None, seq_starts=None, mask=None, block_table=None, return_lse=False, **scales
+):
+    attention = Attention(q, k_cache, v_cache, block_table, **scales)
+    capacity = k_cache.shape[2] * (1 if block_table is None else block_table.shape[1])
+    for b in range(len(q)):
+        t = torch.arange(capacity if seq_lens is None else seq_lens[b])[0 if seq_starts is None else seq_starts[b] :]
+        attention.add_row(b, slice(b, b + 1), t if mask is None else t[mask[b, t]])
+    attention.check(run(), return_lse)
+
+
+def flash_varlen_attention(
+    run, q, k_cache, v_cache, q_starts, seq_lens, block_table=None, window=None, max_keys=None, return_lse=False,
+    **scales,
+):  # fmt: skip
+    attention = Attention(q, k_cache, v_cache, block_table, **scales)
+    for b, (queries, length) in enumerate(zip(row_slices(q_starts.diff()), seq_lens.tolist(), strict=True)):
+        age = torch.arange(length - (queries.stop - queries.start), length)[:, None] - torch.arange(length)
+        visible = (age >= 0) & (age < (window or length))
+        attention.add_row(b, queries, visible.any(0).nonzero()[:, 0], visible[:, visible.any(0)])
+    # The vendor's route rounds an FP8 cache's values once they are scaled. The cases' keys have an exact scale.
+    rounds_values = on_gpu and max_keys is not None and k_cache.dtype == FP8
+    attention.check(run(), return_lse, rounds_values * torch.finfo(q.dtype).eps / 2)
 
 
 def rotate(x, cos, sin, rotary_dim, interleaved):
@@ -158,6 +232,11 @@ def rms_norm(run, x, weight=None, eps=1e-6, out_dtype=None):
     assert_close(run(), normalise(x, torch.ones(1) if weight is None else weight, eps), out_dtype or x.dtype)
 
 
+def norm_and_rotate(x, weight, eps, cos, sin, rotary_dim=None, interleaved=False):
+    x = x.double() if weight is None else normalise(x, weight, eps)
+    return rotate(x, cos[:, None], sin[:, None], rotary_dim, interleaved)
+
+
 def qk_norm_rope_cache(
     run, q, k, v, cos, sin, k_cache, v_cache, slots, positions=None, q_weight=None, k_weight=None,
     eps=1e-6, rotary_dim=None, interleaved=False, k_scale=None, v_scale=None, out_dtype=None,
@@ -165,22 +244,44 @@ def qk_norm_rope_cache(
     rows = torch.arange(len(q)) if positions is None else positions
 
     def prepare(x, weight):
-        x = x.double() if weight is None else normalise(x, weight, eps)
-        return rotate(x, cos[rows, None], sin[rows, None], rotary_dim, interleaved)
+        return norm_and_rotate(x, weight, eps, cos[rows], sin[rows], rotary_dim, interleaved)
 
     before = k_cache.double(), v_cache.double()
     expected, magnitude = prepare(q, q_weight)
     assert_close(run(), expected, out_dtype or (BF16 if k_cache.dtype == FP8 else k_cache.dtype), magnitude)
+    assert_cache_holds(k_cache, v_cache, before, slots, prepare(k, k_weight), v, k_scale, v_scale)
+
+
+def qk_norm_rope_attention(
+    run, qkv, cos, sin, k_cache, v_cache, slots, seq_lens, block_table, arrivals, out_dtype,
+    q_weight=None, k_weight=None, eps=1e-6, window=None, max_keys=None,
+):  # fmt: skip
+    kv_heads, before = k_cache.shape[1], (k_cache.double(), v_cache.double())
+    q, k, v = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
+    result = run()
+    assert_cache_holds(k_cache, v_cache, before, slots, norm_and_rotate(k, k_weight, eps, cos, sin), v)
+    # The query is rounded. Within fp32's error of a tie, it may go either way.
+    q, magnitude = norm_and_rotate(q, q_weight, eps, cos, sin)
+    low, high = ((q + side * FP32_ERROR * magnitude).to(out_dtype).double() for side in (-1, 1))
+    attention = Attention(q.to(out_dtype), k_cache, v_cache, block_table)
+    for b, length in enumerate(seq_lens.tolist()):
+        attention.add_row(b, slice(b, b + 1), torch.arange(length)[-(window or 0) :], q_doubt=high - low)
+    attention.check(result)
+
+
+def assert_cache_holds(k_cache, v_cache, before, slots, new_keys, v, k_scale=None, v_scale=None):
+    """`new_keys` comes with its magnitude. Every other slot must be as it was `before`."""
     kept, page_size = slots >= 0, k_cache.shape[2]
     where = (slots[kept] // page_size, slice(None), slots[kept] % page_size)
-    new = prepare(k, k_weight), (v.double(), v.double().abs())
+    new = new_keys, (v.double(), v.double().abs())
     for cache, expected, (values, sizes), scale in zip(
         (k_cache, v_cache), before, new, (k_scale, v_scale), strict=True
     ):
         magnitude, limit = torch.zeros_like(expected), torch.finfo(cache.dtype).max
         expected[where] = (values[kept] / as_float(scale)).clamp(-limit, limit)
         magnitude[where] = sizes[kept] / as_float(scale)
-        assert_close(cache, expected, cache.dtype, magnitude)
+        assert torch.equal(cache.double().isnan(), expected.isnan())
+        assert_close(cache.float().nan_to_num().to(cache.dtype), expected.nan_to_num(), cache.dtype, magnitude)
 
 
 def assert_quantised(
@@ -308,7 +409,11 @@ preshuffle_gemm = out_proj_residual = gemm
 def written_arguments(op, arguments):
     if op == "down_proj_writeback":
         return {"out" if "out" in arguments else "residual"}
-    return {"k_cache", "v_cache"} if op == "qk_norm_rope_cache" else {"clamp_counts"}
+    return {"k_cache", "v_cache"} if op.startswith("qk_norm_rope") else {"clamp_counts"}
+
+
+def function_of(op):
+    return attention_step if op == "qk_norm_rope_attention" else getattr(fusedops, op)
 
 
 def verify(op, arguments, function=None):
@@ -317,12 +422,12 @@ def verify(op, arguments, function=None):
         n: t for n, t in arguments.items() if isinstance(t, torch.Tensor) and n not in written_arguments(op, arguments)
     }
     before = {name: tensor.clone() for name, tensor in read_only.items()}
-    globals()[op](lambda: (function or getattr(fusedops, op))(**arguments), **arguments)
+    globals()[op](lambda: (function or function_of(op))(**arguments), **arguments)
     assert all(same_bits(tensor, before[name]) for name, tensor in read_only.items())
 
 
 def check_routing(x, logits, top_k, normalise):
-    rows, weights, sizes, places = route_tokens(x, logits, top_k, normalise)
+    rows, weights, sizes, places = route_tokens(x, logits, top_k, normalize=normalise)
     chosen = [sorted(range(len(row)), key=lambda e, row=row: (-row[e], e))[:top_k] for row in logits.tolist()]
     routes = sorted((expert, token, i) for token, experts in enumerate(chosen) for i, expert in enumerate(experts))
     experts, tokens, ranks = torch.tensor(routes, dtype=torch.int64).view(-1, 3).T

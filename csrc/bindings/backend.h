@@ -4,6 +4,7 @@
 //   kChecksIndices                 whether a binding may read the values in a tensor
 //   word_bytes(format)             the size of a word in the device's packed layout
 //   kernels(), launch()            the kernel table, and the way to run one of them on a tensor's device
+//   vendor::                       the routes to the vendor's libraries, of which the CPU has none
 //   note_viewed(), note_copied()   what a recording must know; a GPU's graphs find out by themselves
 #pragma once
 

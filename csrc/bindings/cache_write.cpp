@@ -7,18 +7,6 @@ namespace fusedops {
 
 namespace {
 
-void check_slots_and_positions(const Checker& check, const CacheWriteParams& p) {
-  const int64_t slots = p.cache.pages * p.cache.page_size;
-  for (int64_t token = 0; token < p.tokens; ++token) {
-    const int64_t slot = p.slots.index(token);
-    check.that(slot < slots, "slots must be at most ", slots - 1, ", got ", slot);
-    if (!p.positions) continue;
-    const int64_t position = p.positions.index(token);
-    check.that(position >= 0 && position < p.table_rows, "positions must be from 0 to ", p.table_rows - 1, ", got ",
-               position);
-  }
-}
-
 // A writing op cannot also return a tensor under torch.compile, so the caller allocates q_out.
 void qk_norm_rope_cache(const Tensor& q_out, const Tensor& k_cache, const Tensor& v_cache,
                         const OptionalTensor& k_scale, const OptionalTensor& v_scale, const Tensor& q, const Tensor& k,

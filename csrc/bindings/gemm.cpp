@@ -1,4 +1,4 @@
-// preshuffle_gemm, out_proj_residual and down_proj_writeback: one kernel with three epilogues.
+// preshuffle_gemm, swiglu_gemm, out_proj_residual and down_proj_writeback: one kernel with four epilogues.
 #include "bindings/gemm_operands.h"
 #include "bindings/overlap.h"
 #include "bindings/backend.h"
@@ -11,20 +11,35 @@ constexpr const char* kOutputShape = "the rows of x, the outputs of weight";
 
 Tensor preshuffle_gemm(OptionalScalarType out_dtype, const Tensor& x, const OptionalTensor& x_scale,
                        const OptionalTensor& bias, const Tensor& weight, const OptionalTensor& weight_scale,
-                       int64_t format, int64_t n, int64_t k, int64_t group) {
+                       int64_t format, int64_t n, int64_t k, int64_t group, bool frozen) {
   const Checker check("preshuffle_gemm", "x", x);
-  const GemmOperands in = {x, x_scale, bias, weight, weight_scale, format, n, k, group};
+  const GemmOperands in = {x, x_scale, bias, weight, weight_scale, format, n, k, group, frozen};
   const GemmParams p = check_operands(check, in);
   const Tensor out = allocate(x, with_last(shape_of(x), p.n), check.out_dtype(out_dtype, in.default_out_dtype()));
   launch_gemm(p, in, std::nullopt, out);
   return out;
 }
 
+Tensor swiglu_gemm(OptionalScalarType out_dtype, const Tensor& x, const OptionalTensor& x_scale,
+                   const OptionalTensor& bias, const Tensor& weight, const OptionalTensor& weight_scale, int64_t format,
+                   int64_t n, int64_t k, int64_t group, bool frozen) {
+  const Checker check("swiglu_gemm", "x", x);
+  const GemmOperands in = {x, x_scale, bias, weight, weight_scale, format, n, k, group, frozen};
+  GemmParams p = check_operands(check, in);
+  check.that(p.n % 2 == 0, "weight must have an even N (the gate's rows, then up's), got ", p.n);
+  p.swiglu = true;
+  const Tensor out =
+      allocate(x, with_last(shape_of(x), p.out_width()), check.out_dtype(out_dtype, in.default_out_dtype()));
+  launch_gemm(p, in, std::nullopt, out);
+  return out;
+}
+
 Tensor out_proj_residual(const Tensor& residual, OptionalScalarType out_dtype, const Tensor& x,
                          const OptionalTensor& x_scale, const OptionalTensor& bias, const Tensor& weight,
-                         const OptionalTensor& weight_scale, int64_t format, int64_t n, int64_t k, int64_t group) {
+                         const OptionalTensor& weight_scale, int64_t format, int64_t n, int64_t k, int64_t group,
+                         bool frozen) {
   const Checker check("out_proj_residual", "residual", residual);
-  const GemmOperands in = {x, x_scale, bias, weight, weight_scale, format, n, k, group};
+  const GemmOperands in = {x, x_scale, bias, weight, weight_scale, format, n, k, group, frozen};
   const GemmParams p = check_operands(check, in);
   const Shape shape = with_last(shape_of(x), p.n);
   check.tensor("residual", residual, shape, kOutputShape, kFloatDtypes);
@@ -36,10 +51,10 @@ Tensor out_proj_residual(const Tensor& residual, OptionalScalarType out_dtype, c
 // Without `residual`, `out` is the residual, and errors call it that.
 void down_proj_writeback(Tensor out, const OptionalTensor& residual, const Tensor& x, const OptionalTensor& x_scale,
                          const OptionalTensor& bias, const Tensor& weight, const OptionalTensor& weight_scale,
-                         int64_t format, int64_t n, int64_t k, int64_t group) {
+                         int64_t format, int64_t n, int64_t k, int64_t group, bool frozen) {
   const char* const out_name = residual ? "out" : "residual";
   const Checker check("down_proj_writeback", out_name, out);
-  const GemmOperands in = {x, x_scale, bias, weight, weight_scale, format, n, k, group};
+  const GemmOperands in = {x, x_scale, bias, weight, weight_scale, format, n, k, group, frozen};
   const GemmParams p = check_operands(check, in);
   const Shape shape = with_last(shape_of(x), p.n);
   check.tensor("residual", residual, shape, kOutputShape, kFloatDtypes);
@@ -63,6 +78,7 @@ void down_proj_writeback(Tensor out, const OptionalTensor& residual, const Tenso
 
 FUSEDOPS_KERNELS(m) {
   m.impl("preshuffle_gemm", TORCH_BOX(&preshuffle_gemm));
+  m.impl("swiglu_gemm", TORCH_BOX(&swiglu_gemm));
   m.impl("out_proj_residual", TORCH_BOX(&out_proj_residual));
   m.impl("down_proj_writeback", TORCH_BOX(&down_proj_writeback));
 }

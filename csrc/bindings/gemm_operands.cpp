@@ -71,7 +71,7 @@ int64_t drop_groups(View& view) {
 }  // namespace
 
 GemmParams check_operands(const Checker& check, const GemmOperands& in, bool grouped) {
-  GemmParams p = {.grouped = grouped};
+  GemmParams p = {.grouped = grouped, .frozen = in.frozen};
   check.that(in.x.dim() >= 1, "x must have shape [..., K], got []");
   const Dtype x_dtype =
       check.dtype("x", in.x, {Dtype::kBFloat16, Dtype::kFloat16, Dtype::kFloat32, Dtype::kFloat8, Dtype::kInt8});
@@ -116,7 +116,7 @@ void launch_gemm(GemmParams p, const GemmOperands& in, const OptionalTensor& res
   p.bias = inputs.vectors(in.bias);
   p.residual = inputs.rows(residual);
   p.out = *rows_in_place(out);
-  launch(kernels().gemm, p, out);
+  if (!vendor::multiply(p, in.x, in.weight, out)) launch(kernels().gemm, p, out);
 }
 
 }  // namespace fusedops

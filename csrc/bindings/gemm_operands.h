@@ -5,14 +5,14 @@
 
 namespace fusedops {
 
-// The last five describe a packed weight.
 struct GemmOperands {
   const Tensor& x;
   const OptionalTensor& x_scale;
   const OptionalTensor& bias;
   const Tensor& weight;
   const OptionalTensor& weight_scale;
-  int64_t format, n, k, group;
+  int64_t format, n, k, group;  // These describe a packed weight, and are 0 for a plain one.
+  bool frozen;
 
   Dtype default_out_dtype() const { return size_of(dtype_of(x)) == 1 ? Dtype::kBFloat16 : dtype_of(x); }
 };

@@ -30,4 +30,16 @@ inline KvCache check_kv_cache(const Checker& check, const Tensor& k_cache, const
           shape[1],         shape[2],         head_dim,         shape[0]};
 }
 
+inline void check_slots_and_positions(const Checker& check, const CacheWriteParams& p) {
+  const int64_t slots = p.cache.pages * p.cache.page_size;
+  for (int64_t token = 0; token < p.tokens; ++token) {
+    const int64_t slot = p.slots.index(token);
+    check.that(slot < slots, "slots must be at most ", slots - 1, ", got ", slot);
+    if (!p.positions) continue;
+    const int64_t position = p.positions.index(token);
+    check.that(position >= 0 && position < p.table_rows, "positions must be from 0 to ", p.table_rows - 1, ", got ",
+               position);
+  }
+}
+
 }  // namespace fusedops

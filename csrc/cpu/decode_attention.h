@@ -1,4 +1,4 @@
-// One query per row against its cached keys. A task takes one split of one KV head's keys, for all the
+// Single queries against their cached keys. A task takes one split of one KV head's keys, for all the
 // query heads of the group, and a second pass merges the splits.
 //
 // Splits are counted from the start of a row's range and their length follows from its length, so a row's result
@@ -19,14 +19,13 @@ struct KeyList {
   const std::byte* keys[kSplitKeys + kValueBlock];
   const std::byte* values[kSplitKeys + kValueBlock];
 
-  KeyList(const DecodeAttentionParams& p, int64_t row, int64_t kv_head, int64_t begin, int64_t end) {
+  KeyList(const AttentionParams& p, int64_t row, int64_t kv_head, int64_t begin, int64_t end) {
     // The four quarters are interleaved, to read four streams at once. Softmax ignores the order.
     const int64_t quarter = ceil_div(end - begin, 4);
     for (int64_t i = 0; i < quarter; ++i) {
       for (int64_t position = begin + i; position < end; position += quarter) {
         if (!p.attends(row, position)) continue;
-        const int64_t page = p.block_table ? p.block_table.index(row, position / p.cache.page_size) : row;
-        const int64_t offset = p.block_table ? position % p.cache.page_size : position;
+        const auto [page, offset] = p.slot_of(row, position);
         keys[count] = p.cache.k.at(page, kv_head, offset).data;
         values[count++] = p.cache.v.at(page, kv_head, offset).data;
       }
@@ -120,7 +119,7 @@ void sum_values(const float* weights, const std::byte* const* values, int64_t co
 
 // Fills the group's Partials, which lie one after another from `partials`.
 template <typename T>
-void attend_split(const DecodeAttentionParams& p, int64_t row, int64_t kv_head, const KeyList& list, float* partials) {
+void attend_split(const AttentionParams& p, int64_t token, int64_t kv_head, const KeyList& list, float* partials) {
   const int64_t group = p.heads / p.cache.kv_heads, head_dim = p.cache.head_dim;
   const int64_t width = round_up(head_dim, kLanes), stride = Partial::size(width);
   const int64_t key_bytes = head_dim * sizeof(T);
@@ -130,7 +129,7 @@ void attend_split(const DecodeAttentionParams& p, int64_t row, int64_t kv_head, 
   std::fill_n(partials, group * stride, 0.0f);
   std::fill_n(queries, group * width, 0.0f);
   for (int64_t h = 0; h < group; ++h) {
-    load_row(queries + h * width, p.q.at(row, kv_head * group + h), head_dim);
+    load_row(queries + h * width, p.q.at(token, kv_head * group + h), head_dim);
     scale_row(queries + h * width, p.scale * p.cache.k_scale.scalar_or(1), head_dim);
   }
 
@@ -161,7 +160,7 @@ void attend_split(const DecodeAttentionParams& p, int64_t row, int64_t kv_head, 
 }
 
 // Merges one query head's splits, which lie `stride` apart.
-inline void merge_splits(const DecodeAttentionParams& p, int64_t row, int64_t head, float* partials, int64_t splits,
+inline void merge_splits(const AttentionParams& p, int64_t token, int64_t head, float* partials, int64_t splits,
                          int64_t stride) {
   const int64_t width = round_up(p.cache.head_dim, kLanes);
   float peak = -kInfinity, total = 0;
@@ -178,44 +177,49 @@ inline void merge_splits(const DecodeAttentionParams& p, int64_t row, int64_t he
     }
   }
   if (total != 0) scale_row(output, p.cache.v_scale.scalar_or(1) / total, width);
-  store_row(p.out.at(row, head), output, p.cache.head_dim);
-  p.lse.get<float>(row, head) = peak + std::log(total);
+  store_row(p.out.at(token, head), output, p.cache.head_dim);
+  if (p.lse) p.lse.get<float>(token, head) = peak + std::log(total);
 }
 
-inline void decode_attention(const DecodeAttentionParams& p) {
-  const int64_t kv_heads = p.cache.kv_heads, group = p.heads / kv_heads;
+struct SingleQuery {
+  int64_t token, row;
+  KeyRange keys;
+
+  int64_t split_length() const { return keys_per_split(keys.end - keys.begin); }
+  int64_t splits() const { return ceil_div(keys.end - keys.begin, split_length()); }
+};
+
+inline void attend_singly(const AttentionParams& p, const std::vector<SingleQuery>& queries) {
+  if (queries.empty()) return;
+  const int64_t kv_heads = p.cache.kv_heads, group = p.heads / kv_heads, count = std::ssize(queries);
   const int64_t head_floats = Partial::size(round_up(p.cache.head_dim, kLanes));
   const int64_t task_floats = group * head_floats;
 
-  // Tasks are numbered by row, then KV head, then split.
-  std::vector<int64_t> first_task(p.batch + 1);
-  for (int64_t row = 0; row < p.batch; ++row) {
-    const int64_t keys = std::max<int64_t>(p.end(row) - p.begin(row), 0);
-    first_task[row + 1] = first_task[row] + kv_heads * ceil_div(keys, keys_per_split(keys));
-  }
-  const auto splits_of = [&](int64_t row) { return (first_task[row + 1] - first_task[row]) / kv_heads; };
+  // Tasks are numbered by query, then KV head, then split.
+  std::vector<int64_t> first_task(count + 1);
+  for (int64_t i = 0; i < count; ++i) first_task[i + 1] = first_task[i] + kv_heads * queries[i].splits();
   float* const partials = call_scratch(first_task.back() * task_floats);
 
   parallel_for(first_task.back(), 1, [&](int64_t first, int64_t last) {
     for (int64_t task = first; task < last; ++task) {
-      const int64_t row = std::upper_bound(first_task.begin(), first_task.end(), task) - first_task.begin() - 1;
-      const int64_t index = task - first_task[row], kv_head = index / splits_of(row);
-      const int64_t length = keys_per_split(p.end(row) - p.begin(row));
-      const int64_t begin = p.begin(row) + index % splits_of(row) * length;
-      const KeyList list(p, row, kv_head, begin, std::min(begin + length, p.end(row)));
+      const int64_t i = std::upper_bound(first_task.begin(), first_task.end(), task) - first_task.begin() - 1;
+      const SingleQuery& query = queries[i];
+      const int64_t index = task - first_task[i], kv_head = index / query.splits();
+      const int64_t begin = query.keys.begin + index % query.splits() * query.split_length();
+      const KeyList list(p, query.row, kv_head, begin, std::min(begin + query.split_length(), query.keys.end));
       visit_floats_or_fp8(p.cache.k.at(), [&]<typename T>(T*) {
-        attend_split<T>(p, row, kv_head, list, partials + task * task_floats);
+        attend_split<T>(p, query.token, kv_head, list, partials + task * task_floats);
       });
     }
   });
 
-  const int64_t mean_splits = first_task.back() / (p.batch * kv_heads);
-  parallel_for(p.batch * p.heads, grain_for(mean_splits * head_floats), [&](int64_t first, int64_t last) {
-    for (int64_t i = first; i < last; ++i) {
-      const int64_t row = i / p.heads, head = i % p.heads;
-      const int64_t task = first_task[row] + head / group * splits_of(row);
+  const int64_t mean_splits = first_task.back() / (count * kv_heads);
+  parallel_for(count * p.heads, grain_for(mean_splits * head_floats), [&](int64_t first, int64_t last) {
+    for (int64_t index = first; index < last; ++index) {
+      const int64_t i = index / p.heads, head = index % p.heads, splits = queries[i].splits();
+      const int64_t task = first_task[i] + head / group * splits;
       float* const head_partials = partials + task * task_floats + head % group * head_floats;
-      merge_splits(p, row, head, head_partials, splits_of(row), task_floats);
+      merge_splits(p, queries[i].token, head, head_partials, splits, task_floats);
     }
   });
 }

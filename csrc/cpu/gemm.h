@@ -48,7 +48,7 @@ inline void multiply_runs(const GemmParams& p, const WideRows& x, const std::vec
       blocks.emplace_back(x.slice(begin - x.first + share.begin, share.size), run.weight);
     }
   }
-  const int64_t units = ceil_div(p.n, kPanelWidth), items = std::ssize(blocks) * units;
+  const int64_t units = ceil_div(p.out_width(), kPanelWidth), items = std::ssize(blocks) * units;
   const int64_t grain = std::max(grain_for(kPanelWidth * p.k), std::min<int64_t>(4, items / (4 * thread_count())));
   parallel_for(items, grain, [&](int64_t begin, int64_t end) {
     GemmParams own = p;
@@ -57,7 +57,7 @@ inline void multiply_runs(const GemmParams& p, const WideRows& x, const std::vec
       own.weight.data = p.weight.data + weight * p.groups.weight_bytes;
       if (p.weight_scale) own.weight_scale.data = p.weight_scale.data + weight * p.groups.weight_scale_bytes;
       count = std::min(end - begin, units - begin % units);
-      (plain ? multiply_plain : multiply_packed)(own, rows, begin % units, count);
+      (p.swiglu ? multiply_with_swiglu : multiply_panels)(own, rows, begin % units, count);
     }
   });
 }

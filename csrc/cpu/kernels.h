@@ -4,30 +4,33 @@
 #include "cpu/simd.h"
 #include "cpu/convert.h"
 
+#include "cpu/fp8_quant.h"
+#include "cpu/swiglu.h"
+
 #include "cpu/gemm_common.h"
 #include "cpu/gemm_tiles.h"
 #include "cpu/gemm_integer.h"
 #include "cpu/gemm_packed.h"
 #include "cpu/gemm_plain.h"
+#include "cpu/gemm_swiglu.h"
 #include "cpu/gemm.h"
 #include "cpu/wgrad.h"
 
 #include "cpu/decode_attention.h"
-#include "cpu/causal_attention.h"
+#include "cpu/prefill_attention.h"
 #include "cpu/rms_norm.h"
 #include "cpu/rope.h"
 #include "cpu/cache_write.h"
-#include "cpu/fp8_quant.h"
+#include "cpu/attention.h"
 #include "cpu/routing.h"
-#include "cpu/swiglu.h"
 #include "cpu/probes.h"
 
 extern const Kernels kKernels = {
     {
         .gemm = gemm,
         .wgrad = wgrad,
-        .decode_attention = decode_attention,
-        .causal_attention = causal_attention,
+        .attention = attention,
+        .attention_step = attention_step,
         .rope_repeat = rope_repeat,
         .rope_repeat_backward = rope_repeat_backward,
         .cache_write = cache_write,

@@ -14,19 +14,19 @@ struct FmaAttention {
   FUSEDOPS_DEVICE void run(int64_t block) const {
     const KvCache& cache = plan.p.cache;
     const AttentionTask task = plan.task(grid_thread(block, kThreads) / kLanes, kQueries, kFeatures);
-    if (task.row >= plan.p.batch) return;
+    if (task.queries == 0) return;
     int team_lanes = 1;
     while (team_lanes < plan.head_octets()) team_lanes *= 2;
     const int team = lane_index() / team_lanes, teams = kLanes / team_lanes,
               feature = lane_index() % team_lanes * kOctet;
-    const int count = cache.head_dim - feature, queries = smaller(plan.queries() - task.first_query, kQueries);
+    const int count = cache.head_dim - feature, queries = task.queries;
 
     Octet q[kQueries] = {}, sums[kQueries] = {};
     Softmax softmax[kQueries];
     KeyRange seen[kQueries];
     FUSEDOPS_UNROLL
     for (int i = 0; i < kQueries; ++i) {
-      seen[i] = plan.keys_of(task.row, task.first_query + i);
+      seen[i] = plan.keys_of(task, task.first_query + i);
       if (i < queries) q[i] = load(plan.query_at(plan.place_of(task, task.first_query + i)) + feature, count);
     }
 

@@ -41,12 +41,12 @@ struct MatrixAttention {
   FUSEDOPS_DEVICE void run(int64_t block) const {
     const KvCache& cache = plan.p.cache;
     const AttentionTask task = plan.task(grid_thread(block, kThreads) / kLanes, kQueries, kFeatures);
-    if (task.row >= plan.p.batch) return;
+    if (task.queries == 0) return;
     stage_queries(task);
     int seen[kFragmentRows][2];  // The keys that each query sees, counted from the task's first.
     FUSEDOPS_UNROLL
     for (int i = 0; i < kFragmentRows; ++i) {
-      const KeyRange range = plan.keys_of(task.row, task.first_query + fragment_row(i));
+      const KeyRange range = plan.keys_of(task, task.first_query + fragment_row(i));
       seen[i][0] = range.begin - task.keys.begin;
       seen[i][1] = range.end - task.keys.begin;
     }
@@ -88,9 +88,8 @@ struct MatrixAttention {
     FUSEDOPS_UNROLL
     for (int i = 0; i < kFragmentRows; ++i) {
       softmax[i].sum = sum_lanes(softmax[i].sum, 4, kSliceStride);
-      const int64_t query = task.first_query + fragment_row(i);
-      if (query >= plan.queries()) continue;
-      const int64_t result = plan.place_of(task, query);
+      if (fragment_row(i) >= task.queries) continue;
+      const int64_t result = plan.place_of(task, task.first_query + fragment_row(i));
       FUSEDOPS_UNROLL
       for (int j = 0; j < 4; ++j) {
         const Octet octet = octet_of([&](int f) { return sums[f].at[i][j]; });
@@ -107,7 +106,7 @@ struct MatrixAttention {
       const std::byte* const head = plan.query_at(plan.place_of(task, query)).data;
       for (int piece = 0; piece < plan.feature_tiles * kPieces; ++piece) {
         const int feature = piece * kFragmentDepth + kOctet * fragment_slice();
-        const int64_t count = query < plan.queries() ? plan.p.cache.head_dim - feature : 0;
+        const int64_t count = fragment_row(i) < task.queries ? plan.p.cache.head_dim - feature : 0;
         staged[piece][i][lane_index()] = fetch_as<uint16_t>(head + 2 * feature, count).word();
       }
     }

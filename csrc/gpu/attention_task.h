@@ -13,10 +13,6 @@ namespace fusedops::gpu {
 
 constexpr int kKeyBlock = kFragmentDepth;
 
-struct KeyRange {
-  int64_t begin, end;
-};
-
 // A running softmax: the largest score, and the sum of exp(score - peak).
 struct Softmax {
   float peak = -kInfinity, sum = 0;
@@ -37,7 +33,9 @@ struct Softmax {
 // Its queries count through the tokens of the row, and within a token through the heads of the group.
 struct AttentionTask {
   int64_t row, kv_head, first_query;
+  QuerySpan tokens;
   int first_feature, split;
+  int queries;  // In this task; none if the warp has nothing to do.
   KeyRange keys;
 };
 
@@ -46,35 +44,44 @@ struct KeyPlace {
   int64_t k, v;
 };
 
-// Decode has one token in each row. Causal attention has one row, whose tokens are positions start, start + 1, ...
 struct AttentionPlan {
-  DecodeAttentionParams p;
-  bool causal;
-  int64_t tokens, start, window;
-  int64_t group, query_tiles, feature_tiles, splits;
-  Softmax* partial_softmax;  // [rows * tokens * heads, splits], if there are several
+  AttentionParams p;
+  // The first counts the tiles of one row in decode, and otherwise those of all rows, with room for any q_starts.
+  int64_t query_tiles, feature_tiles, splits, group;
+  Softmax* partial_softmax;  // [tokens * heads, splits], if there are several
   Octet* partial_sums;       // The same, by the octets of a head.
 
-  constexpr int64_t queries() const { return tokens * group; }
   constexpr int64_t head_octets() const { return ceil_div(p.cache.head_dim, kOctet); }
 
-  FUSEDOPS_DEVICE KeyRange keys_of(int64_t row, int64_t query) const {
-    if (causal) return {larger(start + query / group + 1 - window, 0), start + query / group + 1};
-    const int64_t end = p.cache.pages > 0 ? clamped(p.end(row), 0, p.capacity) : 0;
-    return {clamped(p.begin(row), 0, end), end};
+  FUSEDOPS_DEVICE KeyRange keys_of(const AttentionTask& task, int64_t query) const {
+    return p.keys_of(task.row, larger(task.tokens.count - 1 - query / group, 0));
   }
 
-  // Warps that read the same keys are neighbours, so that only the first of them reaches memory.
+  // Warps that read the same keys are neighbours, so that only the first of them reaches memory. The whole warp must
+  // call this.
   FUSEDOPS_DEVICE AttentionTask task(int64_t index, int queries_per_tile, int features_per_tile) const {
     AttentionTask task = {};
     task.first_feature = take(index, feature_tiles) * features_per_tile;
-    task.first_query = take(index, query_tiles) * queries_per_tile;
+    int64_t tile = take(index, query_tiles);
     task.split = take(index, splits);
     task.kv_head = take(index, p.cache.kv_heads);
     task.row = index;
-    if (task.row >= p.batch) return task;
-    const int64_t begin = keys_of(task.row, task.first_query).begin;
-    const int64_t end = keys_of(task.row, smaller(task.first_query + queries_per_tile, queries()) - 1).end;
+    if (task.row >= (p.q_starts ? 1 : p.batch)) return task;
+    if (p.q_starts) {
+      // Each row's tiles start one further on than its queries alone would put them, which leaves room for a partly
+      // filled last tile. Counting the rows that start no later than a tile thus finds its row.
+      const auto first_tile = [&](int64_t row) { return p.queries_of(row).first * group / queries_per_tile + row; };
+      int earlier = 0;
+      FUSEDOPS_NO_UNROLL
+      for (int64_t row = 1 + lane_index(); row <= p.batch; row += kLanes) earlier += first_tile(row) <= tile;
+      task.row = sum_lanes(earlier);
+      tile -= first_tile(task.row);
+    }
+    task.tokens = p.queries_of(task.row);
+    task.first_query = tile * queries_per_tile;
+    task.queries = tile < 0 ? 0 : clamped(task.tokens.count * group - task.first_query, 0, queries_per_tile);
+    const int64_t begin = keys_of(task, task.first_query).begin,
+                  end = keys_of(task, task.first_query + task.queries - 1).end;
     const int64_t length = round_up(ceil_div(end - begin, splits), kKeyBlock);
     task.keys = {begin + task.split * length, smaller(begin + (task.split + 1) * length, end)};
     return task;
@@ -82,18 +89,14 @@ struct AttentionPlan {
 
   // The query's place among all of them: the row of q, times its heads, plus the head.
   FUSEDOPS_DEVICE int64_t place_of(const AttentionTask& task, int64_t query) const {
-    return (task.row * tokens + query / group) * p.heads + task.kv_head * group + query % group;
+    return (task.tokens.first + query / group) * p.heads + task.kv_head * group + query % group;
   }
 
   FUSEDOPS_DEVICE Span query_at(int64_t place) const { return p.q.at(place / p.heads, place % p.heads); }
 
   FUSEDOPS_DEVICE KeyPlace locate(const AttentionTask& task, int64_t key) const {
     if (key >= task.keys.end || !p.attends(task.row, key)) return {-1, -1};
-    int64_t page = task.row, offset = key;
-    if (p.block_table) {
-      offset = take(key, p.cache.page_size);
-      page = clamped(p.block_table.index(task.row, key), 0, p.cache.pages - 1);
-    }
+    const auto [page, offset] = p.slot_of(task.row, key);
     return {p.cache.k.offset(page, task.kv_head, offset), p.cache.v.offset(page, task.kv_head, offset)};
   }
 
@@ -153,13 +156,15 @@ struct MergeSplits {
 template <typename Kernel>
 void launch_attention(AttentionPlan plan, const Queue& queue) {
   constexpr int kResidentWarps = 8, kMaxSplits = 128;
-  const DecodeAttentionParams& p = plan.p;
-  plan.query_tiles = ceil_div(plan.queries(), Kernel::kQueries);
+  const AttentionParams& p = plan.p;
+  plan.group = p.heads / p.cache.kv_heads;
+  plan.query_tiles =
+      p.q_starts ? p.tokens * plan.group / Kernel::kQueries + p.batch + 1 : ceil_div(plan.group, Kernel::kQueries);
   plan.feature_tiles = ceil_div(p.cache.head_dim, Kernel::kFeatures);
-  const int64_t tasks = p.batch * p.cache.kv_heads * plan.query_tiles * plan.feature_tiles;
+  const int64_t tasks = (p.q_starts ? 1 : p.batch) * p.cache.kv_heads * plan.query_tiles * plan.feature_tiles;
   plan.splits =
-      clamped(smaller(kResidentWarps * multiprocessors(queue) / tasks, p.capacity / (2 * kKeyBlock)), 1, kMaxSplits);
-  const int64_t places = p.batch * plan.tokens * p.heads, octets = places * plan.head_octets();
+      clamped(smaller(kResidentWarps * multiprocessors(queue) / tasks, p.most_keys() / (2 * kKeyBlock)), 1, kMaxSplits);
+  const int64_t places = p.tokens * p.heads, octets = places * plan.head_octets();
   if (plan.splits > 1) {
     plan.partial_softmax = reinterpret_cast<Softmax*>(queue.workspace(places * plan.splits * sizeof(Softmax)));
     plan.partial_sums = reinterpret_cast<Octet*>(queue.workspace(octets * plan.splits * sizeof(Octet)));

@@ -28,6 +28,11 @@ struct alignas(8) HalfWord {
   uint32_t at[2];
 };
 
+// The size of a lean kernel's grid, or a block's place in it.
+struct Grid {
+  uint32_t x, y = 1, z = 1;
+};
+
 constexpr float kInfinity = __builtin_huge_valf();
 
 template <typename To, typename From>
@@ -36,22 +41,6 @@ FUSEDOPS_DEVICE To bit_cast(const From& from) {
   To to;
   __builtin_memcpy(&to, &from, sizeof to);
   return to;
-}
-
-// By value, since device code cannot refer to a constant of the host's. A NaN in `a` comes through.
-template <typename T>
-constexpr T smaller(T a, std::type_identity_t<T> b) {
-  return a > b ? b : a;
-}
-
-template <typename T>
-constexpr T larger(T a, std::type_identity_t<T> b) {
-  return a < b ? b : a;
-}
-
-template <typename T>
-constexpr T clamped(T value, std::type_identity_t<T> low, std::type_identity_t<T> high) {
-  return larger(smaller(value, high), low);
 }
 
 // What to shift an index by to get its group, of 32, 64 or 128. A group of 0 is the whole row.
@@ -64,6 +53,9 @@ constexpr int shift_for(int64_t group) { return group == 32 ? 5 : group == 64 ? 
 //   Tile      at[i][j]  row fragment_row(i), column tile_column(j)
 //
 // multiply_add<T>(tile, own, spread) adds own * spread^T. A lane's rows of the result are thus its rows of `own`.
+//
+// A kernel may use only the first 8 rows or columns of a tile. holds_row<8>(i) and holds_column<8>(j) then say whether
+// a lane's row or column is among them, and multiply_add<T, 8> may leave the other columns out.
 template <int Rows>
 struct BasicFragment {
   Word rows[Rows];

@@ -31,19 +31,27 @@ FUSEDOPS_DEVICE void store_scale(const Fp8Output& out, int64_t row, int64_t grou
   for (int spare = group % 4 + 1; is_last && spare < 4; ++spare) exponents[spare] = 0;
 }
 
-// For the whole warp. `width` is that of the codes. A padding row's values are zero, and so are its scales.
-FUSEDOPS_DEVICE void quantise(const Fp8Output& out, int64_t width, const OctetPlace& at, const Octet& values,
-                              bool padding) {
+struct Fp8Scale {
+  float value, inverse;
+};
+
+// For the whole warp, in which each `lanes` adjacent lanes hold one group.
+FUSEDOPS_DEVICE Fp8Scale scale_of_group(const Octet& values, int lanes, bool round_scale) {
   uint32_t peak_bits = bit_cast<uint32_t>(float{kSmallestPeak});  // As integers, so that a NaN wins.
   FUSEDOPS_UNROLL
   for (int i = 0; i < kOctet; ++i) peak_bits = larger(peak_bits, bit_cast<uint32_t>(values.at[i]) & 0x7fffffff);
-  const float peak = bit_cast<float>(max_lanes(peak_bits, out.group / kOctet));
-  if (at.count <= 0) return;
-
+  const float peak = bit_cast<float>(max_lanes(peak_bits, lanes));
   float scale = peak / kFloat8Max;
-  if (out.round_scale && scale == scale) scale = bit_cast<float>((bit_cast<uint32_t>(scale) + 0x7fffff) & 0x7f800000);
-  const float factor = out.round_scale ? 1 / scale : kFloat8Max / peak;
-  put_as<uint8_t>(out.codes.at(at.row).data + at.column, round_to_float8(values * factor), at.count);
+  if (round_scale && scale == scale) scale = bit_cast<float>((bit_cast<uint32_t>(scale) + 0x7fffff) & 0x7f800000);
+  return {scale, (round_scale ? 1 : kFloat8Max) / (round_scale ? scale : peak)};
+}
+
+// For the whole warp. `width` is that of the codes. A padding row's values are zero, and so are its scales.
+FUSEDOPS_DEVICE void quantise(const Fp8Output& out, int64_t width, const OctetPlace& at, const Octet& values,
+                              bool padding) {
+  const auto [scale, inverse] = scale_of_group(values, out.group / kOctet, out.round_scale);
+  if (at.count <= 0) return;
+  put_as<uint8_t>(out.codes.at(at.row).data + at.column, round_to_float8(values * inverse), at.count);
   if ((at.column & (out.group - 1)) == 0) {
     store_scale(out, at.row, at.column >> shift_for(out.group), at.column + out.group >= width, padding ? 0 : scale);
   }

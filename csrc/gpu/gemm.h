@@ -4,20 +4,25 @@
 #include "gpu/gemm_fma.h"
 #include "gpu/gemm_streaming.h"
 #include "gpu/gemm_tiled.h"
+#include "gpu/lean/gemm.h"
 
 namespace fusedops::gpu {
 
-// Copies x into aligned 16-bit rows that are padded with zeros. 8-bit values widen exactly, without their scales.
+// Copies x into aligned 16-bit rows that are padded with zeros. Without `scales`, 8-bit values widen exactly.
 struct AlignInputs {
   static constexpr int kThreads = kBlockThreads;
 
   View x, aligned;
   int64_t m, k;
+  View scales;
+  int64_t group;
 
   FUSEDOPS_DEVICE void run(int64_t block) const {
     int64_t row = grid_thread(block);
     const int64_t column = take(row, ceil_div(k, kOctet)) * kOctet;
-    if (row < m) store(aligned.at(row) + column, load<kAnyDtype>(x.at(row) + column, k - column), kOctet);
+    if (row >= m) return;
+    const float scale = scales ? scales.get<float>(row, column >> shift_for(group)) : 1;
+    store(aligned.at(row) + column, load<kAnyDtype>(x.at(row) + column, k - column) * scale, kOctet);
   }
 };
 
@@ -34,10 +39,10 @@ void multiply_on_matrix_units(GemmParams p, const Queue& queue) {
   using Step = MatrixStep<T, Kind, GroupedX>;
   p.x = aligned_inputs(p, kIsBFloat16<T> ? Dtype::kBFloat16 : Dtype::kFloat16, queue);
   const int64_t rows = p.grouped ? p.m / larger(p.groups.count, 1) : p.m;  // That share a weight, on average.
-  if constexpr (!Step::kQuantised && !Step::kCrowded) {
+  if constexpr (Step::kMaxRowTiles >= 8) {
     if (rows > 4 * kTileSize) return launch_gemm<TiledGemm<Step, 8>>(p, queue);
   }
-  if constexpr (!Step::kOverfull) {
+  if constexpr (Step::kMaxRowTiles >= 4) {
     if (rows > kTileSize) return launch_gemm<TiledGemm<Step, 4>>(p, queue);
   }
   launch_gemm<StreamingGemm<Step>>(p, queue);
@@ -58,32 +63,19 @@ void multiply_weights(const GemmParams& p, Dtype dtype, bool grouped_x, const Qu
   }
 }
 
-// The dtype that both operands are multiplied in.
-inline Dtype product_dtype(const GemmParams& p) {
-  switch (p.format) {
-    case WeightFormat::kPlain: return p.weight.dtype;
-    case WeightFormat::kBFloat16: return Dtype::kBFloat16;
-    case WeightFormat::kFloat16: return Dtype::kFloat16;
-    case WeightFormat::kFloat32: return Dtype::kFloat32;
-    default: return size_of(p.x.dtype) == 1 ? Dtype::kFloat16 : p.x.dtype;
-  }
-}
-
 inline void gemm(const GemmParams& p, const Queue& queue) {
   const Dtype dtype = product_dtype(p);
   if (dtype == Dtype::kFloat32) return launch_gemm<FmaGemm>(p, queue);
-  const bool grouped_x = p.x_scale && p.x_group < p.k;
+  if (try_lean_gemm(p, queue)) return;
+  const bool grouped_x = p.scales_x_along_k();
   switch (p.format) {
     case WeightFormat::kFloat8: return multiply_weights<Weights::kFloat8>(p, dtype, grouped_x, queue);
     case WeightFormat::kInt8: return multiply_weights<Weights::kInt8>(p, dtype, grouped_x, queue);
     case WeightFormat::kInt4: return multiply_weights<Weights::kInt4>(p, dtype, grouped_x, queue);
     default: break;
   }
-  const bool has_words =
-      p.format != WeightFormat::kPlain || (p.weight.byte_strides[1] == 2 && has_whole_octets(p.weight, 1, p.k) &&
-                                           p.groups.weight_bytes % sizeof(Word) == 0);
-  has_words ? multiply_weights<Weights::k16Bit>(p, dtype, grouped_x, queue)
-            : multiply_weights<Weights::kStrided>(p, dtype, grouped_x, queue);
+  has_words(p) ? multiply_weights<Weights::k16Bit>(p, dtype, grouped_x, queue)
+               : multiply_weights<Weights::kStrided>(p, dtype, grouped_x, queue);
 }
 
 }  // namespace fusedops::gpu

@@ -53,12 +53,12 @@ struct FmaGemm {
     const GemmBlock block = plan.block(index, kHeight, kWidth);
     if (block.rows.count == 0) return;
     const int column = thread_index() % kWidth, turn = thread_index() / kWidth;
-    const bool grouped_x = p.x_scale && !plan.scales_whole_rows();
+    const bool grouped_x = p.scales_x_along_k();
 
     float sums[kHeight] = {};
     for (int64_t k = (block.first_step + turn) * int64_t{kDepth}; k < block.end_step * int64_t{kDepth};
          k += kTurns * kDepth) {
-      const Octet weights = load_weights(p, block.rows.weight, smaller(block.column + column, p.n - 1), k);
+      const Octet weights = load_weights(p, block.rows.weight, weight_row(block.column + column, p.n, p.swiglu), k);
       FUSEDOPS_UNROLL
       for (int r = 0; r < kHeight; ++r) {
         if (r >= block.rows.count) continue;

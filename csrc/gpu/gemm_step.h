@@ -3,54 +3,42 @@
 #pragma once
 
 #include "gpu/gemm_block.h"
+#include "gpu/weight_words.h"
 
 namespace fusedops::gpu {
 
-enum class Weights {
-  k16Bit,    // Packed, or plain with aligned words.
-  kStrided,  // Any other plain weight.
-  kFloat8,
-  kInt8,
-  kInt4,
-};
-
 // x is aligned and of type T. With GroupedX, its scales change along K.
 template <typename T, Weights Kind, bool GroupedX>
-struct MatrixStep {
-  static constexpr bool kQuantised = Kind != Weights::k16Bit && Kind != Weights::kStrided;
-  // How full of scales or addresses the registers get, which limits a kernel's shape.
-  static constexpr bool kCrowded = Kind == Weights::kInt4 || Kind == Weights::kStrided || (GroupedX && !kQuantised);
-  static constexpr bool kOverfull = Kind == Weights::kInt4 && GroupedX;
-  static constexpr int kPieces = !kQuantised ? 1 : Kind == Weights::kInt4 ? 4 : 2;  // Fragments in a word.
-  static constexpr int kDepth = kPieces * kFragmentDepth;
-  // A run of pieces shares a scale. Those of an 8-bit word interleave, and each of int4's is 32 adjacent inputs.
-  static constexpr int kRunPieces = kPieces == 2 ? 2 : 1, kRuns = kPieces / kRunPieces;
+struct MatrixStep : WeightWords<T, Kind> {
+  using Words = WeightWords<T, Kind>;
+  using Words::kQuantised, Words::kPieces, Words::kRunPieces, Words::kRuns, Words::widened;
 
-  // Which octet of a row of x this lane has in a piece.
-  static FUSEDOPS_DEVICE int octet(int step, int piece) {
-    return step * (kDepth / kOctet) + (kPieces == 2 ? 2 * fragment_slice() + piece : 4 * piece + fragment_slice());
-  }
+  // Scales and addresses take registers from the sums, so these operands get smaller tiles or fewer loads in flight.
+  static constexpr bool kHeavy = Kind == Weights::kInt4 || Kind == Weights::kStrided || (GroupedX && !kQuantised);
+  static constexpr int kMaxPanels = kHeavy ? 1 : 2;  // For a warp of the tiled kernel.
+  static constexpr int kMaxRowTiles = Kind == Weights::kInt4 && GroupedX ? 1 : kHeavy || kQuantised ? 4 : 8;
 
   static FUSEDOPS_DEVICE int octets(const GemmParams& p) { return ceil_div(p.k, kOctet); }
 
   // This lane's share of one step of a panel, as it lies in memory.
   struct Loaded {
     Fragment words;
-    uint32_t scales[kFragmentRows];  // With four runs, each of a row's four lanes has one's.
+    uint32_t scales[kFragmentRows];  // See WeightWords::scale_fragment.
   };
 
   class Panel {
    public:
-    // Outputs past the last one read those before it, or padding.
-    FUSEDOPS_DEVICE void open(const GemmParams& p, const GemmBlock& block, int64_t first_output) {
-      const int64_t weight = larger(block.rows.weight, 0), panel = smaller(first_output, p.n - 1) / kPanelWidth;
+    FUSEDOPS_DEVICE void open(const GemmParams& p, const GemmBlock& block, int64_t first_column) {
+      const int64_t weight = larger(block.rows.weight, 0);
       const std::byte* const data = p.weight.data + weight * p.groups.weight_bytes;
       FUSEDOPS_UNROLL
       for (int i = 0; i < kFragmentRows; ++i) {
-        rows_[i] = data + (is_plain(p) ? p.weight.offset(smaller(first_output + fragment_row(i), p.n - 1), 0, 0)
-                                       : p.weight.offset(panel, 0, 0) + fragment_row(i) * sizeof(Word));
+        const int64_t row = weight_row(first_column + fragment_row(i), p.n, p.swiglu);
+        const int64_t panel = row / kPanelWidth, within = row % kPanelWidth;
+        rows_[i] =
+            data + (is_plain(p) ? p.weight.offset(row, 0, 0) : p.weight.offset(panel, 0, 0) + within * sizeof(Word));
+        scales_[i] = (p.weight_scale.at(panel) + within).data + weight * p.groups.weight_scale_bytes;
       }
-      scales_ = p.weight_scale.at(panel).data + weight * p.groups.weight_scale_bytes;
     }
 
     // Unless `present`, the weights are zeros.
@@ -70,17 +58,15 @@ struct MatrixStep {
           loaded.words.rows[i] = Once ? load_once(source) : *reinterpret_cast<const Word*>(source);
         }
         if constexpr (kQuantised) {
-          // The aligned 32 bits that hold the scale, so that fp32 and bf16 scales take the same load.
-          const int group = group_of(p, step * kPieces + fragment_slice() % kRuns, p.weight_group);
-          loaded.scales[i] =
-              reinterpret_cast<const uint32_t*>(scales_)[(group * kPanelWidth + fragment_row(i)) >> has_bf16_scales(p)];
+          const int group = group_of(p, Words::scale_fragment(step), p.weight_group);
+          loaded.scales[i] = load_scale_bits(scales_[i] + group * (has_bf16_scales(p) ? 2 : 4) * kPanelWidth);
         }
       }
       return loaded;
     }
 
    private:
-    const std::byte *rows_[kFragmentRows], *scales_;
+    const std::byte *rows_[kFragmentRows], *scales_[kFragmentRows];
   };
 
   static FUSEDOPS_DEVICE bool is_plain(const GemmParams& p) { return !kQuantised && p.format == WeightFormat::kPlain; }
@@ -96,21 +82,9 @@ struct MatrixStep {
 
   static FUSEDOPS_DEVICE float weight_scale(const GemmParams& p, const Loaded& loaded, int i, int run) {
     if constexpr (!kQuantised) return 1;
-    const bool bf16 = has_bf16_scales(p), low_half = bf16 && fragment_row(0) % 2 == 0;
-    const float scale = bit_cast<float>(loaded.scales[i] << 16 * low_half & (bf16 ? 0xffff0000 : 0xffffffff));
-    return kRuns == 1 ? scale : shuffle(scale, lane_index() + (run - fragment_slice()) * kSliceStride);
-  }
-
-  static FUSEDOPS_DEVICE Fragment widened(const Fragment& words, int piece) {
-    Fragment fragment = words;
-    FUSEDOPS_UNROLL
-    for (int i = 0; i < kFragmentRows; ++i) {
-      const uint32_t* bits = words.rows[i].at + piece * 4 / kPieces;
-      if constexpr (Kind == Weights::kFloat8) fragment.rows[i] = widen_float8<T, false>(bits[0], bits[1]);
-      if constexpr (Kind == Weights::kInt8) fragment.rows[i] = widen_int8<T>(bits[0], bits[1]);
-      if constexpr (Kind == Weights::kInt4) fragment.rows[i] = widen_int4<T>(bits[0]);
-    }
-    return fragment;
+    // Every tile has rows of the same parities as the first.
+    const bool odd_row = weight_row<int64_t>(fragment_row(i), p.n, p.swiglu) & 1;
+    return Words::scale_of_run(scale_from_bits(loaded.scales[i], has_bf16_scales(p), odd_row), run);
   }
 
   // sums[panel][tile] holds outputs by rows of x. inputs_of(tile, piece) gives a fragment of x.
@@ -194,8 +168,5 @@ FUSEDOPS_DEVICE void store_transposed(float (&sums)[Height][Stride], int row, in
     sums[row + tile_column(i % 4)][column + fragment_row(i / 4)] = tile.at[i / 4][i % 4];
   }
 }
-
-// With four spare floats a row, those stores fall in different banks.
-constexpr int kSumsPadding = 4;
 
 }  // namespace fusedops::gpu

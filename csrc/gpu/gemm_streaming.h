@@ -8,12 +8,13 @@ namespace fusedops::gpu {
 
 template <typename Step>
 struct StreamingGemm {
-  // Large blocks finish a small matrix soonest. Of small ones several fit a multiprocessor, and hide each other's ends.
+  // Large blocks finish a small matrix soonest. Several small blocks fit on one SM, so one can load while another
+  // writes its results.
   static constexpr int kThreads = 8 * kLanes, kLeastThreads = 4 * kLanes;
   static constexpr int kPanels = 2;  // They share each load of x, which comes from the cache.
   static constexpr int kHeight = kTileSize, kWidth = kPanels * kPanelWidth, kDepth = Step::kDepth;
   // Steps loaded before any is used: 4 to 8 KiB a warp. A multiprocessor needs some 20 KiB to cover memory's latency.
-  static constexpr int kInFlight = Step::kOverfull ? 1 : Step::kQuantised ? 2 : 4;
+  static constexpr int kInFlight = Step::kMaxRowTiles == 1 ? 1 : Step::kQuantised ? 2 : 4;
 
   struct Shared {
     float sums[kThreads / kLanes][kHeight][kWidth + kSumsPadding];

@@ -8,7 +8,7 @@ namespace fusedops::gpu {
 
 template <typename Step, int Tiles>
 struct TiledGemm {
-  static constexpr int kPanels = Step::kCrowded ? 1 : 2;
+  static constexpr int kPanels = Step::kMaxPanels;
   static constexpr int kWarps = 8 / kPanels, kThreads = kWarps * kLanes, kLeastThreads = kThreads;
   static constexpr int kStageSteps = Step::kQuantised || Tiles > 4 ? 1 : 2, kPieces = kStageSteps * Step::kPieces;
   static constexpr int kHeight = Tiles * kTileSize, kWidth = kWarps * kPanels * kPanelWidth;
@@ -40,9 +40,10 @@ struct TiledGemm {
     const auto start = [&](int stage) {
       for_each_copy(shared.stages[stage & 1], [&](int copy, Word* target, int row, int piece) {
         const int octet = Step::octet(stage * kStageSteps + piece / Step::kPieces, piece % Step::kPieces);
-        // Rows past the last repeat it. As zeros, every block would ask the L2 cache for the same line.
-        const std::byte* source = p.x.at(block.rows.first + smaller(row, block.rows.count - 1)).data;
-        copies[copy].start(target, or_zeros(source + octet * sizeof(Word), octet < Step::octets(p)));
+        // Rows past the last are zeros that nothing loads. Loads of any one address would queue at its line in L2.
+        const bool present = row < block.rows.count && octet < Step::octets(p);
+        const std::byte* source = p.x.at(block.rows.first + row).data + octet * sizeof(Word);
+        copies[copy].start(target, present ? source : p.x.data, present);
       });
       FUSEDOPS_UNROLL
       for (int i = 0; i < kStageSteps * kPanels; ++i) {

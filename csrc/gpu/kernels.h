@@ -6,25 +6,34 @@
 #include "gpu/gemm.h"
 #include "gpu/routing.h"
 #include "gpu/swiglu.h"
+#include "gpu/vendor_support.h"
 #include "gpu/wgrad.h"
 
 namespace fusedops::gpu {
 
 const Kernels& kernels() {
   static const Kernels table = {
-      .gemm = gemm,
-      .wgrad = wgrad,
-      .decode_attention = decode_attention,
-      .causal_attention = causal_attention,
-      .rope_repeat = rope_repeat<false>,
-      .rope_repeat_backward = rope_repeat<true>,
-      .cache_write = cache_write,
-      .rms_norm = rms_norm,
-      .swiglu = swiglu,
-      .swiglu_backward = swiglu_backward,
-      .fp8_quant = fp8_quant,
-      .route = route,
-      .combine = combine,
+      {
+          .gemm = gemm,
+          .wgrad = wgrad,
+          .attention = attention,
+          .attention_step = attention_step,
+          .rope_repeat = rope_repeat<false>,
+          .rope_repeat_backward = rope_repeat<true>,
+          .cache_write = cache_write,
+          .rms_norm = rms_norm,
+          .swiglu = swiglu,
+          .swiglu_backward = swiglu_backward,
+          .fp8_quant = fp8_quant,
+          .route = route,
+          .combine = combine,
+      },
+      expand_inputs,
+      expand_weights,
+      finish_vendor_gemm,
+      group_offsets,
+      zero_tail,
+      gather_keys,
   };
   return table;
 }

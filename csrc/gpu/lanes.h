@@ -37,10 +37,11 @@ FUSEDOPS_DEVICE T max_lanes(T value, int count = kLanes, int stride = 1) {
   return reduce_lanes(value, count, stride, [](T a, T b) { return larger(a, b); });
 }
 
-FUSEDOPS_DEVICE int64_t sum_earlier_lanes(int64_t value) {
-  int64_t sum = value;
+template <typename T>
+FUSEDOPS_DEVICE T sum_earlier_lanes(T value) {
+  T sum = value;
   for (int distance = 1; distance < kLanes; distance *= 2) {
-    const int64_t earlier = shuffle(sum, larger(lane_index() - distance, 0));
+    const T earlier = shuffle(sum, larger(lane_index() - distance, 0));
     if (lane_index() >= distance) sum += earlier;
   }
   return sum - value;

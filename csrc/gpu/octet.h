@@ -189,6 +189,9 @@ FUSEDOPS_DEVICE float dot(const Octet& a, const Octet& b) {
   return sum;
 }
 
+// The quotient needs no slow path, but the exponential stays exact, since its error would grow with the gate.
+FUSEDOPS_DEVICE float fast_silu(float gate) { return fast_divide(gate, 1 + exp(-gate)); }
+
 // Element `feature` of each of eight words: a row of their transpose, for a sum that runs across rows in memory.
 FUSEDOPS_DEVICE Word column_of(const Word (&words)[kOctet], int feature) {
   Word column;

@@ -1,8 +1,7 @@
 // RMS normalisation. A row of up to 8192 stays in registers; a longer one's tail is read again, from the cache.
 #pragma once
 
-#include "gpu/lanes.h"
-#include "gpu/octet.h"
+#include "gpu/lean/rms_norm.h"
 
 namespace fusedops::gpu {
 
@@ -53,6 +52,7 @@ struct RmsNorm {
 };
 
 inline void rms_norm(const RmsNormParams& p, const Queue& queue) {
+  if (try_lean_rms_norm(p, queue)) return;
   const RowTeam team(p.width);
   launch_threads(queue, RmsNorm{p, team}, p.rows * team.threads);
 }

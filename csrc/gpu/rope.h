@@ -1,8 +1,7 @@
 // Rotary position embedding, and rope_repeat with its gradient.
 #pragma once
 
-#include "gpu/launch.h"
-#include "gpu/octet.h"
+#include "gpu/lean/rope.h"
 
 namespace fusedops::gpu {
 
@@ -132,6 +131,7 @@ struct RopeRepeat {
 
 template <bool Backward>
 void rope_repeat(const RopeRepeatParams& p, const Queue& queue) {
+  if (!Backward && try_lean_rope_repeat(p, queue)) return;
   const int64_t pieces = HeadPiece::per_head(p.rotary, p.head_dim), heads = p.heads + (p.v_out ? 2 : 1) * p.kv_heads;
   const int64_t per_head = p.batch * p.positions * pieces;
   // Sharing the tables pays only once there are threads enough to fill the chip.

@@ -15,7 +15,56 @@ struct Queue {
   std::function<std::byte*(int64_t bytes)> workspace;
 };
 
-using Kernels = KernelTable<const Queue&>;
+// The dtype that both operands are multiplied in.
+inline Dtype product_dtype(const GemmParams& p) {
+  switch (p.format) {
+    case WeightFormat::kPlain: return p.weight.dtype;
+    case WeightFormat::kBFloat16: return Dtype::kBFloat16;
+    case WeightFormat::kFloat16: return Dtype::kFloat16;
+    case WeightFormat::kFloat32: return Dtype::kFloat32;
+    default: return size_of(p.x.dtype) == 1 ? Dtype::kFloat16 : p.x.dtype;
+  }
+}
+
+// A GEMM kernel's columns are the rows of the weight, except with SwiGLU. There eight gates alternate with their eight
+// ups, so that a tile holds both.
+constexpr int64_t column_count(const GemmParams& p) { return p.swiglu ? 2 * round_up(p.n / 2, 8) : p.n; }
+
+// Some rows and columns of a GEMM that the vendor's library multiplies.
+struct VendorGemmParams {
+  GemmParams gemm;
+  int64_t first_row, rows, first_column, columns;
+  View scratch;  // The expanded x or weights, or the sums.
+};
+
+struct GroupOffsetsParams {
+  RowGroups groups;
+  int64_t rows;
+  int32_t* offsets;  // [groups + 1]
+};
+
+// Zeroes the rows from *first_row on. They are contiguous, and a multiple of 16 bytes.
+struct ZeroTailParams {
+  View rows;
+  int64_t count;
+  const int32_t* first_row;
+};
+
+struct GatherKeysParams {
+  AttentionParams attention;
+  View keys, values;                 // [batch * capacity, kv_heads, head_dim]
+  int32_t *q_offsets, *key_offsets;  // [batch + 1]
+};
+
+// The further kernels are those of gpu/vendor_support.h.
+struct Kernels : KernelTable<const Queue&> {
+  void (*expand_inputs)(const VendorGemmParams&, const Queue&);
+  void (*expand_weights)(const VendorGemmParams&, const Queue&);
+  void (*finish_vendor_gemm)(const VendorGemmParams&, const Queue&);
+  void (*group_offsets)(const GroupOffsetsParams&, const Queue&);
+  void (*zero_tail)(const ZeroTailParams&, const Queue&);
+  void (*gather_keys)(const GatherKeysParams&, const Queue&);
+};
 
 const Kernels& kernels();
 

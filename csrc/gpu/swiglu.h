@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gpu/fp8_quant.h"
+#include "gpu/lean/swiglu.h"
 
 namespace fusedops::gpu {
 
@@ -63,6 +64,7 @@ struct Swiglu {
 };
 
 inline void swiglu(const SwigluParams& p, const Queue& queue) {
+  if (try_lean_swiglu(p, queue)) return;
   if (p.clamp_counts) launch(queue, ClearClampCounts{p.clamp_counts}, 1);
   launch_threads(queue, Swiglu{p}, p.rows * threads_per_row(p.width));
 }

@@ -56,7 +56,7 @@ class Experts:
 
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
         logits = preshuffle_gemm(x, self.router, out_dtype=torch.float32)
-        rows, weights, sizes, places = route_tokens(x, logits, self.top_k, self.normalise)
+        rows, weights, sizes, places = route_tokens(x, logits, self.top_k, normalize=self.normalise)
         gate_up = grouped_gemm(rows, self.gate_up, sizes, out_dtype=torch.float32)
         y, scales = _activated(gate_up, weights, x.dtype, self.fp8_activations)
         results = grouped_gemm(y, self.down, sizes, x_scale=scales, out_dtype=torch.float32)

@@ -12,6 +12,7 @@ from fusedops.models.config import Config
 from fusedops.models.feed_forward import MLP, Experts, Projection
 from fusedops.models.parallel import Ranks
 from fusedops.models.step import Step
+from fusedops.ops import attention_step  # noqa: F401
 from fusedops.ops.cache_write import qk_norm_rope_cache
 from fusedops.ops.gemm import out_proj_residual, preshuffle_gemm
 from fusedops.ops.norm import rms_norm

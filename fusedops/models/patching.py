@@ -12,8 +12,9 @@ from torch import Tensor
 from fusedops import nn
 from fusedops.checker import FLOAT_DTYPES, Checker
 from fusedops.models.hub import require_models_extra
-from fusedops.ops.attention import MAX_HEAD_DIM, causal_attention, flash_decode_attention
+from fusedops.ops.attention import MAX_HEAD_DIM, flash_decode_attention
 from fusedops.ops.swiglu import swiglu
+from fusedops.ops.varlen_attention import flash_varlen_attention
 from fusedops.weights.quantise import check_quant
 
 Patched = TypeVar("Patched", bound=torch.nn.Module)
@@ -116,9 +117,11 @@ def _attention(
     if ordinary and q.shape[2] == 1 and (mask is None or (mask.dtype == torch.bool and mask.shape[1] == 1)):
         rows = None if mask is None else mask[:, 0, 0].expand(len(q), -1)
         return flash_decode_attention(q[:, :, 0], k, v, mask=rows, scale=scale)[:, None], None
-    if ordinary and mask is None and scale == q.shape[3] ** -0.5:
-        sequences = q.transpose(1, 2)
-        return torch.stack([causal_attention(sequences[b], k, v, None, None, b, 0, None) for b in range(len(q))]), None
+    if ordinary and mask is None:
+        batch, _, tokens, _ = q.shape
+        starts, queries = torch.arange(batch + 1, device=q.device) * tokens, q.transpose(1, 2).flatten(0, 1)
+        attended = flash_varlen_attention(queries, k, v, starts, starts.diff(), scale=scale, max_keys=tokens)
+        return attended.unflatten(0, (batch, tokens)), None
     return AttentionInterface()["sdpa"](module, q, k, v, mask, **options)
 
 

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from fusedops.checker import ceil_div
 from fusedops.models.config import Config
-from fusedops.ops.attention import causal_attention, flash_decode_attention
+from fusedops.ops.attention import flash_decode_attention
+from fusedops.ops.varlen_attention import flash_varlen_attention
 from fusedops.weights.packed_weight import PackedWeight
 
 
@@ -90,8 +91,7 @@ class Step:
         if self.decodes:
             starts = self._starts.get(window)
             return flash_decode_attention(q, k_cache, v_cache, self._ends, seq_starts=starts, block_table=self._pages)
-        results = [
-            causal_attention(queries, k_cache, v_cache, None, None, run.row, run.start, window)
-            for run, queries in zip(self._runs, q.split([len(run.tokens) for run in self._runs]), strict=True)
-        ]
-        return results[0] if len(results) == 1 else torch.cat(results)
+        indices = [(0, 0, 0), *((len(run.tokens), run.end, run.row) for run in self._runs)]
+        counts, ends, rows = torch.tensor(indices, device=q.device).T
+        table = rows[1:, None]
+        return flash_varlen_attention(q, k_cache, v_cache, counts.cumsum(0), ends[1:], block_table=table, window=window)

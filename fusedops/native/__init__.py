@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from fusedops.native import ascend, build, gpu, recipe
+from fusedops.native import vendor as vendor  # It registers the ops that the GPU's bindings call.
 
 _loading = threading.Lock()
 

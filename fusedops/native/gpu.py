@@ -46,3 +46,13 @@ def compiler() -> Path | None:
 
     home, name = (cpp_extension.ROCM_HOME, "hipcc") if torch.version.hip else (cpp_extension.CUDA_HOME, "nvcc")
     return Path(home, "bin", name) if home else None
+
+
+def settle_writes(device: torch.device) -> None:
+    """Makes what the stream has written so far safe for a lean kernel to read before it waits.
+
+    A lean kernel may start before the writes of the kernel just ahead of it are visible. An ordinary kernel may not,
+    so this puts one in between.
+    """
+    if device.type == "cuda":
+        torch.ones(1, device=device)

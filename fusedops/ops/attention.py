@@ -1,4 +1,4 @@
-"""Attention over a KV cache: flash_decode_attention, and the causal attention that the models use for prefill."""
+"""flash_decode_attention, and the checks and the formula that the attention ops share."""
 
 from typing import Any
 
@@ -48,8 +48,8 @@ def flash_decode_attention(
     return (out, lse) if return_lse else out
 
 
-def _check_query_and_cache(check: Checker, q: Tensor, cache: CacheArguments) -> None:
-    check.rank("q", q, 3, "[B, Hq, D]")
+def check_query_and_cache(check: Checker, q: Tensor, layout: str, cache: CacheArguments) -> None:
+    check.rank("q", q, 3, layout)
     check.dtype("q", q.dtype, FLOAT_DTYPES)
     _, heads, head_dim = q.shape
     check.that(1 <= head_dim <= MAX_HEAD_DIM, "q must have D from 1 to ", MAX_HEAD_DIM, ", got ", head_dim)
@@ -59,7 +59,17 @@ def _check_query_and_cache(check: Checker, q: Tensor, cache: CacheArguments) -> 
     check.that(divides, "q must have a multiple of the cache's ", kv_heads, " heads, got ", heads)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> tuple[Tensor, Tensor]:
+def check_block_table(check: Checker, batch: int, k_cache: Tensor, block_table: Tensor | None, why: str) -> int:
+    """Returns the positions that a row can address. `why` says where the batch size is from."""
+    if block_table is None:
+        check.shape("k_cache", k_cache, [batch, *k_cache.shape[1:]], why)
+        return k_cache.shape[2]
+    check.rank("block_table", block_table, 2, "[B, blocks]")
+    check.tensor("block_table", block_table, [batch, block_table.shape[1]], why, INDEX_DTYPES)
+    return k_cache.shape[2] * block_table.shape[1]
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> tuple[Tensor, Tensor]:
     """Scaled fp32 queries [..., Q, D] against [..., S, D], where `visible` broadcasts to [..., Q, S]."""
     scores = (q @ k.mT).masked_fill(~visible, -torch.inf)
     weights = scores.softmax(-1).masked_fill(~visible, 0)
@@ -79,14 +89,9 @@ def _decode_fake(
     scale: float | None,
 ) -> tuple[Tensor, Tensor]:
     check = Checker("flash_decode_attention")
-    _check_query_and_cache(check, q, CacheArguments(k_cache, v_cache, k_scale, v_scale))
-    batch, capacity = q.shape[0], k_cache.shape[2]
-    if block_table is None:
-        check.shape("k_cache", k_cache, [batch, *k_cache.shape[1:]], "B is that of q")
-    else:
-        check.rank("block_table", block_table, 2, "[B, blocks]")
-        check.tensor("block_table", block_table, [batch, block_table.shape[1]], "B is that of q", INDEX_DTYPES)
-        capacity *= block_table.shape[1]
+    check_query_and_cache(check, q, "[B, Hq, D]", CacheArguments(k_cache, v_cache, k_scale, v_scale))
+    batch = q.shape[0]
+    capacity = check_block_table(check, batch, k_cache, block_table, "B is that of q")
     check.tensor("seq_lens", seq_lens, [batch], "the rows of q", INDEX_DTYPES)
     check.tensor("seq_starts", seq_starts, [batch], "the rows of q", INDEX_DTYPES)
     check.tensor("mask", mask, [batch, capacity], "the rows of q, the positions of the cache", [torch.bool])
@@ -127,7 +132,7 @@ def _decode_reference(
         return rows.masked_fill(~visible[:, None, :, None], 0)
 
     queries = q.float().unflatten(1, (kv_heads, heads // kv_heads)) * (head_dim**-0.5 if scale is None else scale)
-    out, lse = _attend(queries, gather(k_cache, k_scale), gather(v_cache, v_scale), visible[:, None, None])
+    out, lse = attend(queries, gather(k_cache, k_scale), gather(v_cache, v_scale), visible[:, None, None])
     return out.flatten(1, 2).to(q.dtype).contiguous(), lse.flatten(1).contiguous()
 
 
@@ -136,53 +141,4 @@ _decode = define(
     " Tensor? seq_lens, Tensor? seq_starts, Tensor? mask, Tensor? block_table, float? scale) -> (Tensor, Tensor)",
     _decode_fake,
     _decode_reference,
-)
-
-
-def _causal_fake(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    k_scale: Tensor | None,
-    v_scale: Tensor | None,
-    page: int,
-    start: int,
-    window: int | None,
-) -> Tensor:
-    check = Checker("causal_attention")
-    _check_query_and_cache(check, q, CacheArguments(k_cache, v_cache, k_scale, v_scale))
-    pages, last_start = k_cache.shape[0], k_cache.shape[2] - q.shape[0]
-    check.that(0 <= page < pages, "page must be from 0 to ", pages - 1, ", got ", page)
-    check.that(0 <= start <= last_start, "start must be from 0 to ", last_start, ", got ", start)
-    check.that(window is None or window >= 1, "window must be at least 1, got ", window)
-    return q.new_empty(q.shape)
-
-
-def _causal_reference(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    k_scale: Tensor | None,
-    v_scale: Tensor | None,
-    page: int,
-    start: int,
-    window: int | None,
-) -> Tensor:
-    (tokens, heads, head_dim), kv_heads = q.shape, k_cache.shape[1]
-    positions = torch.arange(start + tokens, device=q.device)
-    age = positions[start:, None] - positions
-    visible = age >= 0 if window is None else (age >= 0) & (age < window)
-    queries = q.float().transpose(0, 1).unflatten(0, (kv_heads, heads // kv_heads)) * head_dim**-0.5
-    k = real_values(k_cache[page, :, None, : start + tokens], k_scale)
-    v = real_values(v_cache[page, :, None, : start + tokens], v_scale)
-    return _attend(queries, k, v, visible)[0].flatten(0, 1).transpose(0, 1).to(q.dtype).contiguous()
-
-
-# The queries [T, Hq, D] are positions start, start + 1, ... of the sequence in one page of the cache, which
-# already holds their keys. Each sees the `window` positions that end with its own.
-causal_attention = define(
-    "causal_attention(Tensor q, Tensor k_cache, Tensor v_cache, Tensor? k_scale, Tensor? v_scale,"
-    " SymInt page, SymInt start, int? window) -> Tensor",
-    _causal_fake,
-    _causal_reference,
 )

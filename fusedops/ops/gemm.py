@@ -1,4 +1,4 @@
-"""The three GEMM ops: x times the transposed weight, with bias and residual added in the epilogue."""
+"""The dense GEMM ops: x times the transposed weight, with bias, residual or SwiGLU in the epilogue."""
 
 from typing import Any
 
@@ -6,15 +6,16 @@ import torch
 from torch import Tensor
 
 from fusedops.checker import FLOAT_DTYPES, Checker
-from fusedops.ops.gemm_operands import WEIGHT_OPERANDS, Operands, weight_operands
+from fusedops.ops.gemm_operands import WEIGHT_OPERANDS, Operands, Weight, weight_operands
 from fusedops.ops.registry import define, refuse_gradients, with_gradient
+from fusedops.ops.swiglu_backward import swiglu_backward
+from fusedops.ops.swiglu_formula import gate_and_up
 from fusedops.ops.writes import is_view_under_compile, mark_written
-from fusedops.weights.packed_weight import PackedWeight
 
 
 def preshuffle_gemm(
     x: Tensor,
-    weight: Tensor | PackedWeight,
+    weight: Weight,
     *,
     x_scale: Tensor | None = None,
     bias: Tensor | None = None,
@@ -32,9 +33,25 @@ def preshuffle_gemm(
     return _preshuffle_gemm(out_dtype, x, x_scale, bias, *weight_operands("preshuffle_gemm", weight))
 
 
+def swiglu_gemm(
+    x: Tensor,
+    weight: Weight,
+    *,
+    x_scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`swiglu(x @ weight.T + bias)`, as `[..., N/2]`. The gate and up are never written to memory.
+
+    The first half of the rows of `weight` and `bias` is the gate's, and the second half is up's. The arguments are
+    those of `preshuffle_gemm`.
+    """
+    return _swiglu_gemm(out_dtype, x, x_scale, bias, *weight_operands("swiglu_gemm", weight))
+
+
 def out_proj_residual(
     x: Tensor,
-    weight: Tensor | PackedWeight,
+    weight: Weight,
     residual: Tensor,
     *,
     x_scale: Tensor | None = None,
@@ -51,7 +68,7 @@ def out_proj_residual(
 
 def down_proj_writeback(
     x: Tensor,
-    weight: Tensor | PackedWeight,
+    weight: Weight,
     residual: Tensor,
     out: Tensor | None = None,
     *,
@@ -86,6 +103,18 @@ def _gemm_reference(out_dtype: torch.dtype | None, *args: Any) -> Tensor:
     return _gemm_fake(out_dtype, *args).copy_(Operands(*args).product())
 
 
+def _swiglu_fake(out_dtype: torch.dtype | None, *args: Any) -> Tensor:
+    check, operands = Checker("swiglu_gemm"), Operands(*args)
+    *rows, n = operands.check(check)
+    check.that(n % 2 == 0, "weight must have an even N (the gate's rows, then up's), got ", n)
+    return operands.x.new_empty((*rows, n // 2), dtype=check.out_dtype(out_dtype, operands.default_out_dtype))
+
+
+def _swiglu_reference(out_dtype: torch.dtype | None, *args: Any) -> Tensor:
+    gate, up = gate_and_up(Operands(*args).product(), None)
+    return _swiglu_fake(out_dtype, *args).copy_(torch.nn.functional.silu(gate) * up)
+
+
 def _residual_fake(residual: Tensor, out_dtype: torch.dtype | None, *args: Any) -> Tensor:
     check = Checker("out_proj_residual")
     shape = Operands(*args).check(check)
@@ -118,6 +147,7 @@ def _writeback_reference(out: Tensor, residual: Tensor | None, *args: Any) -> No
 
 
 _preshuffle_gemm = define(f"preshuffle_gemm(ScalarType? out_dtype, {_OPERANDS}) -> Tensor", _gemm_fake, _gemm_reference)
+_swiglu_gemm = define(f"swiglu_gemm(ScalarType? out_dtype, {_OPERANDS}) -> Tensor", _swiglu_fake, _swiglu_reference)
 _out_proj_residual = define(
     f"out_proj_residual(Tensor residual, ScalarType? out_dtype, {_OPERANDS}) -> Tensor",
     _residual_fake,
@@ -136,9 +166,24 @@ def _save_operands(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     Operands(*inputs[-count:]).save(ctx, "preshuffle_gemm" if len(inputs) == count + 1 else "out_proj_residual")
 
 
-def _operand_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    """In fp32; autograd rounds each to its input's dtype."""
+def _save_swiglu_operands(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    Operands(*inputs[1:]).save(ctx, "swiglu_gemm", recomputes=True)
+
+
+def _swiglu_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """The forward pass kept no gate or up, so they are computed again."""
     operands, _ = Operands.saved(ctx)
+    refuse_gradients("swiglu_gemm", operands.x, operands.weight, operands.bias, grad, of="its gradients")
+    gate_up = _preshuffle_gemm(torch.float32, *operands)
+    return None, *_operand_gradients(operands, ctx, swiglu_backward(gate_up, grad.float()).x_grad)
+
+
+def _gemm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return None, *_operand_gradients(Operands.saved(ctx)[0], ctx, grad)
+
+
+def _operand_gradients(operands: Operands, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """In fp32; autograd rounds each to its input's dtype."""
     wants_x, _, wants_bias, wants_weight, *rest = ctx.needs_input_grad[-len(operands) :]
     grad = grad.float()
     grad_rows = grad.unsqueeze(0).flatten(0, -2)
@@ -148,9 +193,8 @@ def _operand_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return x_grad, None, bias_grad, weight_grad, *[None] * len(rest)
 
 
-_preshuffle_gemm = with_gradient(
-    _preshuffle_gemm, lambda ctx, grad: (None, *_operand_gradients(ctx, grad)), _save_operands
-)
+_preshuffle_gemm = with_gradient(_preshuffle_gemm, _gemm_backward, _save_operands)
+_swiglu_gemm = with_gradient(_swiglu_gemm, _swiglu_backward, _save_swiglu_operands)
 _out_proj_residual = with_gradient(
-    _out_proj_residual, lambda ctx, grad: (grad, None, *_operand_gradients(ctx, grad)), _save_operands
+    _out_proj_residual, lambda ctx, grad: (grad, *_gemm_backward(ctx, grad)), _save_operands
 )

@@ -7,22 +7,25 @@ from torch import Tensor
 
 from fusedops.checker import FLOAT_DTYPES, FP8, Checker, ceil_div
 from fusedops.weights import layout
+from fusedops.weights.frozen_rows import FrozenRows
 from fusedops.weights.layout import CPU_LAYOUTS, PANEL_WIDTH, WeightFormat
 from fusedops.weights.packed_weight import PackedWeight, dequantise
 
-WEIGHT_OPERANDS = "Tensor weight, Tensor? weight_scale, int format, int n, int k, int group"
+WEIGHT_OPERANDS = "Tensor weight, Tensor? weight_scale, int format, int n, int k, int group, bool frozen"
+
+Weight = Tensor | PackedWeight | FrozenRows
 
 
-def weight_operands(op: str, weight: Tensor | PackedWeight) -> tuple[Any, ...]:
-    if isinstance(weight, PackedWeight):
+def weight_operands(op: str, weight: Weight) -> tuple[Any, ...]:
+    if isinstance(weight, (PackedWeight, FrozenRows)):
         return weight._operands()
     if not isinstance(weight, Tensor):
         Checker(op).fail("weight must be a tensor or a PackedWeight, got ", type(weight).__name__)
-    return weight, None, 0, 0, 0, 0
+    return weight, None, 0, 0, 0, 0, False
 
 
 class Operands(NamedTuple):
-    """The last five describe a packed weight."""
+    """`format`, `n`, `k` and `group` describe a packed weight, and are 0 for a plain one."""
 
     x: Tensor
     x_scale: Tensor | None
@@ -33,6 +36,7 @@ class Operands(NamedTuple):
     n: int
     k: int
     group: int
+    frozen: bool  # Nothing writes the weight any more.
 
     @property
     def default_out_dtype(self) -> torch.dtype:
@@ -98,13 +102,14 @@ class Operands(NamedTuple):
         product = self.real_x() @ self.real_weight().T
         return product if self.bias is None else product + self.bias.float()
 
-    def save(self, ctx: Any, op: str, *others: Tensor) -> None:
-        """Keeps what the backward pass needs."""
+    def save(self, ctx: Any, op: str, *others: Tensor, recomputes: bool = False) -> None:
+        """Keeps what the backward pass needs, which is everything if it `recomputes` the product."""
         if self.x_scale is not None and (self.x.requires_grad or self.x_scale.requires_grad):
             raise RuntimeError(f"{op}: gives no gradient for 8-bit x or x_scale, but one requires grad; detach it")
-        # x serves only the weight's gradient, so a frozen weight keeps no activation alive.
-        x = self.x if self.weight.requires_grad else None
-        ctx.save_for_backward(x, self.x_scale, None, self.weight, self.weight_scale, *others)
+        # Otherwise x serves only the weight's gradient, so a frozen weight keeps no activation alive.
+        x = self.x if recomputes or self.weight.requires_grad else None
+        bias = self.bias if recomputes else None
+        ctx.save_for_backward(x, self.x_scale, bias, self.weight, self.weight_scale, *others)
         ctx.description = self[5:]
 
     @staticmethod

@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 
 from fusedops.checker import FLOAT_DTYPES, INDEX_DTYPES, Checker
-from fusedops.ops.gemm_operands import WEIGHT_OPERANDS, Operands, weight_operands
+from fusedops.ops.gemm_operands import WEIGHT_OPERANDS, Operands, Weight, weight_operands
 from fusedops.ops.registry import define, with_gradient
-from fusedops.weights.packed_weight import PackedWeight
 
 
 def grouped_gemm(
     x: Tensor,
-    weight: Tensor | PackedWeight,
+    weight: Weight,
     group_sizes: Tensor,
     *,
     x_scale: Tensor | None = None,
@@ -133,7 +132,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if first:  # The groups before those become one, whose gradient is dropped.
             served = torch.cat([group_sizes[:first].sum(0, keepdim=True), served])
         weight_grad = _wgrad(x, grad, served, operands.weight.dtype)[min(first, 1) :]
-    return None, None, None, x_grad, None, weight_grad, *[None] * 5
+    return None, None, None, x_grad, None, weight_grad, *[None] * 6
 
 
 def _save_wgrad(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -1,13 +1,50 @@
-"""The two private ops around a mixture's experts: one deals the tokens out to them, and one collects the results."""
+"""The two ops around a mixture's experts: one deals the tokens out to them, and one collects the results."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fusedops.checker import FLOAT_DTYPES, Checker
-from fusedops.ops.registry import define
+from fusedops.ops.registry import define, refuse_gradients
 
 _Routed = tuple[Tensor, Tensor, Tensor, Tensor]
 MAX_ROUTES = 1 << 16  # Accelerators place each route by counting all the others.
+
+
+class Routes(NamedTuple):
+    rows: Tensor
+    weights: Tensor
+    sizes: Tensor
+    places: Tensor
+
+
+def route_tokens(x: Tensor, logits: Tensor, top_k: int, *, normalize: bool = True) -> Routes:
+    """Sends each token to the `top_k` experts with the highest logits. Of equal logits, the first wins.
+
+    Args:
+        x: `[T, H]`. `T * top_k` may be up to 65,536.
+        logits: fp32 `[T, E]`, the router's output.
+        normalize: take the softmax over a token's chosen experts, rather than over all of them.
+
+    Returns:
+        rows: `[T * top_k, H]`, the tokens sorted by expert and then by token, as `grouped_gemm` takes them.
+        weights: fp32 `[T * top_k]`, each row's softmax weight.
+        sizes: int32 `[E]`, the rows of each expert.
+        places: int32 `[T, top_k]`, the rows of each token, likeliest expert first.
+    """
+    refuse_gradients("route_tokens", x, logits)
+    return Routes(*_route_tokens(x, logits, top_k, normalize))
+
+
+def combine_routes(residual: Tensor, rows: Tensor, places: Tensor) -> Tensor:
+    """`residual + rows[places].sum(1)`, rounded once to the dtype of `residual`.
+
+    `residual` is `[T, H]`, `rows` is the experts' weighted results in any float dtype, and `places` is from
+    `route_tokens`.
+    """
+    refuse_gradients("combine_routes", residual, rows)
+    return _combine_routes(residual, rows, places)
 
 
 def _route_fake(x: Tensor, logits: Tensor, top_k: int, normalise: bool) -> _Routed:
@@ -35,12 +72,7 @@ def _route_reference(x: Tensor, logits: Tensor, top_k: int, normalise: bool) -> 
     return x[order // top_k].contiguous(), weights.flatten()[order], sizes, order.argsort().int().view(chosen.shape)
 
 
-# Sends each token of x [T, H] to the top_k experts with the highest logits; of equals, the first. Returns
-#   rows [T * top_k, H]   the tokens, sorted by expert and then by token
-#   weights [T * top_k]   each row's softmax, over all the experts, or with `normalise` over the chosen ones
-#   sizes [E]             the rows of each expert
-#   places [T, top_k]     the rows of each token
-route_tokens = define(
+_route_tokens = define(
     "route_tokens(Tensor x, Tensor logits, int top_k, bool normalise) -> (Tensor, Tensor, Tensor, Tensor)",
     _route_fake,
     _route_reference,
@@ -63,7 +95,6 @@ def _combine_reference(residual: Tensor, rows: Tensor, places: Tensor) -> Tensor
     return _combine_fake(residual, rows, places).copy_(residual.float() + routed)
 
 
-# Returns each token's residual plus its rows.
-combine_routes = define(
+_combine_routes = define(
     "combine_routes(Tensor residual, Tensor rows, Tensor places) -> Tensor", _combine_fake, _combine_reference
 )

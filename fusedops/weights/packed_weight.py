@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedops import native
 from fusedops.checker import FLOAT_DTYPES, FP8, INDEX_DTYPES, Checker, ceil_div, round_up
 from fusedops.weights import layout
 from fusedops.weights.huge_pages import allocate_bytes
@@ -60,6 +61,7 @@ class PackedWeight(torch.nn.Module):
         self._description = (int(weight_format), n, k, group)
         for name, buffer in (("_panels", panels), ("_scale_bits", scale_bits)):
             self.register_buffer(name, buffer if leading or buffer is None else buffer[0], persistent=False)
+        native.gpu.settle_writes(self.device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "PackedWeight":
         """Repacks a weight that has moved to another type of device."""
@@ -104,7 +106,9 @@ class PackedWeight(torch.nn.Module):
 
     def dequantize(self) -> Tensor:
         """The real values, in fp32."""
-        return dequantise(*self._operands()).clone(memory_format=torch.contiguous_format)
+        return dequantise(self._panels, self._scale_bits, *self._description).clone(
+            memory_format=torch.contiguous_format
+        )
 
     def rows(self, ids: Tensor) -> Tensor:
         """`dequantize()[ids]`, reading only those rows: an embedding lookup."""
@@ -133,7 +137,7 @@ class PackedWeight(torch.nn.Module):
     def _operands(self) -> tuple[Any, ...]:
         """The arguments that describe this weight to a GEMM op."""
         buffers = self._buffers  # Skips Module.__getattr__, which costs as much as the rest of a small call.
-        return (buffers["_panels"], buffers["_scale_bits"], *self._description)
+        return (buffers["_panels"], buffers["_scale_bits"], *self._description, True)
 
     def extra_repr(self) -> str:
         return f"{' x '.join(map(str, self.shape))}, {WeightFormat(self._description[0]).name.lower()}"

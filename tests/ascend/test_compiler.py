@@ -93,7 +93,7 @@ def operands(kind, rows, n, k, *experts):
     bits = torch.int16 if weight_format == WeightFormat.INT4 else torch.int32
     scales = empty(*shape[:-2], math.ceil(k / (group or k)), 16, dtype=bits) if words.bits <= 8 else None
     x_scale = None if x_group is None else empty(rows, math.ceil(k / (x_group or k)), dtype=FP32)
-    return (empty(rows, k, dtype=x_dtype), x_scale), (panels, scales, int(weight_format), n, k, group)
+    return (empty(rows, k, dtype=x_dtype), x_scale), (panels, scales, int(weight_format), n, k, group, True)
 
 
 @pytest.mark.parametrize("rows", [DECODE, PREFILL])
@@ -107,7 +107,7 @@ def test_projections(compiled, kind, rows):
         residual = empty(rows, hidden, dtype=FP32)
         ops.preshuffle_gemm(FP32, *dense((heads + 2 * kv_heads) * head_dim, hidden))
         ops.out_proj_residual(residual, None, *dense(hidden, heads * head_dim))
-        ops.preshuffle_gemm(None, *dense(2 * mlp, hidden))
+        ops.swiglu_gemm(None, *dense(2 * mlp, hidden))
         ops.down_proj_writeback(residual, None, *dense(hidden, mlp))
         ops.preshuffle_gemm(FP32, *dense(vocab, hidden))
     assert len(compiled) == 5 * len(MODELS)
@@ -158,8 +158,9 @@ def test_attention(compiled, head_dim, dtype, cache_dtype):
     decode = functools.partial(fusedops.flash_decode_attention, seq_lens=lengths, k_scale=scale, v_scale=scale)
     decode(q, pages, pages, block_table=empty(4, 32, dtype=torch.int32))
     decode(q, cache, cache, mask=empty(4, 4096, dtype=torch.bool), seq_starts=lengths)
-    ops.causal_attention(empty(PREFILL, 32, head_dim, dtype=dtype), cache, cache, scale, scale, 0, 0, None)
-    assert len(compiled) == 5  # Each decode is split, and merged by a second kernel.
+    prefill = empty(PREFILL, 32, head_dim, dtype=dtype), pages, pages, empty(5, dtype=torch.int32), lengths
+    fusedops.flash_varlen_attention(*prefill, block_table=empty(4, 32, dtype=torch.int32), k_scale=scale, v_scale=scale)
+    assert len(compiled) == 6  # Each decode is split, and merged by a second kernel. Prefill has two kernels as well.
 
 
 @pytest.mark.parametrize("interleaved", [False, True])

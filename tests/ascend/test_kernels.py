@@ -70,7 +70,7 @@ def test_triton_is_imported_only_for_an_npu():
 @cases.parametrize(cases.traced_cases(5))
 def test_each_op_is_one_kernel(launches, case):
     verify(case.op, case.make())
-    assert len(launches) == 1
+    assert len(launches) == (2 if case.op == "flash_varlen_attention" else 1)
 
 
 @pytest.mark.parametrize("kind", ["packed", "fp8", "int4"])

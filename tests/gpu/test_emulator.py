@@ -43,6 +43,31 @@ def test_a_fault_is_caught(faults, fault, symptom):
     assert symptom in result.stdout + result.stderr
 
 
+@pytest.fixture(scope="module")
+def overlap_faults(tmp_path_factory):
+    folder, command = tmp_path_factory.mktemp("overlap"), toolchains.host_command("cuda")
+    toolchains.run(*command, *toolchains.TRACING, "-c", HERE / "overlap_faults.cpp", "-o", folder / "kernels.o")
+    toolchains.run(*command, folder / "kernels.o", toolchains.HOST / "device.cpp", "-o", folder / "faults")
+    return folder / "faults"
+
+
+@pytest.mark.vendor("cuda")
+@pytest.mark.parametrize(
+    ("fault", "symptom"),
+    [
+        ("none", "right"),
+        ("early write", "before its wait, the kernel wrote"),
+        ("one thread writes without waiting", "before its wait, the kernel wrote"),
+        ("early read", "before its wait, the kernel read"),
+        ("early read from further back", "before its wait, the kernel read"),
+        ("early read of one element", "before its wait, the kernel read"),
+        ("no wait", "never waited"),
+    ],
+)
+def test_a_fault_in_the_overlap_is_caught(overlap_faults, fault, symptom):
+    assert symptom in subprocess.run([overlap_faults, fault], capture_output=True, text=True).stdout
+
+
 @pytest.mark.vendor("cuda")
 def test_the_mma_layout_is_cutes(tmp_path):
     cuda = toolchains.cuda_include()
@@ -60,6 +85,7 @@ def test_under_address_and_undefined_behaviour_sanitizers(vendor):
     preload = [toolchains.run("c++", f"-print-file-name={name}").strip() for name in ("libasan.so", "libstdc++.so")]
     environment = os.environ | toolchains.SANITIZER_OPTIONS | {"LD_PRELOAD": " ".join(preload), "EXAMPLES": "12"}
     files = [HERE.parent / "ops" / f"test_{name}.py" for name in ("cases", "properties", "accelerators")]
-    chosen = "not 70000 and not 9728 and not 1061 and not 1100 and not qwen3"
+    files += [HERE / "test_lean.py", HERE / "test_vendor.py"]
+    chosen = "not 70000 and not 9728 and not 1061 and not 1100 and not qwen3 and not model_size and not wait"
     command = [sys.executable, "-m", "pytest", f"--emulate={vendor}", "-sx", "-k", chosen, *files]
     assert " passed" in toolchains.run(*command, env=environment)

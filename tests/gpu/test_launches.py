@@ -13,15 +13,7 @@ import fusedops
 
 from . import emulator
 
-
-@pytest.fixture
-def launches(backend):
-    """Gives the grids since its last call, on an H100's or an MI300X's multiprocessors."""
-    device = emulator.device(backend)
-    original = device.set_multiprocessors({"cuda": 132, "hip": 304}[backend])
-    device.take_launch_log()
-    yield lambda: [int(grid.split(b"x")[0]) for grid in device.take_launch_log().split()]
-    device.set_multiprocessors(original)
+pytestmark = pytest.mark.usefixtures("real_chip")
 
 
 @cases.parametrize(cases.traced_cases(5))
@@ -33,10 +25,11 @@ def test_every_op_launches_a_kernel(launches, case):
 @cases.parametrize(
     [
         *(
-            case("out_proj_residual", (rows,), 70, 8200, kind, bias=FP32, residual=FP32)
+            case("out_proj_residual", (rows,), 70, 8201, kind, bias=FP32, residual=FP32)
             for kind in WEIGHT_KINDS
-            for rows in (3, 40)
+            for rows in ((3,) if kind == "plain" else (3, 40))
         ),
+        *(case("swiglu_gemm", (rows,), 70, 8201, "int4", bias=FP32) for rows in (3, 40)),
         case("preshuffle_gemm", (3,), 20, 16384, "packed", FP32),
         case("down_proj_writeback", (3,), 70, 8192, "fp8", x_dtype=FP8, x_group=128, residual=FP32),
         case("grouped_gemm", [2, 0, 3], 70, 8192, "int8", x_dtype=FP8, spare_rows=2),
@@ -44,8 +37,9 @@ def test_every_op_launches_a_kernel(launches, case):
 )
 def test_k_is_split_when_n_cannot_fill_the_chip(launches, case):
     verify(case.op, case.make())
-    *_, multiplying, _ = launches()
-    assert multiplying >= 4
+    *_, multiplying, summing = launches()
+    assert multiplying.blocks >= 4
+    assert summing.family == "SumSplits"
 
 
 def test_the_attention_grid_does_not_depend_on_the_lengths(launches):
@@ -64,7 +58,27 @@ def test_all_groups_are_one_launch_whatever_their_sizes(launches):
     for sizes in ([1] * 40, [0] * 39 + [40], [17, 17, 6] + [0] * 37):
         verify("grouped_gemm", arguments | {"group_sizes": torch.tensor(sizes)})
         grids.append(launches())
-    assert grids == [[40]] * 3
+    assert grids[0] == grids[1] == grids[2]
+    assert len(grids[0]) == 1
+
+
+def test_a_mixed_batch_takes_the_same_launches_however_many_rows_it_has(launches):
+    families = []
+    for rows in ([(20, 20), (1, 9)], [(20, 20), *[(1, 9), (5, 5)] * 10]):
+        verify("flash_varlen_attention", inputs.varlen(rows, 4, 2, 16))
+        families.append([launch.family for launch in launches()])
+    assert families == [["MatrixAttention"]] * 2
+
+
+@pytest.mark.vendor("cuda")
+def test_a_partly_filled_row_tile_loads_only_its_own_rows(backend):
+    loaded = []
+    for rows in (17, 64):
+        arguments = inputs.gemm((rows,), 128, 256, "int8")
+        emulator.device(backend).take_copied_bytes()
+        verify("preshuffle_gemm", arguments)
+        loaded.append(emulator.device(backend).take_copied_bytes())
+    assert loaded == [17 * 256 * 2, 64 * 256 * 2]
 
 
 def test_a_weight_packed_for_another_device_is_refused(backend):

@@ -10,24 +10,58 @@ from fusedops.native import recipe
 
 from .toolchains import find, run
 
-MATRIX_KERNELS = ("StreamingGemm", "TiledGemm", "MatrixWgrad", "MatrixAttention")
+MATRIX_KERNELS = ("StreamingGemm", "TiledGemm", "MatrixWgrad", "MatrixAttention", "LeanGemm")
 ROW_KERNELS = ("RmsNorm", "RopeRepeat", "CacheWrite", "Swiglu", "SwigluBackward", "Fp8Quant", "PlaceRoutes", "Combine")
+LEAN_ROW_KERNELS = ("LeanAttention", "LeanRmsNorm", "LeanRopeRepeat", "LeanSwiglu")
 STRIDED = "Weights)1"  # The GEMMs that gather their weights.
 
 
 def check_instructions(kernels, matrix, wide_load):
     """`kernels` maps mangled names to code."""
     names = run("c++filt", *kernels).splitlines()
-    for family in (*MATRIX_KERNELS, *ROW_KERNELS):
+    for family in (*MATRIX_KERNELS, *ROW_KERNELS, *LEAN_ROW_KERNELS):
         members = {
             name: code
             for name, code in zip(names, kernels.values(), strict=True)
-            if re.search(rf"enter<[\w:]*:{family}\b", name)
+            if re.search(rf"enter(_lean)?<[\w:]*:{family}\b", name)
         }
         assert members, family
         for name, code in members.items():
-            assert family in ROW_KERNELS or re.search(matrix, code), name
+            assert family not in MATRIX_KERNELS or re.search(matrix, code), name
             assert STRIDED in name or re.search(wide_load, code), name
+
+
+def lean_kernels(kernels):
+    """By readable name."""
+    names = run("c++filt", *kernels).replace("fusedops::gpu::", "").splitlines()
+    lean = {name: code for name, code in zip(names, kernels.values(), strict=True) if "enter_lean<" in name}
+    assert len(lean) > 50
+    return lean
+
+
+def most_instructions(name):
+    if "LeanGemm" in name:
+        return 900 if "Weights)0" in name else 1800
+    return 3000 if "LeanAttention" in name else 400 if "LeanRmsNorm" in name else 600
+
+
+def check_lean_sass(kernels, overlaps):
+    for name, code in lean_kernels(kernels).items():
+        instructions = [line for line in re.findall(r"/\*[0-9a-f]{4,}\*/ +(.*?) *;", code) if line != "NOP"]
+        assert 100 < len(instructions) < most_instructions(name), name
+        # PREEXIT lets the next kernel start, and ACQBULK waits. A read-only load could be moved above the wait.
+        assert ("PREEXIT" in code, "ACQBULK" in code) == (overlaps, overlaps), name
+        assert not re.search(r"LDG\S*\.CONSTANT", code), name
+        if overlaps:
+            early = code[: code.index("ACQBULK")]
+            assert not re.search(r"\b(STG|ATOMG|REDG?)\b", early), name
+            assert "LeanAttention" in name or "LeanGemm" in name or "LDG" not in early, name
+
+
+def check_no_64_bit_division(kernels, division):
+    """Some general kernel has one, which shows that the pattern would find it."""
+    assert any(re.search(division, code) for code in kernels.values())
+    assert [name for name, code in lean_kernels(kernels).items() if re.search(division, code)] == []
 
 
 def nvcc(*arguments):
@@ -37,9 +71,11 @@ def nvcc(*arguments):
 
 
 @pytest.mark.vendor("cuda")
-@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "sm_120"])
 def test_cuda(target, tmp_path):
-    report = nvcc(f"-arch={target}", "-Xptxas=-v", "-c", "-o", tmp_path / "kernels.o")
+    report = nvcc(
+        f"-arch={target}", "-Xptxas=-v", "--keep", f"--keep-dir={tmp_path}", "-c", "-o", tmp_path / "kernels.o"
+    )
     usage = re.findall(r"properties for (\S+)\n\s*(\d+) bytes stack frame, (\d+) bytes spill stores", report)
     assert [name for name, stack, spilled in usage if int(stack) or int(spilled)] == []
 
@@ -48,6 +84,10 @@ def test_cuda(target, tmp_path):
     kernels = dict(part.split("\n", 1) for part in listing.split("Function : ")[1:])
     assert len(kernels) == len(usage)
     check_instructions(kernels, r"HMMA\.16816\.F32", r"LDG\.E(\.\w+)*\.128")
+    check_lean_sass(kernels, overlaps=target != "sm_80")
+    # In SASS a division is a call without a name, so this reads the PTX that it was made from.
+    entries = next(tmp_path.glob("*.ptx")).read_text().split(".entry ")[1:]
+    check_no_64_bit_division(dict(entry.split("(", 1) for entry in entries), r"\b(div|rem)\.[su]64")
 
 
 @pytest.mark.vendor("cuda")
@@ -74,11 +114,12 @@ def clang(target, *arguments):
 def test_hip(target, tmp_path):
     clang(target, "--cuda-device-only", "-S", "-o", tmp_path / "kernels.s")
     listing = (tmp_path / "kernels.s").read_text()
-    kernels = dict(re.findall(r"^(_ZN8fusedops3gpu5enter\w+):(.*?)^\.Lfunc_end", listing, re.MULTILINE | re.DOTALL))
+    kernels = dict(re.findall(r"^(_ZN8fusedops3gpu\d+enter\w+):(.*?)^\.Lfunc_end", listing, re.MULTILINE | re.DOTALL))
     # Scalar registers may wait in lanes of a vector register. Nothing may go to memory.
     for field in ("private_segment_fixed_size", "vgpr_spill_count"):
         assert re.findall(rf"^ +\.{field}: +(\d+)", listing, re.MULTILINE) == ["0"] * len(kernels)
     check_instructions(kernels, r"v_mfma_f32_16x16x16", "global_load_dwordx4")
+    check_no_64_bit_division(kernels, "0x5f7ffffc")  # Just under 2^64 as a float: where AMD's division starts.
     linking = ("--target=amdgcn-amd-amdhsa", f"-mcpu={target}", "-nogpulib", "-Wl,--no-undefined")
     run(find("clang++-22"), *linking, tmp_path / "kernels.s", "-o", tmp_path / "kernels.hsaco")
 

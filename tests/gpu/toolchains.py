@@ -12,6 +12,8 @@ HOST = Path(__file__).with_name("host")
 WHEELS = Path(sys.prefix, "cuda-tools")  # Where `make check-cuda` puts NVIDIA's.
 SANITIZER_OPTIONS = {"ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0"}
 SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1", "-Og")
+# Reports every access to host/overlap.h. It cannot be combined with the sanitizers above.
+TRACING = ("-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0")
 
 
 def run(*command, env=None):

@@ -52,7 +52,7 @@ def test_the_kernels_run():
         "preshuffle_gemm": 44,
         "rms_norm": 26,
         "swiglu": 6,
-        "causal_attention": 3,
+        "flash_varlen_attention": 3,
         "flash_decode_attention": 3,
     }
     assert not model(torch.tensor([PROMPT])).logits.requires_grad

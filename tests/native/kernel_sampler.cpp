@@ -71,11 +71,22 @@ void sample_cache(Dtype dtype) {
   KvCache cache = {one_page(dtype, 2, kKeys, kDim), one_page(dtype, 2, kKeys, kDim), {}, {}, 2, kKeys, kDim};
   const View q = random_view(kBFloat16, kRows, 6, kDim), out = random_view(kFloat32, kRows, 6, kDim);
   const float scale = dtype == kFloat8 ? 1e-3f : 0.1f;
-  cpu::kernels().decode_attention(
-      {kRows, 6, kKeys, q, cache, {}, {}, {}, {}, scale, out, random_view(kFloat32, kRows, 6)});
+  AttentionParams attention = {.batch = kRows,
+                               .tokens = kRows,
+                               .heads = 6,
+                               .capacity = kKeys,
+                               .q = q,
+                               .cache = cache,
+                               .scale = scale,
+                               .out = out};
+  cpu::kernels().attention(attention);
   emit("decode_attention", out);
-  cpu::kernels().causal_attention({kRows, 6, q, out, cache, 0, 100, 70, scale});
-  emit("causal_attention", out);
+  int32_t q_starts[] = {0, kRows};
+  attention.batch = 1;
+  attention.window = 70;
+  attention.q_starts = {reinterpret_cast<std::byte*>(q_starts), kInt32, {4}};
+  cpu::kernels().attention(attention);
+  emit("prefill_attention", out);
 
   const View table = one_page(kFloat32, kRows, 1, kDim / 2), slots = random_view(kInt32, kRows);
   for (int32_t i = 0; i < kRows; ++i) slots.get<int32_t>(i) = 3 * i;

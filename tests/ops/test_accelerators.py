@@ -37,6 +37,13 @@ def test_bad_lengths_and_pages_are_clamped(accelerator, dtype):
     verify_clamped("flash_decode_attention", arguments, **bad)
 
 
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+def test_bad_query_starts_and_lengths_are_clamped(accelerator, dtype):
+    arguments = inputs.varlen([(0, 0), (1, 9), (7, 9)], 4, 2, 16, dtype)
+    arguments |= {name: arguments[name][:, :, :9] for name in ("k_cache", "v_cache")}
+    verify_clamped("flash_varlen_attention", arguments, q_starts=[5, -3, 1, 2**40], seq_lens=[-1, 2**40, 10])
+
+
 def test_a_bad_position_is_clamped_and_a_bad_slot_skipped(accelerator):
     arguments = inputs.cache_write(3, 4, 2, 16) | {"slots": torch.tensor([-1, 9, -1])}
     arguments["positions"] = torch.tensor([0, 9, 9])

@@ -25,6 +25,7 @@ GROUPED = case("grouped_gemm", [2, 0, 2], 24, 64)
 WGRAD = case("grouped_gemm_wgrad", [2, 0, 2], 24, 64)
 DECODE = case("flash_decode_attention", [5, 13], 8, 4, 16)
 PAGED = case("flash_decode_attention", [5, 13], 8, 4, 16, page_size=8, fp8=True)
+VARLEN = case("flash_varlen_attention", [(2, 5), (3, 13)], 8, 4, 16, page_size=8)
 ROPE = case("rope_repeat", 2, 8, 4, 5, 16)
 WRITE = case("qk_norm_rope_cache", 3, 8, 4, 16, BF16)
 NORM = case("rms_norm", (4,), 16)
@@ -78,6 +79,13 @@ BAD_CALLS = [
     (DECODE, {"mask": zeros(2, 16)}, "mask must be bool, got float32"),
     (DECODE, {"k_scale": 2.0}, "k_scale must be None unless the cache is float8_e4m3fn, got a cache of bfloat16"),
     (PAGED, {"v_scale": zeros(2)}, "v_scale must be one float32 value, got shape [2] of float32"),
+    (VARLEN, {"q": zeros(5, 8)}, "q must have shape [T, Hq, D], got [5, 8]"),
+    (VARLEN, {"seq_lens": ints([5, 13])}, "seq_lens must have shape [B], got [1, 2]"),
+    (VARLEN, {"q_starts": ints(0, 2)}, "q_starts must have shape [3] (one more than seq_lens), got [2]"),
+    (VARLEN, {"block_table": None}, "k_cache must have shape [2, 4, 8, 16] (a row for each of seq_lens), got [4, 4, 8, 16]"),
+    (VARLEN, {"window": 0}, "window must be at least 1, got 0"),
+    (VARLEN, {"max_keys": -1}, "max_keys must be at least 0, got -1"),
+    (case("swiglu_gemm", (4,), 7, 64), {}, "weight must have an even N (the gate's rows, then up's), got 7"),
     (ROPE, {"q": zeros(2, 10, 5, 16, dtype=BF16)}, "q must have a multiple of k's 4 heads, got 10"),
     (ROPE, {"k": zeros(2, 4, 5, 16)}, "k must be bfloat16, got float32"),
     (ROPE, {"v": zeros(2, 4, 5, 8)}, "v must have shape [2, 4, 5, 16] (that of k), got [2, 4, 5, 8]"),
@@ -116,6 +124,12 @@ BAD_INDICES = [
     (DECODE, {"seq_starts": ints(0, -2)}, "seq_starts must be at least 0, got -2"),
     (PAGED, {"block_table": ints([0, 99], [1, 4])}, "block_table must be from 0 to 3, got 4"),
     (PAGED, {"block_table": ints([0], [1])}, "seq_lens must be from 0 to 8, got 13"),
+    (VARLEN, {"q_starts": ints(1, 2, 5)}, "q_starts must begin with 0, got 1"),
+    (VARLEN, {"q_starts": ints(0, 3, 2)}, "q_starts must not decrease and must be from 0 to 5, got 2"),
+    (VARLEN, {"q_starts": ints(0, 2, 6)}, "q_starts must not decrease and must be from 0 to 5, got 6"),
+    (VARLEN, {"seq_lens": ints(1, 13)}, "seq_lens must count a row's queries too, got 1 for 2 queries"),
+    (VARLEN, {"max_keys": 12}, "seq_lens must be from 0 to 12, got 13"),
+    (VARLEN, {"block_table": ints([0, 99], [1, 4])}, "block_table must be from 0 to 3, got 4"),
     (WRITE, {"slots": ints(0, 1, 10)}, "slots must be at most 9, got 10"),
     (WRITE, {"positions": ints(0, 1, 10)}, "positions must be from 0 to 9, got 10"),
     (SWIGLU, {"expert_ends": ints(3, 2)}, "expert_ends must not decrease and must be from 0 to 4, got 2"),

@@ -10,7 +10,6 @@ from inputs import BF16, FLOATS, FP8, FP16, FP32, far_apart, randn
 from oracles import assert_close, same_bits, verify
 
 import fusedops
-from fusedops.ops.attention import causal_attention
 
 
 @pytest.mark.parametrize("pack", [torch.clone, fusedops.preshuffle])
@@ -90,16 +89,9 @@ def test_many_attention_rows(backend):
         (9, 50, 6, 2, 20, 1, True),
     ],
 )
-def test_causal_attention_is_decode_attention_for_each_token(
-    backend, dtype, tokens, start, heads, kv_heads, dim, window, fp8
-):
-    arguments = inputs.decode([0, start + tokens], heads, kv_heads, dim, dtype, fp8=fp8)
-    q, ends = randn(tokens, heads, dim, dtype=dtype), start + 1 + torch.arange(tokens)
-    scales = (torch.tensor(0.5), torch.tensor(1.5)) if fp8 else (None, None)
-    arguments |= {"q": q, "seq_lens": ends, "block_table": torch.ones(tokens, 1, dtype=torch.int64)}
-    arguments["seq_starts"] = window and (ends - window).clamp_min(0)
-    caches = arguments["k_cache"], arguments["v_cache"]
-    verify("flash_decode_attention", arguments, lambda **_: causal_attention(q, *caches, *scales, 1, start, window))
+def test_a_prefill_chunk(backend, dtype, tokens, start, heads, kv_heads, dim, window, fp8):
+    rows = [(0, 0), (tokens, start + tokens)]
+    verify("flash_varlen_attention", inputs.varlen(rows, heads, kv_heads, dim, dtype, window=window, fp8=fp8))
 
 
 @pytest.mark.parametrize("gate", [0, -200])

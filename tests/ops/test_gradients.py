@@ -41,6 +41,7 @@ def swiglu(x, up=None, weights=None, routed_scale=1, clamp=torch.inf, **_):
 
 FORMULAS = {
     "preshuffle_gemm": gemm,
+    "swiglu_gemm": lambda **arguments: swiglu(gemm(**arguments)),
     "out_proj_residual": gemm,
     "grouped_gemm": grouped,
     "grouped_gemm_wgrad": wgrad,
@@ -57,6 +58,8 @@ DIFFERENTIABLE = [
     case("out_proj_residual", (5,), 20, 40, "plain", FP32, bias=BF16, residual=FP32),
     case("out_proj_residual", (5,), 20, 40, "packed", BF16, residual=FP32),
     case("out_proj_residual", (5,), 20, 40, "int4", FP32, residual=FP32),
+    case("swiglu_gemm", (2, 3), 20, 40, "plain", FP32, bias=FP32),
+    case("swiglu_gemm", (5,), 20, 40, "packed", BF16, bias=BF16),
     case("grouped_gemm", [3, 0, 20], 20, 40, "plain", FP32, spare_rows=2),
     case("grouped_gemm", [2, 1, 3, 0, 20, 4], 24, 40, "plain", BF16, group_offset=2, served=3),
     case("grouped_gemm", [3, 0, 20], 20, 40, "int8", FP32),

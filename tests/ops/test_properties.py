@@ -62,6 +62,15 @@ def test_gemm(backend, seed, op, residual, out, **arguments):
     verify_scattered(op, seed, inputs.gemm, **arguments)
 
 
+@given(
+    seed=seeds, rows=row_shapes, half=st.integers(0, 70), k=st.integers(0, 300), kind=st.sampled_from(WEIGHT_KINDS),
+    dtype=st.sampled_from([torch.bfloat16, torch.float32]), x_dtype=st.sampled_from([None, None, FP8]),
+    bias=st.none() | dtypes,
+)  # fmt: skip
+def test_swiglu_gemm(backend, seed, half, **arguments):
+    verify_scattered("swiglu_gemm", seed, inputs.gemm, n=2 * half, **arguments)
+
+
 group_sizes = st.lists(st.sampled_from([0, 0, 1, 2, 7, 16, 17, 70]), max_size=6)
 
 
@@ -94,6 +103,16 @@ def test_decode_attention(backend, seed, ranges, group, **arguments):
     arguments |= {"lengths": [end for end, _ in ranges], "starts": [start for _, start in ranges]}
     heads = group * arguments["kv_heads"]
     verify_scattered("flash_decode_attention", seed, inputs.decode, heads=heads, return_lse=True, **arguments)
+
+
+@given(
+    seed=seeds, rows=st.lists(st.tuples(st.sampled_from([0, 1, 1, 2, 5, 17, 60]), st.integers(0, 150)), max_size=4),
+    group=st.integers(1, 5), kv_heads=st.integers(1, 2), dim=st.integers(1, 256), dtype=dtypes, fp8=flags,
+    page_size=st.none() | st.integers(1, 40), window=st.none() | st.integers(1, 90), padding=st.integers(0, 20),
+)  # fmt: skip
+def test_varlen_attention(backend, seed, rows, group, **arguments):
+    arguments |= {"rows": [(count, count + cached) for count, cached in rows], "heads": group * arguments["kv_heads"]}
+    verify_scattered("flash_varlen_attention", seed, inputs.varlen, return_lse=True, **arguments)
 
 
 rotations = {"pairs": st.integers(0, 40), "kept": st.integers(0, 11), "interleaved": flags, "per_pair": flags}

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from inputs import FLOATS, randn
 from oracles import check_routing
 
-from fusedops.ops.routing import combine_routes, route_tokens
+from fusedops import combine_routes, route_tokens
 
 
 @given(
@@ -31,7 +31,7 @@ def test_routing_at_larger_sizes(backend, tokens, width, experts, top_k):
 
 def test_a_token_with_nan_logits_still_takes_distinct_experts(backend):
     logits = torch.tensor([[math.nan] * 4, [-math.inf] * 4, [0, 1, -math.inf, 1]])
-    _, weights, sizes, places = route_tokens(randn(3, 8), logits, 2, True)
+    _, weights, sizes, places = route_tokens(randn(3, 8), logits, 2)
     assert sizes.tolist() == [2, 3, 0, 1]
     assert sorted(places.flatten().tolist()) == list(range(6))
     assert weights[places[2]].tolist() == [0.5, 0.5]
@@ -40,9 +40,9 @@ def test_a_token_with_nan_logits_still_takes_distinct_experts(backend):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: route_tokens(randn(2, 8), randn(2, 4), 5, True), "route_tokens: top_k must be from 1 to 4, got 5"),
-        (lambda: route_tokens(randn(2, 8), randn(3, 4), 1, True), r"logits must have shape \[2, 4\]"),
-        (lambda: route_tokens(randn(40_000, 1), randn(40_000, 2), 2, True), "at most 65536, got 80000"),
+        (lambda: route_tokens(randn(2, 8), randn(2, 4), 5), "route_tokens: top_k must be from 1 to 4, got 5"),
+        (lambda: route_tokens(randn(2, 8), randn(3, 4), 1), r"logits must have shape \[2, 4\]"),
+        (lambda: route_tokens(randn(40_000, 1), randn(40_000, 2), 2), "at most 65536, got 80000"),
         (lambda: combine_routes(randn(2, 8), randn(3, 8), torch.zeros(2, 2).int()), r"rows must have shape \[4, 8\]"),
     ],
 )

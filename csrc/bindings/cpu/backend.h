@@ -31,4 +31,12 @@ inline void note_copied() {
   if (Recording* recording = current_recording()) recording->complete = false;
 }
 
+namespace vendor {
+
+inline bool multiply(const GemmParams&, const Tensor&, const Tensor&, const Tensor&) { return false; }
+inline OptionalTensor multiply_grouped(const GemmParams&, const Tensor&, const Tensor&, Dtype) { return std::nullopt; }
+inline OptionalTensor attend(const AttentionParams&, const Tensor&) { return std::nullopt; }
+
+}  // namespace vendor
+
 }  // namespace fusedops

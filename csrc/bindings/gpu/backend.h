@@ -4,7 +4,7 @@
 #include <cmath>
 #include <memory>
 
-#include "bindings/tensors.h"
+#include "bindings/gpu/vendor.h"
 #include "gpu/runtime.h"
 
 #define FUSEDOPS_KERNELS(m) STABLE_TORCH_LIBRARY_IMPL(fusedops, CUDA, m)

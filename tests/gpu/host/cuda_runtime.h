@@ -4,16 +4,23 @@
 #include <cuda_runtime_api.h>
 
 #include <cmath>
+#include <utility>
 
 #include "device.h"
 
 #define threadIdx (uint3{emulator::thread(), 0, 0})
-#define blockIdx (uint3{emulator::block(), 0, 0})
+#define blockIdx (emulator::block())
 #undef __forceinline__
 #define __forceinline__ inline
 
 inline uint32_t __shfl_sync(uint32_t, uint32_t value, int lane) { return emulator::shuffle(value, lane); }
 inline void atomicAdd(unsigned long long* total, unsigned long long count) { *total += count; }
+inline int atomicAdd(int* total, int count) { return std::exchange(*total, *total + count); }
+inline void __threadfence() {}
+inline float __ldcg(const float* source) { return *source; }
+inline float __fdividef(float a, float b) { return a / b; }
+inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
+#define __expf expf
 inline void __syncthreads() { emulator::barrier(); }
 inline void __syncwarp() {}
 inline uint4 __ldcs(const uint4* source) { return *source; }
@@ -27,11 +34,35 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
 #define cudaGetErrorString(status) emulator::error()
 #define cudaDeviceGetAttribute(count, attribute, device) (*(count) = emulator::multiprocessors(), cudaSuccess)
 
+#define cudaFuncGetAttributes(attributes, entry) ((attributes)->ptxVersion = emulator::ptx_version(), cudaSuccess)
+
+template <typename Kernel>
+cudaError_t emulate_launch(const cudaLaunchConfig_t& config, const std::function<void()>& kernel) {
+  static_assert(sizeof(Kernel) <= 4096, "the limit on a kernel's arguments");
+  const dim3 grid = config.gridDim;
+  const bool overlaps = config.numAttrs == 1 &&
+                        config.attrs->id == cudaLaunchAttributeProgrammaticStreamSerialization &&
+                        config.attrs->val.programmaticStreamSerializationAllowed;
+  const emulator::Launch launch = {typeid(Kernel),
+                                   32,
+                                   {grid.x, grid.y, grid.z},
+                                   INT32_MAX,
+                                   config.blockDim.x,
+                                   config.dynamicSmemBytes,
+                                   48 << 10,
+                                   config.stream,
+                                   overlaps};
+  return emulator::run(launch, kernel) ? cudaSuccess : cudaErrorLaunchFailure;
+}
+
 template <typename Kernel>
 cudaError_t cudaLaunchKernel(void (*entry)(Kernel, int64_t), dim3 grid, dim3 block, void** arguments,
                              size_t shared_bytes, cudaStream_t stream) {
-  static_assert(sizeof(Kernel) <= 4096, "the limit on a kernel's arguments");
   const auto run = [&] { entry(*static_cast<Kernel*>(arguments[0]), *static_cast<int64_t*>(arguments[1])); };
-  return emulator::run({32, grid.x, INT32_MAX, block.x, shared_bytes, 48 << 10, stream}, run) ? cudaSuccess
-                                                                                              : cudaErrorLaunchFailure;
+  return emulate_launch<Kernel>({grid, block, shared_bytes, stream}, run);
+}
+
+template <typename Kernel>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*entry)(Kernel), const Kernel& kernel) {
+  return emulate_launch<Kernel>(*config, [&] { entry(kernel); });
 }

@@ -1,5 +1,6 @@
 #include "device.h"
 
+#include <cxxabi.h>
 #include <sanitizer/asan_interface.h>
 
 #include <algorithm>
@@ -9,6 +10,8 @@
 #include <string>
 #include <utility>
 #include <vector>
+
+#include "overlap.h"
 
 constexpr size_t kSharedCapacity = 64 << 10, kSharedGuard = 4 << 10;
 alignas(16) std::byte fusedops_shared_words[kSharedCapacity + kSharedGuard];
@@ -41,11 +44,13 @@ enum class State { kReady, kAtRendezvous, kAtBarrier, kDone };
 struct Copy {
   void* target;
   const void* source;
+  uint32_t bytes;
 };
 
 struct Fiber {
   void* stack_pointer;
   State state;
+  bool waited;  // For the kernel before this one.
   void (*combine)(void* const*, int);
   std::vector<Copy> copies;
 };
@@ -55,11 +60,15 @@ void* records[kMaxThreads];
 alignas(16) std::byte stacks[kMaxThreads][kStackBytes + 64];  // The spare line spreads them over the cache.
 void* scheduler;
 const std::function<void()>* running_kernel;
-uint32_t running_thread, running_block;
+uint32_t running_thread;
+Dim running_block;
+bool in_kernel;
+OverlapChecker overlap;
 bool backwards;
 
 std::string last_error, launch_log;
-int multiprocessor_count = 16, guards;
+int multiprocessor_count = 16, compiled_version = 90, runs_kernels = 1, guards;
+uint32_t copied_bytes;
 void* current_stream;
 
 void suspend(State state) {
@@ -103,6 +112,7 @@ bool run_block(const Launch& launch) {
     auto* frame = reinterpret_cast<void**>(std::end(stacks[t])) - kSavedWords;
     frame[kReturnSlot] = reinterpret_cast<void*>(enter_fiber);
     fibers[t].stack_pointer = frame;
+    fibers[t].waited = false;
     fibers[t].copies.clear();
   }
   const uint32_t warps = (launch.threads + launch.lanes - 1) / launch.lanes;
@@ -118,35 +128,68 @@ bool run_block(const Launch& launch) {
   }
 }
 
+bool is_within(uintptr_t address, const auto& array) {
+  return address - reinterpret_cast<uintptr_t>(&array) < sizeof array;
+}
+
+// Registers and shared memory belong to one kernel alone.
+void trace(const void* pointer, size_t bytes, bool writes) {
+  const auto address = reinterpret_cast<uintptr_t>(pointer);
+  if (is_within(address, stacks) || !in_kernel || is_within(address, fusedops_shared_words)) return;
+  const bool early = overlap.is_overlapping() && !fibers[running_thread].waited;
+  writes ? overlap.write(address, bytes, early) : overlap.read(address, bytes, early);
+}
+
+void log_launch(const Launch& launch, uint64_t blocks) {
+  char* const name = abi::__cxa_demangle(launch.kernel.name(), nullptr, nullptr, nullptr);
+  launch_log += std::string(name) + "|" + std::to_string(blocks) + "|" + std::to_string(launch.overlaps) + "\n";
+  std::free(name);
+}
+
 }  // namespace
 
 bool run(const Launch& launch, const std::function<void()>& kernel) {
-  if (launch.blocks == 0 || launch.blocks > launch.max_blocks || launch.threads == 0 || launch.threads > kMaxThreads ||
-      launch.shared_bytes > launch.max_shared_bytes) {
+  const Dim grid = launch.grid;
+  const uint64_t blocks = uint64_t{grid.x} * grid.y * grid.z;
+  if (blocks == 0 || grid.x > launch.max_blocks || std::max(grid.y, grid.z) > 65535 || launch.threads == 0 ||
+      launch.threads > kMaxThreads || launch.shared_bytes > launch.max_shared_bytes) {
     return fail("the launch is outside the device's limits");
   }
   if (launch.stream != current_stream) return fail("the launch is not on the current stream");
   if (current_stream && guards == 0) return fail("the launch is outside a device guard");
-  launch_log += std::to_string(launch.blocks) + "x" + std::to_string(launch.threads) + " ";
+  log_launch(launch, blocks);
+  if (!runs_kernels) return true;
+  overlap.start_kernel(launch.overlaps);
   running_kernel = &kernel;
 
   std::byte *const end = fusedops_shared_words + launch.shared_bytes, *const guard_end = end + kSharedGuard;
   std::fill(end, guard_end, kPoison);
   ASAN_POISON_MEMORY_REGION(end, std::end(fusedops_shared_words) - end);
   bool ran = true;
-  for (running_block = 0; ran && running_block < launch.blocks; ++running_block) {
+  in_kernel = true;
+  for (uint64_t i = 0; ran && i < blocks; ++i) {
+    const uint32_t plane = i / grid.x;
+    running_block = {static_cast<uint32_t>(i % grid.x), plane % grid.y, plane / grid.y};
     std::fill(fusedops_shared_words, end, kPoison);
     ran = run_block(launch);
   }
+  in_kernel = false;
   ASAN_UNPOISON_MEMORY_REGION(fusedops_shared_words, sizeof fusedops_shared_words);
+  if (const char* fault = overlap.end_kernel(); ran && fault) return fail(fault);
   return ran && (std::count(end, guard_end, kPoison) == kSharedGuard || fail("a write went past the shared memory"));
 }
 
 const char* error() { return last_error.c_str(); }
 int multiprocessors() { return multiprocessor_count; }
+int ptx_version() { return compiled_version; }
 uint32_t thread() { return running_thread; }
-uint32_t block() { return running_block; }
+Dim block() { return running_block; }
 void barrier() { suspend(State::kAtBarrier); }
+
+void wait_for_previous_kernel() {
+  fibers[running_thread].waited = true;
+  overlap.wait();
+}
 
 void rendezvous(void* record, void (*combine)(void* const*, int)) {
   records[running_thread] = record;
@@ -154,17 +197,22 @@ void rendezvous(void* record, void (*combine)(void* const*, int)) {
   suspend(State::kAtRendezvous);
 }
 
-void start_copy(void* shared, const void* global) {
+void start_copy(void* shared, const void* global, uint32_t bytes) {
   if ((reinterpret_cast<uintptr_t>(shared) | reinterpret_cast<uintptr_t>(global)) % 16) {
     std::fputs("a misaligned copy to shared memory\n", stderr);
     std::abort();
   }
   std::fill_n(static_cast<std::byte*>(shared), 16, kPoison);
-  fibers[running_thread].copies.push_back({shared, global});
+  trace(global, bytes, false);
+  copied_bytes += bytes;
+  fibers[running_thread].copies.push_back({shared, global, bytes});
 }
 
 void wait_for_copies() {
-  for (const auto [target, source] : fibers[running_thread].copies) std::memcpy(target, source, 16);
+  for (const auto [target, source, bytes] : fibers[running_thread].copies) {
+    std::memset(target, 0, 16);
+    std::memcpy(target, source, bytes);
+  }
   fibers[running_thread].copies.clear();
 }
 
@@ -193,8 +241,17 @@ int32_t aoti_torch_get_current_cuda_stream(int32_t, void** stream) {
 }
 
 int set_multiprocessors(int count) { return std::exchange(multiprocessor_count, count); }
+int set_running(int runs) { return std::exchange(runs_kernels, runs); }
+int take_copied_bytes() { return std::exchange(copied_bytes, 0); }  // From global to shared memory.
+int set_ptx_version(int version) { return std::exchange(compiled_version, version); }
 
-// The grids launched since the last call.
+// These two stand for an ordinary kernel that ran outside the emulator, and for one of its writes.
+void start_outside_kernel() { overlap.start_kernel(false); }
+void note_outside_write(const void* data, size_t bytes) {
+  overlap.note_write(reinterpret_cast<uintptr_t>(data), bytes);
+}
+
+// A line for each launch since the last call: the kernel, its blocks, and whether it may overlap.
 const char* take_launch_log() {
   static std::string taken;
   taken = std::move(launch_log);
@@ -203,5 +260,27 @@ const char* take_launch_log() {
 }
 }
 #pragma GCC visibility pop
+
+// With -fsanitize=thread, the compiler calls these before every access. They take the place of that sanitizer's
+// library.
+extern "C" {
+
+#define EMULATOR_TRACE(bytes)                                                    \
+  void __tsan_read##bytes(const void* address) { trace(address, bytes, false); } \
+  void __tsan_write##bytes(const void* address) { trace(address, bytes, true); }
+EMULATOR_TRACE(1)
+EMULATOR_TRACE(2)
+EMULATOR_TRACE(4)
+EMULATOR_TRACE(8)
+EMULATOR_TRACE(16)
+
+    void __tsan_read_range(const void* address, size_t bytes) {
+  trace(address, bytes, false);
+}
+void __tsan_write_range(const void* address, size_t bytes) { trace(address, bytes, true); }
+void __tsan_vptr_update(void*, void*) {}
+uint8_t __tsan_atomic8_load(const uint8_t* flag, int) { return *flag; }
+void __tsan_init() {}
+}
 
 }  // namespace emulator

@@ -9,20 +9,31 @@
 #include <cstdint>
 #include <functional>
 #include <type_traits>
+#include <typeinfo>
 
 #define __launch_bounds__(...)
 #define __grid_constant__
 #undef __shared__
 #define __shared__
 
+// For the emulator's own inner loops, whose accesses overlap.h need not see.
+#define EMULATOR_UNTRACED __attribute__((no_sanitize("thread")))
+
 namespace emulator {
 
+struct Dim {
+  uint32_t x, y = 1, z = 1;
+};
+
 struct Launch {
+  const std::type_info& kernel;
   int lanes;
-  uint64_t blocks, max_blocks;
+  Dim grid;
+  uint64_t max_blocks;  // Along x.
   uint32_t threads;
   size_t shared_bytes, max_shared_bytes;
   void* stream;
+  bool overlaps;  // It may start while the kernels before it still run; see overlap.h.
 };
 
 // Returns whether it ran. If not, error() says why.
@@ -30,8 +41,11 @@ bool run(const Launch& launch, const std::function<void()>& kernel);
 const char* error();
 
 int multiprocessors();
+int ptx_version();  // Of the code that the kernels were compiled to.
 uint32_t thread();
-uint32_t block();
+Dim block();
+
+void wait_for_previous_kernel();
 
 void barrier();
 
@@ -50,7 +64,7 @@ struct Shuffle {
   int source;
   uint32_t result;
 
-  static void combine(Shuffle* const* all, int lanes) {
+  EMULATOR_UNTRACED static void combine(Shuffle* const* all, int lanes) {
     for (int lane = 0; lane < lanes; ++lane) all[lane]->result = all[all[lane]->source & (lanes - 1)]->value;
   }
 };
@@ -62,7 +76,7 @@ inline uint32_t shuffle(uint32_t value, int source) {
 }
 
 // The target is poisoned at once, and gets the data only when this thread waits.
-void start_copy(void* shared, const void* global);
+void start_copy(void* shared, const void* global, uint32_t bytes);
 void wait_for_copies();
 
 float widen_16_bits(uint16_t bits, bool is_bfloat16);

@@ -14,7 +14,11 @@ inline void __builtin_amdgcn_s_barrier() { emulator::barrier(); }
 inline void __builtin_amdgcn_fence(int, const char*) {}
 inline void __builtin_amdgcn_sched_barrier(int) {}
 inline uint32_t __builtin_amdgcn_workitem_id_x() { return emulator::thread(); }
-inline uint32_t __builtin_amdgcn_workgroup_id_x() { return emulator::block(); }
+inline uint32_t __builtin_amdgcn_workgroup_id_x() { return emulator::block().x; }
+inline uint32_t __builtin_amdgcn_workgroup_id_y() { return emulator::block().y; }
+inline uint32_t __builtin_amdgcn_workgroup_id_z() { return emulator::block().z; }
+inline float __builtin_amdgcn_exp2f(float x) { return __builtin_exp2f(x); }
+inline float __builtin_amdgcn_rcpf(float x) { return 1 / x; }
 inline uint32_t __builtin_amdgcn_ds_bpermute(int address, uint32_t value) {
   return emulator::shuffle(value, address / 4);
 }
@@ -68,19 +72,18 @@ inline bool launched = true;
 enum hipError_t { hipSuccess, hipErrorLaunchFailure };
 using hipStream_t = void*;
 
-struct dim3 {
-  uint32_t x;
-};
+using dim3 = emulator::Dim;
 
 #define hipGetErrorString(status) emulator::error()
 #define hipDeviceGetAttribute(count, attribute, device) (*(count) = emulator::multiprocessors(), hipSuccess)
 
 inline hipError_t hipGetLastError() { return emulator::launched ? hipSuccess : hipErrorLaunchFailure; }
 
-template <typename Kernel>
-void hipLaunchKernelGGL(void (*entry)(Kernel, int64_t), dim3 grid, dim3 block, size_t shared_bytes, hipStream_t stream,
-                        const Kernel& kernel, int64_t first_block) {
+template <typename Kernel, typename... Others>
+void hipLaunchKernelGGL(void (*entry)(Kernel, Others...), dim3 grid, dim3 block, size_t shared_bytes,
+                        hipStream_t stream, const Kernel& kernel, Others... others) {
   static_assert(sizeof(Kernel) <= 4096, "the limit on a kernel's arguments");
-  emulator::launched = emulator::run({64, grid.x, UINT32_MAX / block.x, block.x, shared_bytes, 64 << 10, stream},
-                                     [&] { entry(kernel, first_block); });
+  const emulator::Launch launch = {typeid(Kernel), 64,           grid,     UINT32_MAX / block.x,
+                                   block.x,        shared_bytes, 64 << 10, stream};
+  emulator::launched = emulator::run(launch, [&] { entry(kernel, others...); });
 }

@@ -11,9 +11,9 @@ struct Mma {
   const uint32_t *a, *b;
   float* c[4];
 
-  static void combine(Mma* const* all, int lanes) {
+  EMULATOR_UNTRACED static void combine(Mma* const* all, int lanes) {
     float a[16][16], b[8][16];
-    const auto value = [](const uint32_t* pairs, int i) {
+    const auto value = [](const uint32_t* pairs, int i) EMULATOR_UNTRACED {
       return emulator::widen_16_bits(pairs[i / 2] >> i % 2 * 16, kIsBFloat16<T>);
     };
     for (int lane = 0; lane < lanes; ++lane) {
@@ -43,7 +43,11 @@ void mma_m16n8k16(float& c0, float& c1, float& c2, float& c3, const uint32_t (&a
   emulator::meet(record);
 }
 
-inline void cp_async(Word* shared, const void* global) { emulator::start_copy(shared, global); }
+inline void cp_async(Word* shared, const void* global, uint32_t bytes) { emulator::start_copy(shared, global, bytes); }
 inline void cp_async_wait_all() { emulator::wait_for_copies(); }
+inline Word ld_no_allocate(const Word* global) { return *global; }
+inline void prefetch_l2(const void*) {}
+inline void launch_dependents() {}
+inline void wait_for_prerequisites() { emulator::wait_for_previous_kernel(); }
 
 }  // namespace fusedops::gpu::ptx

@@ -35,59 +35,69 @@ constexpr int64_t kWideHeadStride = kMaxHeadDim + kCacheLine / sizeof(float);
 
 struct QueryPanel {
   PanelRow peak, total;
-  Ints position[kPanelVectors];  // Relative to the first query of the call.
+  Ints position[kPanelVectors];  // Relative to the first query of the chunk.
   int64_t first_key, end_key;    // The keys that any of these queries sees.
   PanelRow query[kMaxHeadDim];
   PanelRow output[kWideHeadStride];
 };
 
-struct CausalScratch {
+struct PrefillScratch {
   QueryPanel panels[kQueryPanels];
   PanelRow scores[kKeyBlock];
   float keys[kKeyBlock * kWideHeadStride], values[kKeyBlock * kWideHeadStride];
 };
 
-// A KV head's queries are numbered by token, then by head within the group.
-inline Span query_at(const CausalAttentionParams& p, const View& view, int64_t kv_head, int64_t query) {
-  const int64_t group = p.heads / p.cache.kv_heads;
-  return view.at(query / group, kv_head * group + query % group);
-}
+// The queries that one row of the batch has for one KV head. They are numbered by token, then by head within the group.
+struct QueryChunk {
+  int64_t row, kv_head, group;
+  QuerySpan tokens;
 
-inline void start_panel(const CausalAttentionParams& p, int64_t kv_head, int64_t first, QueryPanel& panel) {
-  const int64_t group = p.heads / p.cache.kv_heads, head_dim = p.cache.head_dim;
-  const int64_t last = std::min(first + kPanelWidth, p.tokens * group) - 1;
+  int64_t count() const { return tokens.count * group; }
+  int64_t panels() const { return ceil_div(count(), kPanelWidth); }
+  KeyRange keys_of(const AttentionParams& p, int64_t query) const {
+    return p.keys_of(row, tokens.count - 1 - query / group);
+  }
+  Span at(const View& view, int64_t query) const {
+    return view.at(tokens.first + query / group, kv_head * group + query % group);
+  }
+};
+
+inline void start_panel(const AttentionParams& p, const QueryChunk& chunk, int64_t first, QueryPanel& panel) {
+  const int64_t head_dim = p.cache.head_dim, last = std::min(first + kPanelWidth, chunk.count()) - 1;
   const float scale = p.scale * p.cache.k_scale.scalar_or(1);
   for (int64_t i = 0; i < kPanelWidth; ++i) {
     const int64_t query = std::min(first + i, last);
     float features[kMaxHeadDim];
-    load_row(features, query_at(p, p.q, kv_head, query), head_dim);
+    load_row(features, chunk.at(p.q, query), head_dim);
     for (int64_t d = 0; d < head_dim; ++d) panel.query[d][i / kLanes][i % kLanes] = features[d] * scale;
-    panel.position[i / kLanes][i % kLanes] = query / group;
+    panel.position[i / kLanes][i % kLanes] = query / chunk.group;
   }
   for (int v = 0; v < kPanelVectors; ++v) {
     panel.peak[v] = splat(std::numeric_limits<float>::lowest());
     panel.total[v] = Vec{};
   }
   std::memset(panel.output, 0, round_up(head_dim, kTileRows) * sizeof(PanelRow));
-  panel.first_key = std::max<int64_t>(p.start + first / group + 1 - p.window, 0);
-  panel.end_key = p.start + last / group + 1;
+  panel.first_key = chunk.keys_of(p, first).begin;
+  panel.end_key = chunk.keys_of(p, last).end;
 }
 
-// Takes the `count` widened keys from position `first_key` into the panel's running softmax.
-inline void attend_block(const CausalAttentionParams& p, int64_t first_key, int64_t count, CausalScratch& s,
+// Takes `count` widened keys into the panel's running softmax. The first of them is `first_age` positions before the
+// chunk's first query.
+inline void attend_block(const AttentionParams& p, int64_t first_age, int64_t count, PrefillScratch& s,
                          QueryPanel& panel) {
   for (int64_t i = 0; i < count; i += kTileRows) {
     broadcast_product(s.keys + i * kWideHeadStride, kWideHeadStride, 1, panel.query, p.cache.head_dim, nullptr,
                       s.scores + i);
   }
 
+  const uint32_t window = std::min<int64_t>(p.window, INT32_MAX);
   PanelRow keep;
   for (int v = 0; v < kPanelVectors; ++v) {
     Vec peak = panel.peak[v], total = {};
-    Words age = (Words)(panel.position[v] + static_cast<int32_t>(p.start - first_key));
+    Words age = (Words)(panel.position[v] + static_cast<int32_t>(first_age));
     for (int64_t i = 0; i < count; ++i, age -= 1) {
       // Unsigned, a key in the future is older than any window.
-      s.scores[i][v] = age < static_cast<uint32_t>(p.window) ? s.scores[i][v] : splat(-kInfinity);
+      s.scores[i][v] = age < window ? s.scores[i][v] : splat(-kInfinity);
       peak = max(peak, s.scores[i][v]);
     }
     for (int64_t i = 0; i < count; ++i) total += s.scores[i][v] = exp(s.scores[i][v] - peak);
@@ -101,46 +111,49 @@ inline void attend_block(const CausalAttentionParams& p, int64_t first_key, int6
   }
 }
 
-inline void finish_panel(const CausalAttentionParams& p, int64_t kv_head, int64_t first, const QueryPanel& panel) {
-  const int64_t queries = p.tokens * (p.heads / p.cache.kv_heads);
-  for (int64_t i = 0; i < std::min(kPanelWidth, queries - first); ++i) {
-    const float scale = p.cache.v_scale.scalar_or(1) / panel.total[i / kLanes][i % kLanes];
+inline void finish_panel(const AttentionParams& p, const QueryChunk& chunk, int64_t first, const QueryPanel& panel) {
+  for (int64_t i = 0; i < std::min(kPanelWidth, chunk.count() - first); ++i) {
+    const float total = panel.total[i / kLanes][i % kLanes], scale = p.cache.v_scale.scalar_or(1) / total;
     float features[kMaxHeadDim];
     for (int64_t d = 0; d < p.cache.head_dim; ++d) features[d] = panel.output[d][i / kLanes][i % kLanes] * scale;
-    store_row(query_at(p, p.out, kv_head, first + i), features, p.cache.head_dim);
+    store_row(chunk.at(p.out, first + i), features, p.cache.head_dim);
+    if (p.lse) store_bits(chunk.at(p.lse, first + i).data, panel.peak[i / kLanes][i % kLanes] + std::log(total));
   }
 }
 
-inline void attend_panels(const CausalAttentionParams& p, int64_t kv_head, int64_t first, int64_t panels) {
-  const int64_t head_dim = p.cache.head_dim;
-  auto& s = *reinterpret_cast<CausalScratch*>(task_scratch(sizeof(CausalScratch) / sizeof(float)));
-  for (int64_t i = 0; i < panels; ++i) start_panel(p, kv_head, (first + i) * kPanelWidth, s.panels[i]);
+inline void attend_panels(const AttentionParams& p, const QueryChunk& chunk, int64_t first, int64_t panels) {
+  const int64_t head_dim = p.cache.head_dim, start = p.end(chunk.row) - chunk.tokens.count;
+  auto& s = *reinterpret_cast<PrefillScratch*>(task_scratch(sizeof(PrefillScratch) / sizeof(float)));
+  for (int64_t i = 0; i < panels; ++i) start_panel(p, chunk, (first + i) * kPanelWidth, s.panels[i]);
 
   // Blocks start at fixed positions, so how a prompt is cut into chunks does not change its result.
-  const int64_t end_key = s.panels[panels - 1].end_key;
-  for (int64_t key = s.panels[0].first_key / kKeyBlock * kKeyBlock; key < end_key; key += kKeyBlock) {
+  const int64_t first_key = s.panels[0].first_key, end_key = s.panels[panels - 1].end_key;
+  for (int64_t key = first_key / kKeyBlock * kKeyBlock; key < end_key; key += kKeyBlock) {
     for (int64_t i = 0; i < round_up(std::min(kKeyBlock, end_key - key), kTileRows); ++i) {
-      const int64_t position = std::min(key + i, end_key - 1);
-      load_row(s.keys + i * kWideHeadStride, p.cache.k.at(p.page, kv_head, position), head_dim);
-      load_row(s.values + i * kWideHeadStride, p.cache.v.at(p.page, kv_head, position), head_dim);
+      // A slot that no query sees may hold NaN, so a neighbour stands in for it.
+      const auto [page, offset] = p.slot_of(chunk.row, std::clamp(key + i, first_key, end_key - 1));
+      load_row(s.keys + i * kWideHeadStride, p.cache.k.at(page, chunk.kv_head, offset), head_dim);
+      load_row(s.values + i * kWideHeadStride, p.cache.v.at(page, chunk.kv_head, offset), head_dim);
       std::fill_n(s.values + i * kWideHeadStride + head_dim, kTileRows, 0.0f);
     }
     for (int64_t i = 0; i < panels; ++i) {
       QueryPanel& panel = s.panels[i];
       if (key >= panel.end_key || key + kKeyBlock <= panel.first_key) continue;
-      attend_block(p, key, std::min(kKeyBlock, panel.end_key - key), s, panel);
+      attend_block(p, start - key, std::min(kKeyBlock, panel.end_key - key), s, panel);
     }
   }
-  for (int64_t i = 0; i < panels; ++i) finish_panel(p, kv_head, (first + i) * kPanelWidth, s.panels[i]);
+  for (int64_t i = 0; i < panels; ++i) finish_panel(p, chunk, (first + i) * kPanelWidth, s.panels[i]);
 }
 
-inline void causal_attention(const CausalAttentionParams& p) {
-  const int64_t head_panels = ceil_div(p.tokens * (p.heads / p.cache.kv_heads), kPanelWidth);
-  parallel_for(p.cache.kv_heads * head_panels, 1, [&](int64_t begin, int64_t end) {
+// All the chunks share one parallel region, whose items are panels.
+inline void attend_chunks(const AttentionParams& p, const std::vector<QueryChunk>& chunks) {
+  std::vector<int64_t> first_panel(chunks.size() + 1);
+  for (size_t i = 0; i < chunks.size(); ++i) first_panel[i + 1] = first_panel[i] + chunks[i].panels();
+  parallel_for(first_panel.back(), 1, [&](int64_t begin, int64_t end) {
     while (begin < end) {
-      const int64_t first = begin % head_panels;
-      const int64_t panels = std::min({kQueryPanels, end - begin, head_panels - first});
-      attend_panels(p, begin / head_panels, first, panels);
+      const int64_t i = std::upper_bound(first_panel.begin(), first_panel.end(), begin) - first_panel.begin() - 1;
+      const int64_t panels = std::min({kQueryPanels, end - begin, first_panel[i + 1] - begin});
+      attend_panels(p, chunks[i], begin - first_panel[i], panels);
       begin += panels;
     }
   });

@@ -1,0 +1,112 @@
+// Decides whether the lean GEMM takes the operands, and chooses its tile and grid.
+#pragma once
+
+#include "gpu/lean/gemm_kernel.h"
+
+namespace fusedops::gpu {
+
+constexpr int64_t kLeanGemmRows = kTileSize;  // For one weight, on average.
+
+// A weight of 16-bit values whose rows, if it is plain, are aligned words.
+inline bool has_words(const GemmParams& p) {
+  return p.format != WeightFormat::kPlain || (p.weight.byte_strides[1] == 2 && has_whole_octets(p.weight, 1, p.k) &&
+                                              p.groups.weight_bytes % sizeof(Word) == 0);
+}
+
+inline bool fits_lean_gemm(const GemmParams& p) {
+  constexpr int64_t kMaxSize = 1 << 24;  // Leaves room to count past the end.
+  const auto fits_epilogue = [&](const View& view) {
+    const bool typed = view.dtype == Dtype::kFloat32 || view.dtype == p.x.dtype;
+    return !view || (typed && view.offset(p.m - 1, 0, 0) + p.n * sizeof(float) <= UINT32_MAX);
+  };
+  const int64_t weight_rows = p.format == WeightFormat::kPlain ? p.n : ceil_div(p.n, kPanelWidth);
+  return size_of(p.x.dtype) == 2 && p.k > 0 && p.weight && larger(p.n, p.k) <= kMaxSize &&
+         p.m <= kLeanGemmRows * (p.grouped ? p.groups.count : 1) && p.m <= kMaxGridHeight &&
+         p.groups.count <= kMaxGridHeight && has_lean_rows(p.x, {p.m}, p.k) && has_words(p) &&
+         weight_rows * p.weight.byte_strides[0] / sizeof(Word) <= INT_MAX && fits_epilogue(p.bias) &&
+         fits_epilogue(p.residual) && fits_epilogue(p.out);
+}
+
+inline LeanGemmArguments lean_gemm_arguments(const GemmParams& p) {
+  const bool plain = p.format == WeightFormat::kPlain;
+  const auto in_words = [](int64_t bytes) { return static_cast<uint32_t>(bytes / sizeof(Word)); };
+  const auto epilogue_rows = [](const View& view) -> EpilogueRows {
+    return {view.data, static_cast<uint32_t>(view.byte_strides[0] / size_of(view.dtype)),
+            view.dtype == Dtype::kFloat32};
+  };
+  return {
+      .weights = reinterpret_cast<const Word*>(p.weight.data),
+      .panel_stride = in_words(p.weight.byte_strides[0] * (plain ? kPanelWidth : 1)),
+      .row_stride = plain ? in_words(p.weight.byte_strides[0]) : 1,
+      .word_stride = static_cast<uint32_t>(plain ? 1 : kPanelWidth),
+      .words = static_cast<int>(plain ? p.k / kOctet : p.weight.byte_strides[0] / p.weight.byte_strides[1]),
+      .frozen = p.frozen,
+      .scales = reinterpret_cast<const uint32_t*>(p.weight_scale.data),
+      .scale_panel_stride = static_cast<uint32_t>(p.weight_scale.byte_strides[0] / size_of(p.weight_scale.dtype)),
+      .group_shift = shift_for(p.weight_group) - shift_for(kFragmentDepth),
+      .last_group = static_cast<int>((p.k - 1) >> shift_for(p.weight_group)),
+      .bf16_scales = p.weight_scale.dtype == Dtype::kBFloat16,
+      .x = reinterpret_cast<const Word*>(p.x.data),
+      .x_stride = in_words(p.x.byte_strides[0]),
+      .m = static_cast<int>(p.m),
+      .n = static_cast<int>(p.n),
+      .octets = static_cast<int>(p.k / kOctet),
+      .bias = epilogue_rows(p.bias),
+      .residual = epilogue_rows(p.residual),
+      .out = epilogue_rows(p.out),
+      .swiglu = p.swiglu,
+      .grouped = p.grouped,
+      .groups = p.groups,
+  };
+}
+
+template <typename T, Weights Kind, bool ScalesAlongK, int Width, int Height>
+void launch_lean_gemm_tiles(const GemmParams& p, const Queue& queue) {
+  LeanGemm<T, Kind, ScalesAlongK, Width, Height> kernel = {lean_gemm_arguments(p)};
+  const int64_t row_tiles = row_tile_bound(p, Height);
+  // A dense GEMM's blocks are all resident at once. A grouped one has more, since some find no rows and end at once.
+  const int64_t blocks = kernel.kBlocksPerSm * multiprocessors(queue) * (p.grouped ? 4 : 1);
+  kernel.tiles = ceil_div(column_count(p), Width);
+  kernel.blocks = smaller(ceil_div(blocks, row_tiles), kernel.tiles);
+  launch_lean(queue, kernel, kernel.blocks, row_tiles);
+}
+
+template <typename T, Weights Kind, bool ScalesAlongK, int Height>
+void launch_lean_gemm_rows(const GemmParams& p, const Queue& queue) {
+  // A low-bit weight has few bytes for each load of x, so gate and up, the widest, share those loads more widely. With
+  // 16 rows, int4 has no registers left for that.
+  if constexpr (Kind != Weights::k16Bit && (Kind != Weights::kInt4 || Height == 8)) {
+    if (p.swiglu) return launch_lean_gemm_tiles<T, Kind, ScalesAlongK, 32, Height>(p, queue);
+  }
+  // Tiles of 16 columns would leave half of the SMs idle.
+  if (Height == 8 && !p.swiglu && !p.grouped && p.n <= 8 * multiprocessors(queue)) {
+    return launch_lean_gemm_tiles<T, Kind, ScalesAlongK, 8, 8>(p, queue);
+  }
+  launch_lean_gemm_tiles<T, Kind, ScalesAlongK, 16, Height>(p, queue);
+}
+
+template <typename T, Weights Kind, bool ScalesAlongK>
+void launch_lean_gemm(const GemmParams& p, const Queue& queue) {
+  // Groups differ in size, so their tiles have room for twice the average.
+  const bool few_rows = p.grouped ? 2 * p.m <= 8 * p.groups.count : p.m <= 8;
+  few_rows ? launch_lean_gemm_rows<T, Kind, ScalesAlongK, 8>(p, queue)
+           : launch_lean_gemm_rows<T, Kind, ScalesAlongK, 16>(p, queue);
+}
+
+inline bool try_lean_gemm(const GemmParams& p, const Queue& queue) {
+  if (!fits_lean_gemm(p)) return false;
+  visit_16_bit(p.x.dtype, [&]<typename T>() {
+    const auto launch_8_bit = [&]<Weights Kind>() {
+      p.weight_group ? launch_lean_gemm<T, Kind, true>(p, queue) : launch_lean_gemm<T, Kind, false>(p, queue);
+    };
+    switch (p.format) {
+      case WeightFormat::kFloat8: return launch_8_bit.template operator()<Weights::kFloat8>();
+      case WeightFormat::kInt8: return launch_8_bit.template operator()<Weights::kInt8>();
+      case WeightFormat::kInt4: return launch_lean_gemm<T, Weights::kInt4, true>(p, queue);
+      default: return launch_lean_gemm<T, Weights::k16Bit, false>(p, queue);
+    }
+  });
+  return true;
+}
+
+}  // namespace fusedops::gpu

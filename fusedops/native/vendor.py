@@ -1,0 +1,83 @@
+"""The calls into the vendor's libraries, as PyTorch offers them. csrc/bindings/gpu/vendor.cpp decides when to make them."""
+
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# The most that a GEMM takes for expanded weights, and again for sums that wait for their epilogue.
+SCRATCH_BYTES = 128 << 20
+
+_ops = torch.library.Library("fusedops_vendor", "DEF")
+
+
+class Library(IntEnum):
+    """The libraries that only some GPUs have. Mirrors Library in csrc/bindings/gpu/vendor.cpp."""
+
+    FP8_PRODUCT = 0
+    GROUPED_PRODUCT = 1
+    FLASH_ATTENTION = 2
+
+
+def libraries_of(device: torch.device) -> set[Library]:
+    properties = torch.cuda.get_device_properties(device)
+    available = {Library.FLASH_ATTENTION} if torch.backends.cuda.is_flash_attention_available() else set()
+    if torch.version.hip:  # Before gfx950, AMD's FP8 is another format.
+        return available | ({Library.FP8_PRODUCT} if properties.gcnArchName.startswith("gfx950") else set())
+    if (properties.major, properties.minor) >= (8, 9):
+        available.add(Library.FP8_PRODUCT)
+    if properties.major in (9, 10):  # Elsewhere PyTorch reads the group sizes on the host, which no graph can hold.
+        available.add(Library.GROUPED_PRODUCT)
+    return available
+
+
+def _op(signature: str) -> Callable[[Callable[..., Any]], None]:
+    def register(function: Callable[..., Any]) -> None:
+        _ops.impl(_ops.define(function.__name__ + signature), function, "CompositeExplicitAutograd")
+
+    return register
+
+
+@_op("(Tensor like, int library) -> bool")
+def is_available(like: Tensor, library: int) -> bool:
+    return library in libraries_of(like.device)
+
+
+@_op("(Tensor like) -> int")
+def scratch_bytes(like: Tensor) -> int:
+    return SCRATCH_BYTES
+
+
+@_op("(Tensor(a!) out, Tensor x, Tensor weight) -> ()")
+def product(out: Tensor, x: Tensor, weight: Tensor) -> None:
+    if x.dtype == torch.float8_e4m3fn:
+        # One scale for each operand is the form that every FP8 library has. The real scales are in our epilogue.
+        one = torch.ones((), dtype=torch.float32, device=x.device)
+        torch._scaled_mm(x, weight.T, one, one, out_dtype=out.dtype, out=out)
+    elif out.dtype == x.dtype:
+        torch.mm(x, weight.T, out=out)
+    else:
+        torch.mm(x, weight.T, out_dtype=out.dtype, out=out)
+
+
+@_op("(Tensor x, Tensor weight, Tensor offsets) -> Tensor")
+def grouped_product(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
+    return torch._grouped_mm(x, weight.mT, offsets[1:])
+
+
+@_op(
+    "(Tensor q, Tensor keys, Tensor values, Tensor q_offsets, Tensor key_offsets, int max_keys, int window,"
+    " float scale) -> Tensor"
+)
+def attention(
+    q: Tensor, keys: Tensor, values: Tensor, q_offsets: Tensor, key_offsets: Tensor, max_keys: int, window: int,
+    scale: float,
+) -> Tensor:  # fmt: skip
+    """SDPA's flash kernel, in its form for packed sequences. It aligns each sequence's queries with its last keys."""
+    left, right = (window - 1, 0) if window < max_keys else (None, None)
+    return torch.ops.aten._flash_attention_forward(
+        q, keys, values, q_offsets, key_offsets, len(q), max_keys, 0.0, True, False,
+        scale=scale, window_size_left=left, window_size_right=right,
+    )[0]  # fmt: skip
