@@ -13,7 +13,7 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBl
 import fusedops
 from fusedops.bench.ops import check_agreement
 from fusedops.bench.timing import Machine
-from fusedops.models.feed_forward import Experts
+from fusedops.models.layers.experts import Experts
 
 SHAPE: dict[str, Any] = {
     "hidden_size": 2048,

@@ -8,9 +8,9 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from fusedops import models, native
-from fusedops.models import hub, seeded
+from fusedops.models.checkpoints import hub, seeded
+from fusedops.models.checkpoints.files import shard_names
 from fusedops.models.config import read_config
-from fusedops.models.files import shard_names
 
 NEW_TOKENS = 16
 # The quant, the batch and the tokens in each prompt.

@@ -17,7 +17,7 @@ from fusedops import models
 from fusedops.bench import engines
 from fusedops.bench.ops import check_agreement
 from fusedops.bench.timing import Machine, Timings, processor_name
-from fusedops.models import seeded
+from fusedops.models.checkpoints import seeded
 from fusedops.models.config import Config, read_config
 
 

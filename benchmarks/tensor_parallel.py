@@ -10,7 +10,7 @@ from memory import peak_bytes
 from torch import distributed
 
 from fusedops import models, native
-from fusedops.models import seeded
+from fusedops.models.checkpoints import seeded
 from fusedops.models.config import read_config
 
 SPARSE: dict[str, Any] = {
@@ -36,7 +36,11 @@ def measure(folder: Path, rank: int, ranks: int) -> tuple[int, int, list[int]]:
     model = models.load(folder, process_group=distributed.group.WORLD)
     (tokens,) = model.generate([list(range(20))], 4)
     distributed.destroy_process_group()
-    return sum(layer.weight_bytes() for layer in model._layers), peak_bytes() - imports - model._head.nbytes, tokens
+    return (
+        sum(layer.weight_bytes() for layer in model._decoder.layers),
+        peak_bytes() - imports - model._decoder.head.nbytes,
+        tokens,
+    )
 
 
 def run(folder: Path, ranks: int) -> list[tuple[int, int, list[int]]]:

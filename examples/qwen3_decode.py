@@ -1,13 +1,11 @@
-"""Greedy decoding, step by step. `fusedops generate` adds sampling, batches and chat."""
+"""Streams an answer. `fusedops generate` adds sampling flags, files of prompts and chat."""
 
 import argparse
 import os
 import sys
 import time
-from typing import Any
 
 import torch
-from transformers import AutoTokenizer, TextStreamer
 
 import fusedops
 
@@ -20,7 +18,7 @@ parser.add_argument("--quant", choices=["fp8", "int8", "int4"])
 parser.add_argument("--tensor-parallel", action="store_true", help="split the model across torchrun's processes")
 args = parser.parse_args()
 
-# Every rank runs this same script on its share of each layer, and gets the same logits.
+# Every rank runs this same script on its share of each layer, and gets the same tokens.
 group = None
 if args.tensor_parallel:
     if "LOCAL_RANK" not in os.environ:
@@ -33,33 +31,31 @@ prints = group is None or group.rank() == 0
 
 # Loading joins Q, K and V, and gate and up, and packs each weight for the kernels.
 source = args.model or fusedops.models.default_checkpoint()
-model = fusedops.models.load(source, device=args.device, quant=args.quant, process_group=group, progress=prints)
-tokenizer: Any = AutoTokenizer.from_pretrained(source)
+llm = fusedops.LLM(source, max_batch=1, device=args.device, quant=args.quant, process_group=group, progress=prints)
 
-prompt = tokenizer.encode(args.prompt)
-if tokenizer.chat_template:
+prompt = llm.tokenizer.encode(args.prompt)
+if llm.tokenizer.chat_template:
     messages = [{"role": "user", "content": args.prompt}]
-    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, enable_thinking=False)["input_ids"]
+    prompt = llm.tokenizer.apply_chat_template(messages, add_generation_prompt=True, enable_thinking=False)["input_ids"]
 
-# Prefill runs the whole prompt into a KV cache, and gives the logits of the token that follows it.
-logits, cache = model.prefill([prompt], max_len=len(prompt) + args.max_new_tokens)
+# `llm.stream` gives just the text. This loop takes the steps itself, so that it can count and time the tokens.
+request = llm.add(prompt, fusedops.SamplingParams(temperature=0, max_tokens=args.max_new_tokens))
+answer, shown, times = None, 0, []
+while answer is None or answer.finish_reason is None:
+    if request in (advanced := llm.step()):
+        answer = advanced[request]
+        times.append(time.perf_counter())
+        text = answer.text or ""
+        if prints:
+            print(text[shown:], end="", flush=True)
+        shown = len(text)
+if answer.error:
+    sys.exit(answer.error)
 
-# A decode step reads every weight once for one token, so memory bandwidth sets its speed.
-streamer = TextStreamer(tokenizer, skip_special_tokens=True)
-steps, start = 0, time.perf_counter()
-while steps < args.max_new_tokens:
-    token = logits.argmax(-1)
-    if int(token) in model.eos_token_ids:
-        break
-    if prints:
-        streamer.put(token)
-    logits = model.decode(token, cache)
-    steps += 1
-speed = steps / (time.perf_counter() - start)
-
+# The first token comes from the prefill. Each later one reads every weight once, so memory bandwidth sets the speed.
 if prints:
-    streamer.end()
-    print(f"{speed:.1f} tokens/s, {speed * model.bytes_per_step([len(prompt) + steps // 2]) / 1e9:.1f} GB/s")
+    speed = (len(times) - 1) / max(times[-1] - times[0], 1e-9)
+    print(f"\n{speed:.1f} tokens/s, {speed * llm.model.bytes_per_step([len(prompt) + len(times) // 2]) / 1e9:.1f} GB/s")
 if group is not None:
-    del cache  # It keeps the recorded step, and NCCL waits for that to go.
+    del llm  # It keeps the recorded steps, and NCCL waits for those to go.
     torch.distributed.destroy_process_group()

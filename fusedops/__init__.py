@@ -3,9 +3,14 @@
 The public API is what `__all__` lists here, in `fusedops.nn` and in `fusedops.models`. Importing builds nothing.
 """
 
+from fusedops import _interrupt as _interrupt  # It must come before torch.
+
+# isort: split
 from fusedops import models, nn
 from fusedops.compile import explain
-from fusedops.models.patching import patch
+from fusedops.engine.llm import LLM
+from fusedops.engine.params import Completion, SamplingParams
+from fusedops.integrations.patching import patch
 from fusedops.ops.attention import flash_decode_attention
 from fusedops.ops.cache_write import qk_norm_rope_cache
 from fusedops.ops.fp8 import fp8_quant
@@ -23,8 +28,11 @@ from fusedops.weights.packed_weight import PackedWeight, preshuffle
 __version__ = "0.2.0"
 
 __all__ = [
+    "LLM",
+    "Completion",
     "FallbackWarning",
     "PackedWeight",
+    "SamplingParams",
     "combine_routes",
     "down_proj_writeback",
     "explain",

@@ -7,16 +7,24 @@ from collections.abc import Sequence
 
 import torch
 
-from fusedops import __version__
+from fusedops import __version__, _interrupt
 from fusedops.bench import command as bench
-from fusedops.commands import generate, info
-from fusedops.models.files import one_line
+from fusedops.commands import batch, generate, info
+from fusedops.models.checkpoints.files import one_line
 from fusedops.weights.quantise import QUANT_FORMATS
+
+_MAX_THREADS = 4096
 
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be an integer of at least 1, got {text!r}")
+    return int(text)
+
+
+def thread_count(text: str) -> int:
+    if positive(text) > _MAX_THREADS:
+        raise argparse.ArgumentTypeError(f"must be at most {_MAX_THREADS}, got {text}")
     return int(text)
 
 
@@ -32,54 +40,87 @@ def make_parser() -> argparse.ArgumentParser:
         return subparser
 
     generating = command("generate", generate.run, "answer prompts, or chat, with a Qwen3, Qwen2 or Llama model")
-    _add_generate_arguments(generating)
+    _add_model_arguments(generating)
+    _add_generate_inputs(generating.add_argument_group("input"))
+    _add_sampling_arguments(generating)
+    batching = command("batch", batch.run, "answer each line of a JSONL file, and write a line for each")
+    _add_model_arguments(batching)
+    _add_batch_inputs(batching.add_argument_group("input and output"))
+    _add_sampling_arguments(batching)
     timing = command("bench", bench.run, "time the ops and a whole model against this machine's limits and PyTorch")
     timing.add_argument("--model", help="folder or hub id (default: seeded weights of Qwen3-0.6B's shape)")
     timing.add_argument("--device", default="cpu", help="cpu (the default), or cuda for NVIDIA and AMD")
     timing.add_argument("--only", nargs="+", choices=bench.SECTIONS, help="run these sections (default: all but rows)")
     timing.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes minutes")
-    for subparser in (generating, timing):
-        subparser.add_argument("--threads", type=positive, metavar="N", help="CPU threads (default: torch's choice)")
+    for subparser in (generating, batching, timing):
+        subparser.add_argument(
+            "--threads", type=thread_count, metavar="N", help="CPU threads (default: torch's choice)"
+        )
     building = command("build", info.build, "build the kernels now, rather than on first use")
     building.add_argument("--device", choices=["cpu", "cuda"], help="default: the CPU, and a GPU if there is one")
     command("info", info.run, "show which kernel serves each op, and why")
     return parser
 
 
-def _add_generate_arguments(parser: argparse.ArgumentParser) -> None:
+def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
     model = parser.add_argument_group("model").add_argument
     model("--model", help="folder or hub id (default: Qwen/Qwen3-0.6B)")
-    model("--device", default="cpu", help="cpu (the default), cuda for NVIDIA and AMD, or npu for Ascend")
-    model("--dtype", choices=generate.DTYPES, help="default: the checkpoint's")
+    model("--revision", help="a branch, tag or commit of the model on the hub")
+    model("--device", default="cpu", help="cpu (the default), cuda for NVIDIA and AMD, npu for Ascend, or auto")
+    model("--dtype", choices=["bf16", "fp16", "fp32"], help="default: the checkpoint's")
     model("--quant", choices=QUANT_FORMATS, help="quantise the weights while loading")
     model("--fp8-cache", action="store_true", help="keep the KV cache in FP8")
+    model("--speculate", metavar="lookup|MODEL", help="guess tokens from the text so far, or with a small model")
 
-    inputs = parser.add_argument_group("input")
+
+def _add_template_arguments(inputs: argparse._ArgumentGroup) -> None:
+    inputs.add_argument("--system", metavar="TEXT", help="a system message")
+    inputs.add_argument("--think", action="store_true", help="let Qwen3 reason before it answers")
+    inputs.add_argument("--raw", action="store_true", help="continue the text as it is, without the chat template")
+
+
+def _add_generate_inputs(inputs: argparse._ArgumentGroup) -> None:
     source = inputs.add_mutually_exclusive_group().add_argument
     source("--prompt", action="append", help="a prompt; give it again for a batch")
     source("--prompts-file", metavar="FILE", help="UTF-8 text with one prompt a line; - reads standard input")
     source("--chat", action="store_true", help="chat interactively; /reset starts over and /exit ends")
-    inputs.add_argument("--system", metavar="TEXT", help="a system message")
-    inputs.add_argument("--think", action="store_true", help="let Qwen3 reason before it answers")
-    inputs.add_argument("--raw", action="store_true", help="continue the text as it is, without the chat template")
+    _add_template_arguments(inputs)
     inputs.add_argument(
         "--batch-size", type=positive, default=16, metavar="N", help="prompts run at once (default: 16)"
     )
 
+
+def _add_batch_inputs(inputs: argparse._ArgumentGroup) -> None:
+    line = "each line has prompt or messages, and may have an id and sampling settings; - reads standard input"
+    inputs.add_argument("input", metavar="IN.jsonl", help=line)
+    inputs.add_argument("--output", required=True, metavar="OUT.jsonl", help="where results go; never overwritten")
+    inputs.add_argument("--resume", action="store_true", help="continue a job that was stopped")
+    _add_template_arguments(inputs)
+    inputs.add_argument(
+        "--batch-size", type=positive, metavar="N", help="lines run at once (default: 64; 256 on a GPU)"
+    )
+
+
+def _add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
     sampling = parser.add_argument_group("sampling").add_argument
     sampling("--max-new-tokens", type=positive, default=256, metavar="N", help="default: 256")
-    sampling("--temperature", type=float, default=0.0, metavar="T", help="default: 0, the likeliest token")
+    sampling("--sample", action="store_true", help="take the checkpoint's own settings, where no flag below gives one")
+    sampling("--temperature", type=float, metavar="T", help="default: 0, the likeliest token")
     sampling("--top-k", type=positive, metavar="K", help="sample from the K likeliest tokens")
     sampling("--top-p", type=float, metavar="P", help="sample from the fewest likeliest tokens that hold P")
+    sampling("--min-p", type=float, metavar="P", help="drop tokens less than P times as likely as the likeliest")
+    sampling("--repetition-penalty", type=float, metavar="X", help="above 1, makes tokens already seen less likely")
+    sampling("--stop", action="append", metavar="TEXT", help="end an answer at this text; give it again for more")
     sampling("--seed", type=int, help="make sampling repeatable")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = make_parser().parse_args(argv)
-    if args.threads is not None:
-        torch.set_num_threads(args.threads)
     try:
-        args.run(args)
+        _interrupt.raise_from_now_on()
+        args = make_parser().parse_args(argv)
+        if args.threads is not None:
+            torch.set_num_threads(args.threads)
+        return args.run(args) or 0
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more on exit.
         return 141
@@ -89,4 +130,3 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 130
-    return 0

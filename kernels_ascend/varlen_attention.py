@@ -77,10 +77,12 @@ def flash_varlen_attention(results: tuple[Tensor, Tensor], q: Tensor, *args: Any
     block = tiling.prefill_tokens(tile)
     # A task's log-sum-exps must be adjacent to be one copy, so they are stored by head and then transposed.
     lse_by_head = q.new_empty(heads, tokens, dtype=torch.float32) if rows.return_lse else None
+    most_tasks = (ceil_div(tokens, block) + batch) * heads if tokens else 0
     launch(
-        _prefill_attention, Unit.CUBE, (ceil_div(tokens, block) + batch) * heads if tokens else 0, out, lse_by_head, *strided(q),
+        _prefill_attention, Unit.CUBE, most_tasks, out, lse_by_head, *strided(q),
         cache.k, *cache.k.stride()[:3], cache.k_scale, cache.v, *cache.v.stride()[:3], cache.v_scale,
-        dense(rows.q_starts), dense(rows.seq_lens), *matrix(rows.block_table), dim**-0.5 if rows.scale is None else rows.scale,
+        dense(rows.q_starts), dense(rows.seq_lens), *matrix(rows.block_table),
+        dim**-0.5 if rows.scale is None else rows.scale,
         batch, tokens, heads, heads // kv_heads, dim, pages, max(page_size, 1), capacity, window,
         TOKENS=block, POSITIONS=tile.ROWS, FEATURES=tile.COLUMNS,
     )  # fmt: skip

@@ -32,6 +32,12 @@ FUSEDOPS_DEVICE void fence_device() { __threadfence(); }
 // Reads what another block of this grid has written, from L2.
 FUSEDOPS_DEVICE float load_from_other_block(const float* source) { return __ldcg(source); }
 
+// As one instruction. The compiler for sm_100 may take the copy of a struct apart, to share a piece between branches.
+FUSEDOPS_DEVICE Word load_word(const std::byte* source) {
+  const uint4 word = __ldca(reinterpret_cast<const uint4*>(source));
+  return {{word.x, word.y, word.z, word.w}};
+}
+
 // For data that is read once, and so should be the first to leave the caches.
 FUSEDOPS_DEVICE Word load_once(const std::byte* source) {
   const uint4 word = __ldcs(reinterpret_cast<const uint4*>(source));

@@ -34,6 +34,8 @@ FUSEDOPS_DEVICE void fence_device() { __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "
 // Reads what another block of this grid has written. The fence before it has emptied the caches that could be stale.
 FUSEDOPS_DEVICE float load_from_other_block(const float* source) { return *source; }
 
+FUSEDOPS_DEVICE Word load_word(const std::byte* source) { return *reinterpret_cast<const Word*>(source); }
+
 // For data that is read once, and so should be the first to leave the caches.
 FUSEDOPS_DEVICE Word load_once(const std::byte* source) {
   return bit_cast<Word>(__builtin_nontemporal_load(reinterpret_cast<const Vector<uint32_t, 4>*>(source)));

@@ -8,8 +8,10 @@ from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from traced_graph import TracedGraph
 
-from fusedops.models import model
+from fusedops.models import devices
+from fusedops.native import recording
 from fusedops.ops.registry import OPS
 from fusedops.weights import layout
 
@@ -27,6 +29,7 @@ def _devices():
 
 
 DEVICES = _devices()
+_TRAITS = dict(devices.TRAITS)
 
 
 def is_accelerator(backend):
@@ -46,12 +49,18 @@ class _Serve(TorchDispatchMode):
 
 @contextlib.contextmanager
 def served_by(run, device_type="cpu"):
-    """Inside, `run(op, args)` serves every op, and weights are packed as for that type of device."""
+    """Inside, `run(op, args)` serves every op. Weights are packed, and models run, as on that type of device."""
     words = {name: size for name, size in layout.WORD_BYTES.items() if name != "cpu"}
     if device_type != "cpu":
         words["cpu"] = words[device_type]
-    # A replay would go round the dispatcher.
-    with mock.patch.object(layout, "WORD_BYTES", words), mock.patch.object(model, "_RECORDED_ROWS", {}), _Serve(run):
+    # The CPU's own replay would go round the dispatcher.
+    traits = _TRAITS.get(device_type, devices.Traits()) if device_type != "cpu" else _TRAITS["cpu"]._replace(buckets=())
+    with (
+        mock.patch.object(layout, "WORD_BYTES", words),
+        mock.patch.dict(devices.TRAITS, cpu=traits),
+        mock.patch.object(recording, "GraphRecording", TracedGraph),
+        _Serve(run),
+    ):
         yield
 
 

@@ -8,7 +8,7 @@ import torch
 from backends import DEVICES, EMULATORS, ISAS
 
 from fusedops import native
-from fusedops.models import seeded
+from fusedops.models.checkpoints import seeded
 
 # Any fallback is then an error, so a passing test has run the kernels. Child processes inherit it.
 os.environ["FUSEDOPS_STRICT"] = "1"

@@ -6,6 +6,7 @@
 //   kernels(), launch()            the kernel table, and the way to run one of them on a tensor's device
 //   vendor::                       the routes to the vendor's libraries, of which the CPU has none
 //   note_viewed(), note_copied()   what a recording must know; a GPU's graphs find out by themselves
+//   recorded_memory(bytes)         where a result goes while a recording is being made, or else null
 #pragma once
 
 #ifdef FUSEDOPS_GPU

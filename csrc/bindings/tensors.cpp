@@ -81,10 +81,17 @@ Tensor allocate(const Tensor& like, const Shape& shape, Dtype dtype, Shape strid
   }
   int32_t device_type;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(like.get(), &device_type));
+  const int32_t dtype_code = kDtypes[static_cast<int>(dtype)].abi_code(), device = like.get_device_index();
+  int64_t extent = std::ranges::count(shape, 0) == 0;
+  for (size_t d = 0; extent > 0 && d < shape.size(); ++d) extent += (shape[d] - 1) * strides[d];
   AtenTensorHandle handle;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(),
-                                                  kDtypes[static_cast<int>(dtype)].abi_code(), device_type,
-                                                  like.get_device_index(), &handle));
+  if (std::byte* const memory = recorded_memory(extent * size_of(dtype))) {
+    TORCH_ERROR_CODE_CHECK(aoti_torch_create_tensor_from_blob(memory, shape.size(), shape.data(), strides.data(), 0,
+                                                              dtype_code, device_type, device, &handle));
+    return Tensor(handle);
+  }
+  TORCH_ERROR_CODE_CHECK(
+      aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), dtype_code, device_type, device, &handle));
   Tensor tensor(handle);
   if (tensor.is_cpu()) request_huge_pages(tensor.data_ptr(), tensor.numel() * size_of(dtype));
   return tensor;

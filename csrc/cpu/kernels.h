@@ -23,6 +23,7 @@
 #include "cpu/cache_write.h"
 #include "cpu/attention.h"
 #include "cpu/routing.h"
+#include "cpu/sampling.h"
 #include "cpu/probes.h"
 
 extern const Kernels kKernels = {
@@ -41,6 +42,7 @@ extern const Kernels kKernels = {
         .route = route,
         .combine = combine,
     },
+    sample,
     kIsa,
     read_probe,
     fma_probe,

@@ -24,7 +24,20 @@
 
 namespace fusedops::cpu {
 
+// One row's settings, and its random number. A top_k of 0 keeps all tokens.
+struct SampleFilters {
+  float temperature, top_k, top_p, min_p, uniform;
+};
+
+struct SampleParams {
+  int64_t rows, vocab;
+  const float* logits;
+  const SampleFilters* filters;
+  int32_t* tokens;
+};
+
 struct Kernels : KernelTable<> {
+  void (*sample)(const SampleParams&);
   const char* isa;
   int64_t (*read_probe)(const std::byte* data, int64_t bytes, int64_t streams);
   int64_t (*fma_probe)(int64_t rounds);

@@ -37,8 +37,9 @@ struct MatrixStep : WeightWords<T, Kind> {
         const int64_t panel = row / kPanelWidth, within = row % kPanelWidth;
         rows_[i] =
             data + (is_plain(p) ? p.weight.offset(row, 0, 0) : p.weight.offset(panel, 0, 0) + within * sizeof(Word));
-        scales_[i] = (p.weight_scale.at(panel) + within).data + weight * p.groups.weight_scale_bytes;
+        scale_offsets_[i] = (p.weight_scale.offset(panel, 0, 0) + within * size_of(p.weight_scale.dtype)) / 2;
       }
+      scales_ = reinterpret_cast<const uint32_t*>(p.weight_scale.data + weight * p.groups.weight_scale_bytes);
     }
 
     // Unless `present`, the weights are zeros.
@@ -59,14 +60,16 @@ struct MatrixStep : WeightWords<T, Kind> {
         }
         if constexpr (kQuantised) {
           const int group = group_of(p, Words::scale_fragment(step), p.weight_group);
-          loaded.scales[i] = load_scale_bits(scales_[i] + group * (has_bf16_scales(p) ? 2 : 4) * kPanelWidth);
+          loaded.scales[i] = scales_[(scale_offsets_[i] + group * (has_bf16_scales(p) ? 1 : 2) * kPanelWidth) / 2];
         }
       }
       return loaded;
     }
 
    private:
-    const std::byte *rows_[kFragmentRows], *scales_[kFragmentRows];
+    const std::byte* rows_[kFragmentRows];
+    const uint32_t* scales_;
+    uint32_t scale_offsets_[kFragmentRows];  // In units of 16 bits.
   };
 
   static FUSEDOPS_DEVICE bool is_plain(const GemmParams& p) { return !kQuantised && p.format == WeightFormat::kPlain; }

@@ -55,12 +55,11 @@ FUSEDOPS_DEVICE RawOctet gather_as(const std::byte* source, int64_t byte_stride,
 template <typename Element>
 FUSEDOPS_DEVICE RawOctet fetch_as(const std::byte* source, int64_t count) {
   if (!is_whole<Element>(source, count)) return gather_as<Element>(source, sizeof(Element), count);
-  const auto* accesses = reinterpret_cast<const OctetAccess<Element>*>(source);
-  const auto first = accesses[0];
   if constexpr (sizeof(Element) == 1) {
-    return {{first.at[0], first.at[1]}};
+    const HalfWord bytes = *reinterpret_cast<const HalfWord*>(source);
+    return {{bytes.at[0], bytes.at[1]}};
   } else {
-    const Word second = sizeof(Element) == 4 ? accesses[1] : Word{};
+    const Word first = load_word(source), second = sizeof(Element) == 4 ? load_word(source + sizeof(Word)) : Word{};
     return {
         {first.at[0], first.at[1], first.at[2], first.at[3], second.at[0], second.at[1], second.at[2], second.at[3]}};
   }

@@ -17,12 +17,8 @@ enum class Weights {
   kInt4,
 };
 
-// Loads the aligned 32 bits that hold a scale, so that fp32 and bf16 scales take the same instruction.
-FUSEDOPS_DEVICE uint32_t load_scale_bits(const std::byte* scale) {
-  return *reinterpret_cast<const uint32_t*>(scale - reinterpret_cast<uintptr_t>(scale) % 4);
-}
-
-// Of two bf16 scales, an odd row's is in the high half.
+// Kernels load the aligned 32 bits that hold a scale, so that fp32 and bf16 scales take the same instruction. Of two
+// bf16 scales, an odd row's is in the high half.
 FUSEDOPS_DEVICE float scale_from_bits(uint32_t bits, bool is_bf16, bool odd_row) {
   return bit_cast<float>(bits << 16 * (is_bf16 && !odd_row) & (is_bf16 ? 0xffff0000 : 0xffffffff));
 }

@@ -9,7 +9,7 @@ import torch
 from fusedops.bench import cases, decode, ops
 from fusedops.bench.gpu import Gpu
 from fusedops.bench.timing import Machine
-from fusedops.models import hub, seeded
+from fusedops.models.checkpoints import hub, seeded
 from fusedops.models.loading import usable_device
 
 SECTIONS = (*cases.TABLES, "model")

@@ -1,13 +1,16 @@
-"""The keys and values of a batch of sequences."""
+"""The keys and values of a fixed batch of sequences."""
 
+import copy
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fusedops.models.config import Config
+from fusedops.models import state
+from fusedops.models.decoder import Decoder
 
 
 class KVCache:
@@ -16,20 +19,19 @@ class KVCache:
     On the CPU, slots take memory only once they are written.
     """
 
-    def __init__(self, config: Config, batch: int, max_len: int, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, decoder: Decoder, batch: int, max_len: int) -> None:
         for name, size in (("batch", batch), ("max_len", max_len)):
             if not isinstance(size, (int, np.integer)) or size < 1:
                 raise ValueError(f"{name} must be an integer of at least 1, got {size!r}")
-        if config.dynamic_rope and max_len > config.context:
-            raise ValueError(f"max_len must be at most {config.context} with dynamic RoPE scaling, got {max_len}")
-        shape = (batch, config.kv_heads, max_len, config.head_dim)
+        if decoder.config.dynamic_rope and max_len > decoder.config.context:
+            raise ValueError(
+                f"max_len must be at most {decoder.config.context} with dynamic RoPE scaling, got {max_len}"
+            )
         try:
-            # An allocation each: torch.compile mishandles writes to views of a shared one.
-            self._layers = [
-                (torch.empty(shape, dtype=dtype, device=device), torch.empty(shape, dtype=dtype, device=device))
-                for _ in config.windows
-            ]
-        except (RuntimeError, TypeError) as error:
+            self._layers = state.allocate(
+                decoder.declarations(), batch, max_len, decoder.device
+            )  # A page for each row.
+        except MemoryError as error:
             raise ValueError(f"a cache of {batch} rows of {max_len} tokens does not fit in memory") from error
         self._lengths = [0] * batch
 
@@ -44,7 +46,7 @@ class KVCache:
 
     def truncate(self, lengths: Sequence[int] | Tensor | int) -> None:
         """Forgets all but the first `lengths[b]` tokens of each row. One integer serves every row."""
-        given = lengths.tolist() if isinstance(lengths, Tensor) else lengths
+        given = lengths.tolist() if isinstance(lengths, (Tensor, np.integer)) else lengths
         kept = [given] * len(self._lengths) if isinstance(given, int) else [operator.index(n) for n in given]
         if len(kept) != len(self._lengths):
             raise ValueError(f"truncate: lengths must have the cache's {len(self._lengths)} rows, got {len(kept)}")
@@ -53,10 +55,13 @@ class KVCache:
                 raise ValueError(f"truncate: row {row} holds {held} tokens, so its length cannot be {length}")
         self._lengths = kept
 
-    def _fits(self, config: Config, dtype: torch.dtype, device: torch.device) -> bool:
-        keys = self._layers[0][0]
-        held = (len(self._layers), keys.shape[1], keys.shape[3], keys.dtype, keys.device)
-        return held == (len(config.windows), config.kv_heads, config.head_dim, dtype, device)
+    def __getstate__(self) -> dict[str, Any]:
+        """Copies. A multiprocessing queue moves what it is given to shared memory, even while a step is reading it."""
+        layers = [tuple(tensor.clone() for tensor in layer) for layer in self._layers]
+        return {"_layers": layers, "_lengths": list(self._lengths)}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "KVCache":
+        return copy.copy(self)  # That has copied the tensors already.
 
     def _check_room(self, row: int, tokens: int) -> None:
         if self._lengths[row] + tokens > self.max_len:

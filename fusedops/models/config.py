@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.models.files import one_line, read_json
+from fusedops.models.checkpoints.files import one_line, read_json
 from fusedops.ops.attention import MAX_HEAD_DIM
 from fusedops.weights.packed_weight import SCALE_BLOCK
 

@@ -8,43 +8,62 @@ import torch
 
 from fusedops import native
 from fusedops.checker import FLOAT_DTYPES, FP8, Checker
-from fusedops.models.checkpoint import EMBEDDING, HEAD, Checkpoint
-from fusedops.models.config import read_config
-from fusedops.models.hub import resolve
+from fusedops.models.checkpoints.hub import resolve
+from fusedops.models.checkpoints.reader import Reader
+from fusedops.models.checkpoints.tensors import EMBEDDING, HEAD, Checkpoint
+from fusedops.models.config import Config, read_config
+from fusedops.models.decoder import Decoder
+from fusedops.models.devices import free_bytes, traits_of
 from fusedops.models.model import Model
 from fusedops.models.parallel import Ranks
-from fusedops.models.reader import Reader
+from fusedops.ops.routing import MAX_ROUTES
 from fusedops.weights.huge_pages import release_freed_memory
 from fusedops.weights.quantise import check_quant
+
+_DTYPE_NAMES = {
+    **dict.fromkeys(("bf16", "bfloat16"), torch.bfloat16),
+    **dict.fromkeys(("fp16", "float16", "half"), torch.float16),
+    **dict.fromkeys(("fp32", "float32", "float"), torch.float32),
+    **dict.fromkeys(("fp8", "float8_e4m3fn"), FP8),
+}
 
 
 def load(
     source: str | os.PathLike[str],
     *,
     device: str | torch.device = "cpu",
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | str | None = None,
     quant: str | None = None,
     process_group: Any = None,
-    cache_dtype: torch.dtype | None = None,
+    cache_dtype: torch.dtype | str | None = None,
     progress: bool = False,
+    revision: str | None = None,
+    optimize: str = "latency",
 ) -> Model:
     """Loads a Qwen3, Qwen3-MoE, Qwen2 or Llama checkpoint in safetensors.
 
     Args:
         source: a folder, or the id of a model on the Hugging Face hub.
-        dtype: of the weights and activations; by default the checkpoint's.
+        dtype: of the weights and activations; by default the checkpoint's. A name such as `"bfloat16"` works too.
         quant: `"fp8"`, `"int8"` or `"int4"` for every projection. The embedding and the head then go to int8.
         process_group: a `torch.distributed` group to split the model across. Its ranks must then all make the
             same calls, and all get the results.
         cache_dtype: `torch.float8_e4m3fn` for an FP8 KV cache; by default `dtype`.
         progress: show a progress bar.
+        revision: a branch, tag or commit of a model on the hub.
+        optimize: how a GPU holds 16-bit weights. `"latency"` packs them in panels, which stream fastest for up to 16
+            rows. `"throughput"` keeps plain rows, which the vendor's GEMM reads in place for more.
     """
     check = Checker("load")
     check_quant(check, quant)
+    check.that(
+        optimize in ("latency", "throughput"), "optimize must be 'latency' or 'throughput', got ", repr(optimize)
+    )
+    dtype, cache_dtype = _named_dtype(dtype), _named_dtype(cache_dtype)
     if dtype is not None:
         check.dtype("dtype", dtype, FLOAT_DTYPES)
     device = usable_device(device)
-    ranks, folder = Ranks(process_group), resolve(source)
+    ranks, folder = Ranks(process_group), resolve(source, revision=revision)
     config = read_config(folder)
     own_config = ranks.share_of(config)
     checkpoint = Checkpoint(folder, config)
@@ -55,7 +74,8 @@ def load(
 
     from tqdm import tqdm
 
-    reader = Reader(checkpoint, config, ranks, device, dtype, quant)
+    keeps_rows = optimize == "throughput" and traits_of(device).is_gpu and dtype.itemsize == 2
+    reader = Reader(checkpoint, config, ranks, device, dtype, quant, keeps_rows)
     head_quant = quant and "int8"  # An fp8 or int4 head costs far more accuracy than it saves time.
     with tqdm(total=len(config.windows) + 1, desc="loading", leave=False, disable=not progress) as bar:
         embedding = reader.whole(EMBEDDING, head_quant)
@@ -67,7 +87,38 @@ def load(
             layers.append(reader.layer(index))
             release_freed_memory()
             bar.update()
-    return Model(own_config, ranks, dtype, cache_dtype, embedding, layers, reader.vector("model.norm.weight"), head)
+    decoder = Decoder(
+        config=own_config,
+        ranks=ranks,
+        dtype=dtype,
+        cache_dtype=cache_dtype,
+        embedding=embedding,
+        rope_frequencies=config.rope_frequencies.to(device),
+        layers=layers,
+        final_norm=reader.vector("model.norm.weight"),
+        head=head,
+        chunk_tokens=_chunk_tokens(own_config, ranks, device),
+    )
+    return Model(decoder)
+
+
+def _named_dtype(given: Any) -> Any:
+    """Whatever names no dtype is left for the caller's check to refuse."""
+    if not isinstance(given, str):
+        return given
+    return None if given == "auto" else _DTYPE_NAMES.get(given.removeprefix("torch."), given)
+
+
+def _chunk_tokens(config: Config, ranks: Ranks, device: torch.device) -> int:
+    """As many as the device profits from, if their activations take no more than an eighth of its free memory."""
+    least, most = traits_of(device).chunk_tokens
+    if least == most:
+        return least
+    # The widest moment of a layer holds about four fp32 copies of a token's largest activation.
+    routed = config.top_k * max(2 * config.expert_intermediate, config.hidden)
+    token_bytes = 16 * max(2 * config.intermediate, (config.heads + 2 * config.kv_heads) * config.head_dim, routed)
+    fitting = min(free_bytes(device) // 8 // token_bytes, MAX_ROUTES // max(config.top_k, 1))
+    return ranks.least(min(max(fitting, least), most), device)
 
 
 def usable_device(name: str | torch.device) -> torch.device:

@@ -1,34 +1,23 @@
-"""The decoder: prefill, decode and generation over a KV cache."""
+"""Prefill, decode and generation for a fixed batch: a thin front to the decoder and its runner."""
 
-import functools
 import operator
+import warnings
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Literal, overload
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, overload
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fusedops import native
+from fusedops.models import sampling, state
+from fusedops.models.batch import Span
 from fusedops.models.cache import KVCache
-from fusedops.models.config import Config
-from fusedops.models.layer import Layer
-from fusedops.models.parallel import Ranks
-from fusedops.models.sampling import Sampler
-from fusedops.models.step import Run, Step, in_chunks
-from fusedops.native.recording import GraphRecording, Recording
-from fusedops.ops.gemm import preshuffle_gemm
-from fusedops.ops.norm import rms_norm
-from fusedops.weights.packed_weight import PackedWeight
+from fusedops.models.decoder import Decoder
+from fusedops.models.runner import Runner
+from fusedops.models.sampling import Draw, Settings
 
 Prompts = Sequence[Sequence[int]]
-
-# Enough rows for the GEMMs to run at full speed. More would only take more memory.
-_CPU_CHUNK_TOKENS, _ACCELERATOR_CHUNK_TOKENS = 192, 2048
-
-# By type of device. A recording keeps its activations, and with more rows than this it saves little.
-_RECORDED_ROWS = {"cpu": 16, "cuda": 256}
 
 
 class Model:
@@ -37,41 +26,32 @@ class Model:
     A call that raises leaves its cache as it was.
     """
 
-    def __init__(
-        self,
-        config: Config,
-        ranks: Ranks,
-        dtype: torch.dtype,
-        cache_dtype: torch.dtype,
-        embedding: PackedWeight,
-        layers: list[Layer],
-        final_norm: Tensor,
-        head: PackedWeight,
-    ) -> None:
-        self._config, self._ranks, self._cache_dtype = config, ranks, cache_dtype
-        self._embedding, self._layers, self._final_norm, self._head = embedding, layers, final_norm, head
-        self._recordings: weakref.WeakKeyDictionary[KVCache, tuple[Step, Recording | GraphRecording]] = (
-            weakref.WeakKeyDictionary()
-        )
-        self.dtype = dtype
-        self.device = head.device
-        self.vocab_size = config.vocab
-        self.context_length = config.context
-        self.eos_token_ids = config.eos_ids
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder = decoder
+        self._runners: weakref.WeakKeyDictionary[KVCache, Runner] = weakref.WeakKeyDictionary()
+        self.dtype = decoder.dtype
+        self.device = decoder.device
+        self.vocab_size = decoder.config.vocab
+        self.context_length = decoder.config.context
+        self.eos_token_ids = decoder.config.eos_ids
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A runner's recordings point into this model's memory, so a copy makes its own."""
+        return {name: value for name, value in vars(self).items() if name != "_runners"}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes, _runners=weakref.WeakKeyDictionary())
 
     def bytes_per_step(self, lengths: Sequence[int]) -> int:
         """What a decode step reads when its rows hold `lengths` tokens: the weights once, and each row's cache.
 
         Experts count as often as even routing would choose them. Among several ranks, this is one rank's share.
         """
-        config = self._config
-        slots = sum(min(length, window or length) for window in config.windows for length in lengths)
-        cached = slots * 2 * config.kv_heads * config.head_dim * self._cache_dtype.itemsize
-        return cached + self._head.nbytes + sum(layer.weight_bytes(len(lengths)) for layer in self._layers)
+        return self._decoder.bytes_per_step(lengths)
 
     def new_cache(self, batch: int, max_len: int) -> KVCache:
         """An empty cache. `max_len` counts a row's prompt and decoded tokens."""
-        return KVCache(self._config, batch, max_len, self._cache_dtype, self.device)
+        return KVCache(self._decoder, batch, max_len)
 
     def prefill(self, prompts: Prompts, max_len: int) -> tuple[Tensor, KVCache]:
         """Runs lists of token ids, of any lengths, into a new cache. Returns fp32 `[B, vocab]` logits and it."""
@@ -88,7 +68,10 @@ class Model:
         Returns the logits after each prompt, or with `all_logits` a `[length, vocab]` tensor for each.
         """
         prompts = self._checked(prompts, cache)
-        logits = self._run(dict(enumerate(prompts)), cache, all_logits)
+        spans = [self._span(cache, row, prompt, len(prompt) if all_logits else 1) for row, prompt in enumerate(prompts)]
+        logits, original_lengths = self._runner(cache).logits(spans), cache._lengths
+        self._warn_past_context(max(original_lengths), max(span.end for span in spans))
+        cache._lengths = [span.end for span in spans]
         return list(logits.split([len(prompt) for prompt in prompts])) if all_logits else logits
 
     def decode(self, tokens: Tensor | Sequence[int], cache: KVCache) -> Tensor:
@@ -122,32 +105,80 @@ class Model:
         """
         if not isinstance(max_new_tokens, (int, np.integer)) or max_new_tokens < 0:
             raise ValueError(f"max_new_tokens must be an integer of at least 0, got {max_new_tokens!r}")
-        sample = Sampler(temperature, top_k, top_p, seed)
-        pending = dict(enumerate(self._checked(prompts, cache)))
-        results: list[list[int]] = [[] for _ in pending]
+        sampling.check_settings(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
+        prompts = self._checked(prompts, cache)
+        results: list[list[int]] = [[] for _ in prompts]
         if max_new_tokens == 0:
             return results
-        needed = [len(prompt) + max_new_tokens - 1 for prompt in pending.values()]
+        needed = [len(prompt) + max_new_tokens - 1 for prompt in prompts]
         cache = cache or self.new_cache(len(needed), max(needed))
         for row, tokens in enumerate(needed):
             cache._check_room(row, tokens)
 
-        original_lengths = cache.lengths
+        settings = Settings(temperature, top_k or 0, top_p or 1.0)
+        generator = None if seed is None else torch.Generator().manual_seed(int(seed))
+
+        def draws(count: int) -> list[Draw]:
+            uniforms = sampling.draw_uniforms(count, generator) if temperature else [0.0] * count
+            return [Draw(settings, uniform) for uniform in uniforms]
+
+        original_lengths = list(cache._lengths)
         try:
-            for _ in range(max_new_tokens):
-                sampled = self._ranks.agree_on(sample(self._run(pending, cache)), self.device)
-                chosen = dict(zip(pending, sampled, strict=True))
-                for row, token in chosen.items():
-                    results[row].append(token)
-                    if on_token is not None:
-                        on_token(row, token)
-                pending = {row: [token] for row, token in chosen.items() if token not in self.eos_token_ids}
-                if not pending:
-                    break
+            for row, token in self._generated(prompts, max_new_tokens, cache, draws):
+                results[row].append(token)
+                if on_token is not None:
+                    on_token(row, token)
+            self._warn_past_context(max(original_lengths), max(cache._lengths))
         except BaseException:
-            cache.truncate(original_lengths)
+            cache._lengths = original_lengths
             raise
         return results
+
+    def _generated(
+        self, prompts: list[list[int]], max_new_tokens: int, cache: KVCache, draws: Callable[[int], list[Draw]]
+    ) -> Iterator[tuple[int, int]]:
+        """Yields rows and their new tokens. A GPU starts each step before the host has seen the last one's tokens."""
+        runner = self._runner(cache)
+        spans = [self._span(cache, row, prompt) for row, prompt in enumerate(prompts)]
+        choices = runner.start_in_chunks(spans, draws(len(spans)))
+        live = set(range(len(prompts)))
+        for steps_left in reversed(range(max_new_tokens)):
+            # Only the choices of a step that was not cut into chunks stay on the device.
+            ahead = steps_left > 0 and runner.runs_ahead and len(choices) == 1
+            if ahead:  # A row that turns out to have ended wastes this token.
+                following = [Span(s.end, [~i], s.pages) for i, s in enumerate(spans) if s.pages[0] in live]
+                upcoming = runner.start_in_chunks(following, draws(len(following)))
+            chosen = [choice.token for part in choices for choice in part.wait()]
+            kept = [(span, token) for span, token in zip(spans, chosen, strict=True) if span.pages[0] in live]
+            if any(token < 0 for _, token in kept):
+                raise ValueError(sampling.NOT_FINITE)
+            for span, token in kept:
+                row = span.pages[0]
+                cache._lengths[row] = span.end
+                yield row, token
+                if token in self.eos_token_ids:
+                    live.remove(row)
+            if not (live and steps_left):
+                return
+            if not ahead:
+                following = [Span(span.end, [token], span.pages) for span, token in kept if span.pages[0] in live]
+                upcoming = runner.start_in_chunks(following, draws(len(following)))
+            spans, choices = following, upcoming
+
+    def _runner(self, cache: KVCache) -> Runner:
+        if cache not in self._runners:
+            self._runners[cache] = Runner(self._decoder, cache._layers)
+        return self._runners[cache]
+
+    def _span(self, cache: KVCache, row: int, tokens: list[int], logits: int = 1) -> Span:
+        """A row of the cache is one page."""
+        cache._check_room(row, len(tokens))
+        return Span(cache._lengths[row], tokens, [row], logits)
+
+    def _warn_past_context(self, longest_before: int, longest: int) -> None:
+        if longest_before <= self.context_length < longest:
+            message = f"a sequence has passed the model's context of {self.context_length} tokens; expect worse text"
+            warnings.warn(message, stacklevel=3)
 
     def _checked(self, prompts: Prompts, cache: KVCache | None = None) -> list[list[int]]:
         try:
@@ -162,64 +193,12 @@ class Model:
             for token in (min(prompt), max(prompt)):
                 if not 0 <= token < self.vocab_size:
                     raise ValueError(f"token id {token} in row {row} is out of range 0 to {self.vocab_size - 1}")
-        if cache is not None and not cache._fits(self._config, self._cache_dtype, self.device):
+        if (
+            cache is not None
+            and cache not in self._runners
+            and not state.matches(cache._layers, self._decoder.declarations(), self.device)
+        ):
             raise ValueError("the cache was made by a model of another shape, dtype or device")
         if cache is not None and len(checked) != len(cache._lengths):
             raise ValueError(f"the cache has {len(cache._lengths)} rows, but got input for {len(checked)}")
         return checked
-
-    def _run(self, tokens_by_row: dict[int, list[int]], cache: KVCache, all_logits: bool = False) -> Tensor:
-        for row, tokens in tokens_by_row.items():
-            cache._check_room(row, len(tokens))
-        runs = [Run(row, cache._lengths[row], tokens) for row, tokens in tokens_by_row.items()]
-        with torch.inference_mode():
-            if self._replays(runs):
-                hidden = self._decode_by_replay(runs, cache)
-            else:
-                hidden = self._run_in_chunks(runs, cache, all_logits)
-        # Outside inference mode, so that callers may edit the logits in place.
-        logits = preshuffle_gemm(hidden, self._head, out_dtype=torch.float32)
-        for run in runs:
-            cache._lengths[run.row] = run.end
-        return logits
-
-    def _replays(self, runs: list[Run]) -> bool:
-        decodes = len(runs) <= _RECORDED_ROWS.get(self.device.type, 0) and all(len(run.tokens) == 1 for run in runs)
-        return decodes and self._ranks.can_be_recorded(self.device) and native.why_no_kernels(self.device.type) is None
-
-    def _run_in_chunks(self, runs: list[Run], cache: KVCache, all_tokens: bool) -> Tensor:
-        """The final state of each run's last token, or of all its tokens."""
-        ends, pieces = {run.row: run.end for run in runs}, []
-        for chunk in in_chunks(runs, _CPU_CHUNK_TOKENS if self.device.type == "cpu" else _ACCELERATOR_CHUNK_TOKENS):
-            last = [position + 1 == ends[run.row] for run in chunk for position in range(run.start, run.end)]
-            step = Step(self._config, chunk, cache.max_len, self._embedding)
-            pieces.append(self._forward(step.embed(), cache, None if all_tokens else last))
-        return torch.cat(pieces)
-
-    def _decode_by_replay(self, runs: list[Run], cache: KVCache) -> Tensor:
-        """The first step on a cache is recorded, and so is any that has a new number of rows."""
-        step, recording = self._recordings.get(cache, (None, None))
-        on_cpu = self.device.type == "cpu"  # There a recording cannot hold the embedding, which is PyTorch's work.
-        if step is not None and recording is not None and len(recording.result) == len(runs):
-            step.advance(runs)
-            if on_cpu:
-                step.embed()
-            recording.replay()
-            return recording.result
-        first = Step(self._config, runs, cache.max_len, self._embedding)
-        if on_cpu:
-            recording = Recording(functools.partial(self._forward, first.embed(), cache))
-        else:
-            recording = GraphRecording(lambda: self._forward(first.embed(), cache), self.device)
-        self._recordings[cache] = first, recording
-        return recording.result
-
-    def _forward(self, step: Step, cache: KVCache, wanted: list[bool] | None = None) -> Tensor:
-        """The normalised final state of the `wanted` tokens, by default of all."""
-        config, residual = self._config, step.embedded
-        for layer, layer_cache in zip(self._layers, cache._layers, strict=True):
-            residual = layer.attention(residual, step, layer_cache, config, self.dtype)
-            if wanted is not None and layer is self._layers[-1]:
-                residual = residual[torch.tensor(wanted, device=self.device)]  # The others feed nothing more.
-            residual = layer.feed_forward(residual, config, self.dtype)
-        return rms_norm(residual, self._final_norm, eps=config.eps, out_dtype=self.dtype)

@@ -47,10 +47,16 @@ class Ranks:
             distributed.all_reduce(partial, group=self._group)
         return partial
 
-    def agree_on(self, tokens: list[int], device: torch.device) -> list[int]:
+    def agree_on(self, tokens: Tensor) -> Tensor:
         """Rank 0's choice. The others have their own random numbers, and perhaps their own rounding."""
+        if self.count > 1:
+            distributed.broadcast(tokens, group=self._group, group_src=0)
+        return tokens
+
+    def least(self, size: int, device: torch.device) -> int:
+        """The smallest of the ranks' sizes. Each has its own free memory, but all must schedule alike."""
         if self.count == 1:
-            return tokens
-        chosen = torch.tensor(tokens, device=device)
-        distributed.broadcast(chosen, group=self._group, group_src=0)
-        return chosen.tolist()
+            return size
+        sizes = torch.tensor([size], device=device)
+        distributed.all_reduce(sizes, distributed.ReduceOp.MIN, self._group)
+        return int(sizes)

@@ -1,4 +1,8 @@
-"""Replays a sequence of kernels without Python: as a graph on a GPU, and by its counterpart on the CPU."""
+"""Replays a sequence of kernels without Python: as a graph on a GPU, and by its counterpart on the CPU.
+
+A recording can share the memory of its activations with an earlier one. The two must then take turns, and a replay of
+either overwrites the `result` of both.
+"""
 
 import weakref
 from collections.abc import Callable
@@ -6,37 +10,72 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fusedops import native
+
+
+class _RefuseTorchKernels(TorchDispatchMode):
+    """A replay would leave them out."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise the first call imports Dynamo, which takes a second.
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if op.namespace == "fusedops" or "empty" in op.name():
+            return result
+        results = result if isinstance(result, (list, tuple)) else [result]
+        # `reshape` and `to` count as views, although they may copy.
+        if not op.is_view or any(_storage(view) != _storage(args[0]) for view in results):
+            raise RuntimeError(f"a recording cannot hold PyTorch's {op.name()}, since no replay would run it")
+        return result
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 class Recording:
     """Runs `function` once and records its kernels. A replay runs them again on the same memory.
 
-    Only this package's ops are recorded, so `function` may use nothing else but views and empty allocations.
-    A replay checks no arguments, not even the indices in tensors.
+    Only this package's ops can be recorded, so `function` may use nothing else but views and empty allocations.
+    A replay checks no arguments, not even the indices in tensors. `result` lives only as long as the recording.
     """
 
-    def __init__(self, function: Callable[[], Tensor]) -> None:
+    def __init__(self, function: Callable[[], Tensor], shares_with: "Recording | None" = None) -> None:
+        native.load()
         ops = torch.ops.fusedops_recording
-        self._address = ops.start()
+        self._address: int = ops.start(0 if shares_with is None else shares_with._address)
         try:
             weakref.finalize(self, ops.free, self._address)
-            self.result = function()
+            with _RefuseTorchKernels():
+                self.result = function()
         finally:
             ops.stop()
 
-    def replay(self) -> None:
-        """Overwrites `result`."""
-        torch.ops.fusedops_recording.replay(self._address)
+    def replay(self) -> bool:
+        """Overwrites `result`. If a tensor has moved, as to shared memory, this does nothing and returns False."""
+        return torch.ops.fusedops_recording.replay(self._address)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a recording holds addresses, so it cannot be copied")
 
 
 class GraphRecording:
     """The same on a GPU, where PyTorch's own ops are recorded too. `function` runs twice, and must allow that."""
 
-    def __init__(self, function: Callable[[], Any], device: torch.device) -> None:
-        self._graph = torch.cuda.CUDAGraph()
+    def __init__(
+        self, function: Callable[[], Any], device: torch.device, shares_with: "GraphRecording | None" = None
+    ) -> None:
+        self._graph: torch.cuda.CUDAGraph = torch.cuda.CUDAGraph()
+        # The allocator reuses a block only on the stream that it came from.
+        self._stream: torch.cuda.Stream = torch.cuda.Stream(device) if shares_with is None else shares_with._stream
+        pool = None if shares_with is None else shares_with._graph.pool()
         with torch.cuda.device(device):
             function()  # Whatever is set up on first use cannot be set up during a capture.
-            capture = torch.cuda.graph(self._graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local")
+            capture = torch.cuda.graph(self._graph, pool, self._stream, capture_error_mode="thread_local")
             # A capture makes state for the random generator, which later ones update outside inference mode.
             with torch.inference_mode(False), capture, torch.inference_mode():
                 self.result = function()

@@ -1,4 +1,4 @@
-"""The calls into the vendor's libraries, as PyTorch offers them. csrc/bindings/gpu/vendor.cpp decides when to make them."""
+"""The calls into the vendor's libraries, through PyTorch. csrc/bindings/gpu/vendor.cpp decides when to make them."""
 
 from collections.abc import Callable
 from enum import IntEnum

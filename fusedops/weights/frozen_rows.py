@@ -37,16 +37,12 @@ class FrozenRows:
         return self._values.shape
 
     @property
-    def device(self) -> torch.device:
-        return self._values.device
-
-    @property
     def nbytes(self) -> int:
         return self._values.nbytes
 
-    def rows(self, ids: Tensor) -> Tensor:
+    def _look_up(self, ids: Tensor) -> Tensor:
         """An embedding lookup, in fp32."""
-        return self._values[ids].float()
+        return self._values.index_select(0, ids).float()
 
     def _operands(self) -> tuple[Any, ...]:
         """The arguments that describe this weight to a GEMM op."""

@@ -112,12 +112,16 @@ class PackedWeight(torch.nn.Module):
 
     def rows(self, ids: Tensor) -> Tensor:
         """`dequantize()[ids]`, reading only those rows: an embedding lookup."""
-        weight_format, n, k, group = self._description
         check = Checker("PackedWeight.rows")
         check.that(len(self.shape) == 2, "the weight must have shape [N, K], got ", self.shape)
         check.dtype("ids", ids.dtype, INDEX_DTYPES)
         if not torch.compiler.is_compiling():
-            check.indices("ids", ids, 0, n - 1)
+            check.indices("ids", ids, 0, self.shape[0] - 1)
+        return self._look_up(ids)
+
+    def _look_up(self, ids: Tensor) -> Tensor:
+        """`rows`, for ids that are known to be good."""
+        weight_format, _, k, group = self._description
         where, words = (ids // PANEL_WIDTH, ids % PANEL_WIDTH), layout.of_panels(weight_format, self._panels)
         values = layout.from_words(layout.by_row(self._panels)[where], words, k)
         scales = None if self._scale_bits is None else layout.scales_by_row(self._scale_bits)[where]

@@ -34,7 +34,7 @@ def test_both_layouts_give_the_same_logits(published, tmp_path, quant):
     save_stacked(make_model(**MOE), tmp_path / "stacked")
     separate, stacked = (models.load(folder, quant=quant) for folder in (published, tmp_path / "stacked"))
     assert torch.equal(our_logits(separate, IDS, 20), our_logits(stacked, IDS, 20))
-    experts = stacked._layers[0].mlp
+    experts = stacked._decoder.layers[0].mlp
     assert (experts.router.quant, experts.gate_up.quant, experts.down.quant) == (None, quant, quant)
 
 
@@ -51,7 +51,7 @@ def test_fp8_experts_keep_their_values_and_scales(tmp_path, stacked):
     theirs = make_model(**MOE | {"moe_intermediate_size": 256}, hidden_size=192, initializer_range=0.05)
     save_as_fp8(theirs, tmp_path, stacked)
     model = models.load(tmp_path)
-    assert model._layers[0].mlp.down.quant == "fp8"
+    assert model._decoder.layers[0].mlp.down.quant == "fp8"
     assert relative_error(our_logits(model, IDS, 20), their_logits(theirs, IDS, 20)) < 1e-4
 
 

@@ -23,6 +23,11 @@ def logits_of(folder, **options):
     return models.load(folder, **options).prefill([PROMPT], 50)[0]
 
 
+def formats_of_projections(model):
+    blocks = ((layer.attention, layer.mlp) for layer in model._decoder.layers)
+    return {p.weight.quant for attention, mlp in blocks for p in (attention.qkv, attention.out, mlp.gate_up, mlp.down)}
+
+
 def refusal(folder, kind=ValueError, **options):
     with pytest.raises(kind) as raised:
         models.load(folder, **options)
@@ -76,7 +81,7 @@ def test_tied_embeddings_are_held_once(tmp_path):
     for stored_head, shared in ((None, True), (embedding, True), (-embedding, False)):
         edit_tensors(tmp_path, {"lm_head.weight": stored_head})
         model = models.load(tmp_path)
-        assert (model._head is model._embedding) == shared
+        assert (model._decoder.head is model._decoder.embedding) == shared
         expected = their_logits(theirs, PROMPT, 49) * (1 if shared else -1)
         assert relative_error(model.prefill([PROMPT], 50)[0], expected) < 1e-4
 
@@ -88,9 +93,7 @@ def test_an_fp8_checkpoint_keeps_its_values_and_scales(tmp_path):
     expected = their_logits(theirs, PROMPT, 49)
     for quant, held, bound in ((None, "fp8", 1e-4), ("fp8", "fp8", 0.08), ("int8", "int8", 0.05)):
         model = models.load(tmp_path, quant=quant)
-        assert {
-            p.weight.quant for layer in model._layers for p in (layer.qkv, layer.out, layer.mlp.gate_up, layer.mlp.down)
-        } == {held}
+        assert formats_of_projections(model) == {held}
         assert relative_error(model.prefill([PROMPT], 50)[0], expected) < bound
     edit_tensors(tmp_path, {f"{DOWN}_scale_inv": None})
     assert f"missing tensor {DOWN}_scale_inv" in refusal(tmp_path)
@@ -99,10 +102,8 @@ def test_an_fp8_checkpoint_keeps_its_values_and_scales(tmp_path):
 @pytest.mark.parametrize("quant", ["fp8", "int8", "int4"])
 def test_quant_covers_the_projections_and_the_head_is_int8(folder, quant):
     model = models.load(folder, quant=quant)
-    assert {
-        p.weight.quant for layer in model._layers for p in (layer.qkv, layer.out, layer.mlp.gate_up, layer.mlp.down)
-    } == {quant}
-    assert model._head.quant == model._embedding.quant == "int8"
+    assert formats_of_projections(model) == {quant}
+    assert model._decoder.head.quant == model._decoder.embedding.quant == "int8"
     with torch.profiler.profile() as profile:
         model.prefill([PROMPT], 50)
     assert ("fusedops::swiglu_fp8_quant" in {event.name for event in profile.events()}) == (quant == "fp8")

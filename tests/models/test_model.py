@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import pickle
+import threading
 import weakref
 
 import numpy as np
@@ -10,7 +12,7 @@ import torch
 from checkpoints import edit_json, make_model, random_prompt
 
 from fusedops import models
-from fusedops.models.sampling import Sampler
+from fusedops.models import devices
 
 
 @pytest.fixture(scope="module")
@@ -57,9 +59,11 @@ def test_replayed_steps_equal_unrecorded_ones(model, monkeypatch):
         return [model.decode([token, token + 1], cache) for token in range(10)], cache
 
     replayed, cache = run()
-    assert cache in model._recordings
-    monkeypatch.setattr(models.model, "_RECORDED_ROWS", {})
-    assert all(map(torch.equal, replayed, run()[0]))
+    assert len(model._runners[cache]._recordings) == 1
+    monkeypatch.setitem(devices.TRAITS, "cpu", devices.TRAITS["cpu"]._replace(buckets=()))
+    unrecorded, cache = run()
+    assert not model._runners[cache]._recordings
+    assert all(map(torch.equal, replayed, unrecorded))
 
 
 def test_a_copied_cache_is_independent_and_a_dropped_one_is_freed(model):
@@ -124,27 +128,49 @@ def test_sampling_is_seeded(model):
         assert model.generate(prompts, 20, **{"temperature": 2.0} | narrowing) == model.generate(prompts, 20)
 
 
-@pytest.mark.parametrize(
-    ("temperature", "top_k", "top_p", "weights"),
-    [
-        (1, None, None, [1, 4, 0, 2, 3]),
-        (0.5, 99, 1.0, [1, 16, 0, 4, 9]),
-        (1, 3, None, [0, 4, 0, 2, 3]),
-        (1, None, 0.75, [0, 4, 0, 2, 3]),
-        (1, 3, 0.75, [0, 4, 0, 0, 3]),
-    ],
-)
-def test_sampled_frequencies(temperature, top_k, top_p, weights):
-    tokens = Sampler(temperature, top_k, top_p, seed=0)(torch.tensor([1.0, 4, 0, 2, 3]).log().expand(4000, 5))
-    frequencies, expected = (torch.tensor(tokens).bincount(minlength=5) / 4000, torch.tensor(weights) / sum(weights))
-    torch.testing.assert_close(frequencies, expected, rtol=0, atol=0.025)
-    assert torch.equal(frequencies == 0, expected == 0)
-
-
-@pytest.mark.parametrize("settings", [(0, None, None), (1, None, None), (1, 2, 0.5)])
-def test_nan_logits_are_an_error(settings):
+@pytest.mark.parametrize("settings", [{}, {"temperature": 1}, {"temperature": 1, "top_k": 2, "top_p": 0.5}])
+def test_nan_logits_are_an_error(model, settings):
+    model._decoder.final_norm[0] = torch.nan
     with pytest.raises(ValueError, match="the logits hold NaN"):
-        Sampler(*settings, seed=0)(torch.tensor([[1.0, torch.nan, 0]]))
+        model.generate([[1]], 2, **settings)
+
+
+def test_passing_the_context_gives_one_warning(model):
+    model.context_length = 30
+    with pytest.warns(UserWarning, match="passed the model's context of 30 tokens") as warned:
+        model.generate([[1], [2, 3]], 50)
+    assert len(warned) == 1
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_of_a_model_that_has_decoded_runs_on_its_own(folder, duplicate):
+    model = models.load(folder)
+    _, cache = model.prefill([[5, 6, 7]], 20)
+    model.decode([1], cache)
+    twin = duplicate(model)
+    model.decode([9], cache)
+    cache.truncate(4)
+    expected = model.decode([2], cache)
+    for _ in range(2):
+        cache.truncate(4)
+        assert torch.equal(twin.decode([2], cache), expected)
+        model = None
+        gc.collect()
+
+
+@pytest.mark.parametrize("sent", ["cache", "model"])
+def test_what_was_put_on_a_queue_decodes_as_before(model, sent):
+    _, cache = model.prefill([[5, 6, 7]], 20)
+    expected = model.decode([6], cache)
+    queue = torch.multiprocessing.SimpleQueue()
+    reader = threading.Thread(target=queue.get, daemon=True)  # Without one, a large message would fill the pipe.
+    reader.start()
+    queue.put(cache if sent == "cache" else model)
+    reader.join()
+    litter = [torch.full((size,), torch.nan) for size in (32, 96, 1280) for _ in range(50)]  # Takes any freed memory.
+    cache.truncate(3)
+    assert torch.equal(model.decode([6], cache), expected)
+    del litter
 
 
 @pytest.mark.parametrize(

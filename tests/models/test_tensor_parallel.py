@@ -12,7 +12,7 @@ from checkpoints import MOE, make_model, our_logits, random_prompt, save_as_fp8,
 from torch import distributed, multiprocessing
 
 from fusedops import models
-from fusedops.models.checkpoint import Checkpoint
+from fusedops.models.checkpoints.tensors import Checkpoint
 
 IDS = random_prompt(210)  # Two chunks, the first with no token that reaches the head.
 ROOT = Path(__file__).parents[2]

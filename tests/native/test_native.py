@@ -126,3 +126,31 @@ def test_a_recording_replays_on_new_values_and_refuses_what_it_missed():
     assert torch.equal(recording.result, fusedops.swiglu(fusedops.rms_norm(x)))
     with pytest.raises(RuntimeError, match="cannot be replayed"):
         Recording(lambda: fusedops.rms_norm(x.T)).replay()
+
+
+@pytest.mark.parametrize(
+    "torch_op", [lambda x: x * 2, torch.Tensor.zero_, lambda x: x.T.reshape(-1), torch.Tensor.half]
+)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_recording_refuses_a_pytorch_kernel(mode, torch_op):
+    x = torch.randn(4, 8)
+    with mode(), pytest.raises(RuntimeError, match="a recording cannot hold PyTorch's aten::"):
+        Recording(lambda: fusedops.rms_norm(torch_op(fusedops.rms_norm(x))))
+
+
+def test_a_recording_does_not_replay_on_memory_that_has_moved():
+    x = torch.randn(4, 8)
+    recording = Recording(lambda: fusedops.rms_norm(x))
+    assert recording.replay()
+    x.share_memory_()
+    assert not recording.replay()
+
+
+def test_recordings_can_share_their_activations():
+    x, y = torch.randn(4, 8), torch.randn(2, 8)
+    first = Recording(lambda: fusedops.rms_norm(x))
+    second = Recording(lambda: fusedops.rms_norm(y), first)
+    assert first.result.data_ptr() == second.result.data_ptr()
+    del first
+    second.replay()
+    assert torch.equal(second.result, fusedops.rms_norm(y))

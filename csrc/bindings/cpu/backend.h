@@ -23,7 +23,12 @@ void launch(void (*kernel)(const Params&), const std::type_identity_t<Params>& p
 }
 
 inline void note_viewed(const Tensor& tensor) {
-  if (Recording* recording = current_recording()) recording->tensors.push_back(tensor);
+  if (Recording* recording = current_recording()) recording->keep(tensor);
+}
+
+inline std::byte* recorded_memory(int64_t bytes) {
+  Recording* const recording = current_recording();
+  return recording && bytes > 0 ? recording->allocate(bytes) : nullptr;
 }
 
 // torch does the copying, so a replay would leave it out.

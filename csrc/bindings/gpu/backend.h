@@ -35,5 +35,6 @@ void launch(void (*kernel)(const Params&, const gpu::Queue&), const std::type_id
 
 inline void note_viewed(const Tensor&) {}
 inline void note_copied() {}
+inline std::byte* recorded_memory(int64_t) { return nullptr; }
 
 }  // namespace fusedops

@@ -27,7 +27,8 @@ template <typename T, typename Cache, int HeadDim>
 struct LeanAttention {
   static constexpr int kThreads = 256, kBlocksPerSm = 2;
   static constexpr int kTeamLanes = HeadDim / kOctet, kTeams = kThreads / kTeamLanes;
-  static constexpr int kHeld = 8;                  // The keys, and the values, that a team loads at a time.
+  // The keys, and the values, that a team loads at a time. With the widest heads, 8 would spill on sm_120.
+  static constexpr int kHeld = HeadDim == 256 ? 6 : 8;
   static constexpr int kPartFloats = HeadDim + 2;  // A split's weighted values, then its peak and its sum.
 
   struct Shared {

@@ -274,9 +274,7 @@ EMULATOR_TRACE(4)
 EMULATOR_TRACE(8)
 EMULATOR_TRACE(16)
 
-    void __tsan_read_range(const void* address, size_t bytes) {
-  trace(address, bytes, false);
-}
+void __tsan_read_range(const void* address, size_t bytes) { trace(address, bytes, false); }
 void __tsan_write_range(const void* address, size_t bytes) { trace(address, bytes, true); }
 void __tsan_vptr_update(void*, void*) {}
 uint8_t __tsan_atomic8_load(const uint8_t* flag, int) { return *flag; }

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from fusedops.models.checkpoint import HEAD
+from fusedops.models.checkpoints.files import SINGLE_FILE
+from fusedops.models.checkpoints.tensors import HEAD
 from fusedops.models.config import parse_config
-from fusedops.models.files import SINGLE_FILE
 
 QWEN3_0_6B: dict[str, Any] = {
     "model_type": "qwen3",

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fusedops import nn
 from fusedops.checker import FLOAT_DTYPES, Checker
-from fusedops.models.hub import require_models_extra
+from fusedops.models.checkpoints.hub import require_models_extra
 from fusedops.ops.attention import MAX_HEAD_DIM, flash_decode_attention
 from fusedops.ops.swiglu import swiglu
 from fusedops.ops.varlen_attention import flash_varlen_attention

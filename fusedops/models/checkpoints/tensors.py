@@ -9,8 +9,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fusedops.checker import FP8, ceil_div
+from fusedops.models.checkpoints.files import one_line, shard_names
 from fusedops.models.config import Config
-from fusedops.models.files import one_line, shard_names
 from fusedops.weights.packed_weight import SCALE_BLOCK
 
 EMBEDDING = "model.embed_tokens.weight"

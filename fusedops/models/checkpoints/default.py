@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from fusedops.models import hub, seeded
+from fusedops.models.checkpoints import hub, seeded
 
 _PREFERRED = "Qwen/Qwen3-0.6B"
 _SUBSTITUTE = "HuggingFaceTB/SmolLM2-135M-Instruct"

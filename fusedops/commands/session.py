@@ -1,0 +1,120 @@
+"""What `generate` and `batch` share: from the flags to a checkpoint, sampling settings and a loaded `LLM`."""
+
+import argparse
+import dataclasses
+import importlib.util
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fusedops import models
+from fusedops.engine.llm import LLM
+from fusedops.engine.params import SamplingParams
+from fusedops.engine.request import Request
+from fusedops.engine.tokenizer import Conversation, Tokenizer
+from fusedops.models.checkpoints import hub
+from fusedops.models.config import read_config
+from fusedops.models.loading import usable_device
+
+_GPU_FILES = ("/dev/nvidiactl", "/dev/kfd")  # NVIDIA's and AMD's drivers make these.
+
+
+def say(message: str) -> None:
+    print(f"fusedops: {message}", file=sys.stderr)
+
+
+def sampling_params(args: argparse.Namespace) -> SamplingParams:
+    """Without --sample, a setting that no flag gives is greedy or off, whatever the checkpoint says."""
+    off = {"temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+    given = {name: getattr(args, name) for name in off if getattr(args, name) is not None}
+    settings = given if args.sample else off | given
+    return SamplingParams(**settings, seed=args.seed, max_tokens=args.max_new_tokens, stop=args.stop or ())
+
+
+def nth_params(params: SamplingParams, index: int) -> SamplingParams:
+    """Each prompt of a run gets a seed of its own, so that equal prompts get different samples."""
+    return params if params.seed is None else dataclasses.replace(params, seed=(params.seed + index) % 2**64)
+
+
+def _accelerator() -> str | None:
+    if importlib.util.find_spec("torch_npu"):
+        importlib.import_module("torch_npu")
+    found = torch.accelerator.current_accelerator(check_available=True)
+    return found.type if found is not None and found.type in ("cuda", "npu") else None
+
+
+def choose_device(name: str) -> torch.device:
+    device = usable_device((_accelerator() or "cpu") if name == "auto" else name)
+    if device.type == "cpu" and torch.cuda.is_available():
+        say("running on the CPU although there is a GPU; pass --device auto to use it")
+    elif device.type == "cpu" and not torch.backends.cuda.is_built() and any(Path(f).exists() for f in _GPU_FILES):
+        say("running on the CPU although there is a GPU, since this build of torch has no GPU support")
+    return device
+
+
+class Session:
+    """Making one refuses whatever can be refused before the weights load."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self._args, self.params = args, sampling_params(args)
+        if args.model is None and args.revision is not None:
+            raise ValueError("--revision needs --model")
+        self._device = choose_device(args.device)
+        self._folder = (
+            models.default_checkpoint()
+            if args.model is None
+            else hub.resolve(args.model, hub.TOKENIZER_FILES, args.revision)
+        )
+        self.context = read_config(self._folder).context
+        self.tokenizer = Tokenizer(self._folder, self.context)
+        self.is_templated = not args.raw and self.tokenizer.has_template
+        if args.system is not None and not self.is_templated:
+            raise ValueError("--system needs a chat template, but the model has none or --raw was given")
+        self._template_options = {"enable_thinking": args.think}
+        if args.system is not None:
+            self.encode_chat([{"role": "user", "content": "Hello"}])  # Some templates refuse a system message.
+
+    def load(self, max_batch: int | None, cache_tokens: int | None = None) -> LLM:
+        args = self._args
+        hinted = args.think or any(flag is not None for flag in (args.top_k, args.top_p, args.min_p, args.seed))
+        if hinted and args.temperature is None and not args.sample:
+            say("decoding greedily; to sample, pass --sample for the checkpoint's settings, or --temperature")
+        return LLM(
+            self._folder,
+            max_batch=max_batch,
+            cache_tokens=cache_tokens,
+            speculate=args.speculate,
+            device=self._device,
+            dtype=args.dtype,
+            quant=args.quant,
+            cache_dtype=torch.float8_e4m3fn if args.fp8_cache else None,
+            progress=True,
+            _tokenizer=self.tokenizer,
+        )
+
+    def encode(self, text: str) -> list[int]:
+        """As a user's message, or as it is if there is no template."""
+        return (
+            self.encode_chat([{"role": "user", "content": text}]) if self.is_templated else self.tokenizer.encode(text)
+        )
+
+    def encode_chat(self, messages: Conversation) -> list[int]:
+        return self.tokenizer.encode_chat(self._with_system(messages), **self._template_options)
+
+    def request(self, llm: LLM, given: str | Conversation, params: SamplingParams) -> Request:
+        """For a prompt, or for the messages of a conversation."""
+        if isinstance(given, str) and not self.is_templated:
+            return llm._intake.prompt(given, params)
+        messages = [{"role": "user", "content": given}] if isinstance(given, str) else given
+        return llm._intake.chat(self._with_system(messages), params, self._template_options)
+
+    def _with_system(self, messages: Any) -> Any:
+        """A conversation's own system message wins."""
+        has_own = any(isinstance(first, dict) and first.get("role") == "system" for first in messages[:1])
+        return (
+            messages
+            if self._args.system is None or has_own
+            else [{"role": "system", "content": self._args.system}, *messages]
+        )

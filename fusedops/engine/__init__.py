@@ -1,0 +1,1 @@
+"""Continuous batching for offline work: `LLM`, and the scheduler, pages, speculation and text behind it."""

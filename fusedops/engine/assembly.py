@@ -1,0 +1,53 @@
+"""Builds the engine's loop around a loaded model: sizes the pool of pages, and sets up speculation."""
+
+from fusedops.checker import ceil_div
+from fusedops.engine.loop import Loop
+from fusedops.engine.pages import PagePool
+from fusedops.engine.scheduler import Scheduler
+from fusedops.engine.speculation import Draft, Guesser, Lookup
+from fusedops.models import state
+from fusedops.models.decoder import Decoder
+from fusedops.models.devices import free_bytes, traits_of
+from fusedops.models.runner import Runner
+
+# A CPU's memory is shared with other programs. An accelerator's must also hold a step's activations.
+_CPU_SHARE, _ACCELERATOR_SHARE = 0.5, 0.75
+_CPU_IDLE_TOKENS = 4096  # Of finished requests, kept for their prefixes even if fewer were ever in use.
+_LEAST_STEP_LOGITS = 256  # Each row is as large as the vocabulary, so scoring takes no more at once.
+MAX_BATCH = 2048  # Any model can take a step of this many tokens.
+
+
+def _page_count(decoders: list[Decoder], page_size: int, max_batch: int, cache_tokens: int | None) -> int:
+    main = decoders[0]
+    if cache_tokens is not None:
+        return ceil_div(cache_tokens, page_size)
+    page_bytes = page_size * sum(state.token_bytes(decoder.declarations()) for decoder in decoders)
+    budget = free_bytes(main.device) * (_CPU_SHARE if main.device.type == "cpu" else _ACCELERATOR_SHARE)
+    pages = min(int(budget // page_bytes), max_batch * ceil_div(main.config.context, page_size))
+    return main.ranks.least(max(pages, 1), main.device)
+
+
+def assemble(decoder: Decoder, max_batch: int, cache_tokens: int | None, speculate: Decoder | str | None) -> Loop:
+    """`speculate` is a draft model, or `"lookup"`."""
+    page_size = traits_of(decoder.device).page_size
+    decoders = [decoder, speculate] if isinstance(speculate, Decoder) else [decoder]
+    pages = _page_count(decoders, page_size, max_batch, cache_tokens)
+    try:
+        runners = [
+            Runner(each, state.allocate(each.declarations(), pages, page_size, each.device)) for each in decoders
+        ]
+    except MemoryError as error:
+        raise ValueError(f"a cache of {pages * page_size} tokens does not fit in memory; lower cache_tokens") from error
+
+    guesser: Guesser | None = None
+    if speculate is not None:
+        shared_vocab = min(each.config.vocab for each in decoders)
+        guesser = Lookup() if speculate == "lookup" else Draft(runners[1], shared_vocab)
+    idle_limit = _CPU_IDLE_TOKENS // page_size if decoder.device.type == "cpu" and cache_tokens is None else None
+    step_tokens = max(decoder.chunk_tokens, min(2 * max_batch, MAX_BATCH))
+
+    def make_scheduler() -> Scheduler:
+        pool = PagePool(pages, page_size, idle_limit)
+        return Scheduler(pool, max_batch, step_tokens, max(max_batch, _LEAST_STEP_LOGITS))
+
+    return Loop(runners[0], make_scheduler, guesser)

@@ -1,0 +1,1 @@
+"""Fits the ops and the decoder into other libraries."""

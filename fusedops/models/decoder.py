@@ -1,0 +1,91 @@
+"""The forward pass, for prefill, decode and both at once. It does no work on the host, and knows no generation."""
+
+import collections
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusedops.models.batch import Batch
+from fusedops.models.config import Config
+from fusedops.models.layers.attention import Attention, Rotations
+from fusedops.models.layers.experts import Experts
+from fusedops.models.layers.mlp import MLP
+from fusedops.models.layers.projection import Matrix
+from fusedops.models.parallel import Ranks
+from fusedops.models.state import Declarations, State, token_bytes
+from fusedops.ops.gemm import preshuffle_gemm
+from fusedops.ops.norm import rms_norm
+
+
+class Layer(NamedTuple):
+    attention_norm: Tensor
+    attention: Attention
+    mlp_norm: Tensor
+    mlp: MLP | Experts
+
+    def weight_bytes(self, tokens: int | None = None) -> int:
+        """What a step of so many tokens reads, or with None all that the layer holds."""
+        return self.attention.weight_bytes() + self.mlp.weight_bytes(tokens)
+
+
+class Embedded(NamedTuple):
+    """What PyTorch's own ops make of a step's tokens and positions."""
+
+    residual: Tensor
+    cos: Tensor
+    sin: Tensor
+
+
+@dataclass(eq=False)
+class Decoder:
+    config: Config  # Of this rank's share.
+    ranks: Ranks
+    dtype: torch.dtype
+    cache_dtype: torch.dtype
+    embedding: Matrix
+    rope_frequencies: Tensor
+    layers: list[Layer]
+    final_norm: Tensor
+    head: Matrix
+    chunk_tokens: int  # The most that one step should have.
+
+    @property
+    def device(self) -> torch.device:
+        return self.final_norm.device
+
+    def declarations(self) -> Declarations:
+        return [layer.attention.state(self.cache_dtype) for layer in self.layers]
+
+    def bytes_per_step(self, lengths: Sequence[int]) -> int:
+        layer_bytes = token_bytes([self.layers[0].attention.state(self.cache_dtype)])
+        windows = collections.Counter(self.config.windows).items()
+        slots = sum(layers * min(length, window or length) for window, layers in windows for length in lengths)
+        return slots * layer_bytes + self.head.nbytes + sum(layer.weight_bytes(len(lengths)) for layer in self.layers)
+
+    def forward(self, batch: Batch, state: State) -> Tensor:
+        """Adds the batch's tokens to the state, and returns the fp32 logits of the wanted ones."""
+        return self.run_layers(self.embed(batch), batch, state)
+
+    def embed(self, batch: Batch) -> Embedded:
+        angles, gain = torch.outer(batch.positions, self.rope_frequencies), self.config.rope_gain
+        cos, sin = (angles.cos(), angles.sin()) if gain == 1 else (angles.cos() * gain, angles.sin() * gain)
+        return Embedded(self.embedding._look_up(batch.tokens), cos, sin)
+
+    def run_layers(self, embedded: Embedded, batch: Batch, state: State) -> Tensor:
+        """For one rank, and with all tokens wanted, this uses only fused ops and views, so a CPU can record it."""
+        residual, rotations, ranks = embedded.residual, Rotations(embedded.cos, embedded.sin), self.ranks
+
+        def normalised(weight: Tensor) -> Tensor:
+            return rms_norm(residual, weight, eps=self.config.eps, out_dtype=self.dtype)
+
+        for layer, layer_state in zip(self.layers, state, strict=True):
+            x = normalised(layer.attention_norm)
+            residual = ranks.sum(layer.attention(x, ranks.addend(residual), batch, rotations, layer_state))
+            if batch.wanted is not None and layer is self.layers[-1]:
+                residual = residual[batch.wanted]  # The other tokens feed nothing more.
+            x = normalised(layer.mlp_norm)
+            residual = ranks.sum(layer.mlp(x, ranks.addend(residual)))
+        return preshuffle_gemm(normalised(self.final_norm), self.head, out_dtype=torch.float32)

@@ -1,0 +1,48 @@
+"""What differs between types of device in how the decoder runs, and how much memory each has free."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+
+class Traits(NamedTuple):
+    # Recorded steps are padded to one of these numbers of tokens. Larger steps are not recorded.
+    buckets: tuple[int, ...] = ()
+    # A GPU records PyTorch's ops too, works while the host runs ahead, and has the vendor's libraries.
+    is_gpu: bool = False
+    # The least and the most tokens of a prefill chunk; memory decides between them.
+    chunk_tokens: tuple[int, int] = (2048, 2048)
+    page_size: int = 128  # On Ascend a tile of keys never spans two pages.
+    max_batch: int = 64
+    cheap_tokens: int = 16  # Up to here, more tokens add little to the time of a step.
+
+
+TRAITS = {
+    # Padding would cost a CPU real arithmetic, so each size is a bucket. Past 16 tokens Python's share of a step is
+    # small, and past 192 the GEMMs run no faster.
+    "cpu": Traits(tuple(range(1, 17)), chunk_tokens=(192, 192), page_size=32, cheap_tokens=8),
+    "cuda": Traits((1, 2, 4, 8, 16, 24, 32, 48, *range(64, 257, 32)), True, (2048, 8192), 16, 256),
+}
+
+
+def traits_of(device: torch.device) -> Traits:
+    return TRAITS.get(device.type, Traits())
+
+
+def free_bytes(device: torch.device) -> int:
+    """What this process could still allocate there."""
+    if device.type != "cpu":
+        module = torch.get_device_module(device)
+        return module.mem_get_info(device)[0] + module.memory_reserved(device) - module.memory_allocated(device)
+    import psutil
+
+    process, free = psutil.Process(), [psutil.virtual_memory().available]
+    held = process.memory_info()
+    # A container's limit, in either version of cgroups. Without one, the first file says "max".
+    for path in map(Path, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")):
+        if path.exists() and (limit := path.read_text().strip()).isdecimal():
+            free.append(int(limit) - held.rss)
+    if hasattr(process, "rlimit") and (addresses := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
+        free.append(addresses - held.vms)
+    return max(min(free), 0)

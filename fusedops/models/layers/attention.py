@@ -1,0 +1,66 @@
+"""Softmax attention over a paged KV cache, from the QKV projection to the output projection."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusedops.models.batch import Batch
+from fusedops.models.layers.projection import Projection
+from fusedops.models.state import LayerState, PerToken
+from fusedops.ops.attention_step import qk_norm_rope_attention
+from fusedops.ops.cache_write import qk_norm_rope_cache
+from fusedops.ops.gemm import out_proj_residual, preshuffle_gemm
+from fusedops.ops.varlen_attention import flash_varlen_attention
+
+
+class Rotations(NamedTuple):
+    """RoPE's tables, with a row for each token of a step."""
+
+    cos: Tensor
+    sin: Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Attention:
+    qkv: Projection
+    q_norm: Tensor | None
+    k_norm: Tensor | None
+    out: Projection
+    heads: int
+    kv_heads: int
+    head_dim: int
+    window: int | None
+    eps: float
+
+    def state(self, cache_dtype: torch.dtype) -> tuple[PerToken, ...]:
+        """The keys and the values."""
+        return (PerToken(self.kv_heads, self.head_dim, cache_dtype),) * 2
+
+    def weight_bytes(self) -> int:
+        return self.qkv.weight.nbytes + self.out.weight.nbytes
+
+    def __call__(self, x: Tensor, residual: Tensor, batch: Batch, rotations: Rotations, state: LayerState) -> Tensor:
+        """Takes the normalised tokens, and returns the fp32 residual with their result added."""
+        (k_cache, v_cache), (cos, sin) = state, rotations
+        qkv = preshuffle_gemm(x, self.qkv.weight, bias=self.qkv.bias, out_dtype=torch.float32)
+        qkv = qkv.view(x.shape[0], -1, self.head_dim)
+        if batch.q_starts is None:
+            assert batch.arrivals is not None
+            attended = qk_norm_rope_attention(
+                qkv, cos, sin, k_cache, v_cache, batch.slots, batch.seq_lens, batch.block_table, batch.arrivals,
+                q_weight=self.q_norm, k_weight=self.k_norm, eps=self.eps, out_dtype=x.dtype,
+                window=self.window, max_keys=batch.max_keys,
+            )  # fmt: skip
+        else:
+            q, k, v = qkv.split_with_sizes((self.heads, self.kv_heads, self.kv_heads), 1)
+            q = qk_norm_rope_cache(
+                q, k, v, cos, sin, k_cache, v_cache, batch.slots,
+                q_weight=self.q_norm, k_weight=self.k_norm, eps=self.eps, out_dtype=x.dtype,
+            )  # fmt: skip
+            attended = flash_varlen_attention(
+                q, k_cache, v_cache, batch.q_starts, batch.seq_lens,
+                block_table=batch.block_table, window=self.window, max_keys=batch.max_keys,
+            )  # fmt: skip
+        return out_proj_residual(attended.flatten(1), self.out.weight, residual, bias=self.out.bias)
