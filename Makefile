@@ -10,14 +10,19 @@ CUDA_TOOLS := nvidia-cuda-cuobjdump==13.5.76 nvidia-cuda-nvdisasm==13.5.76 nvidi
 NVCC := nvidia-cuda-nvcc==13.0.88 nvidia-cuda-crt==13.0.88 nvidia-nvvm==13.0.88 nvidia-cuda-runtime==13.0.96 \
 	nvidia-cuda-cccl==13.0.85
 
-.PHONY: run test check-cuda check-hip check-ascend bench lint format
+.PHONY: run test test-slow check-cuda check-hip check-ascend bench lint format
 
 run: $(READY)
 	$(BIN)/fusedops generate $(ARGS)
 
 test: $(READY)
 	$(BIN)/fusedops build
-	$(call PYTEST,.venv) $(ARGS)
+	$(call PYTEST,.venv) -m "not slow" $(ARGS)
+
+# Installs, Arm, whole compiled models, lm-eval, a long batch job, and the benchmarks at a tiny size.
+test-slow: .venv/eval-ready
+	$(BIN)/fusedops build
+	$(call PYTEST,.venv) -m slow $(ARGS)
 
 # Each compiles a backend's kernels for its device and runs them in an emulator. None needs the device.
 check-cuda: .venv/cuda-tools/ready
@@ -48,6 +53,11 @@ $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "$(TORCH)"
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+# The harness's own `hf` model, to which ours is compared, needs accelerate.
+.venv/eval-ready: $(READY)
+	$(BIN)/pip install --quiet --editable ".[eval]" accelerate
 	touch $@
 
 # In a folder of their own, so that they cannot replace the libraries of a CUDA build of torch.

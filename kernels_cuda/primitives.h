@@ -32,10 +32,13 @@ FUSEDOPS_DEVICE void fence_device() { __threadfence(); }
 // Reads what another block of this grid has written, from L2.
 FUSEDOPS_DEVICE float load_from_other_block(const float* source) { return __ldcg(source); }
 
-// As one instruction. The compiler for sm_100 may take the copy of a struct apart, to share a piece between branches.
+// As one instruction. From sm_100 on, the compiler may take a plain load apart to share a piece between branches.
 FUSEDOPS_DEVICE Word load_word(const std::byte* source) {
-  const uint4 word = __ldca(reinterpret_cast<const uint4*>(source));
-  return {{word.x, word.y, word.z, word.w}};
+#if __CUDA_ARCH__ >= 1000
+  return bit_cast<Word>(__ldca(reinterpret_cast<const uint4*>(source)));
+#else
+  return *reinterpret_cast<const Word*>(source);
+#endif
 }
 
 // For data that is read once, and so should be the first to leave the caches.

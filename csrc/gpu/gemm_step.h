@@ -14,7 +14,7 @@ struct MatrixStep : WeightWords<T, Kind> {
   using Words::kQuantised, Words::kPieces, Words::kRunPieces, Words::kRuns, Words::widened;
 
   // Scales and addresses take registers from the sums, so these operands get smaller tiles or fewer loads in flight.
-  static constexpr bool kHeavy = Kind == Weights::kInt4 || Kind == Weights::kStrided || (GroupedX && !kQuantised);
+  static constexpr bool kHeavy = Kind == Weights::kInt4 || Kind == Weights::kStrided || GroupedX;
   static constexpr int kMaxPanels = kHeavy ? 1 : 2;  // For a warp of the tiled kernel.
   static constexpr int kMaxRowTiles = Kind == Weights::kInt4 && GroupedX ? 1 : kHeavy || kQuantised ? 4 : 8;
 
@@ -30,14 +30,14 @@ struct MatrixStep : WeightWords<T, Kind> {
    public:
     FUSEDOPS_DEVICE void open(const GemmParams& p, const GemmBlock& block, int64_t first_column) {
       const int64_t weight = larger(block.rows.weight, 0);
-      const std::byte* const data = p.weight.data + weight * p.groups.weight_bytes;
+      data_ = p.weight.data + weight * p.groups.weight_bytes;
       FUSEDOPS_UNROLL
       for (int i = 0; i < kFragmentRows; ++i) {
         const int64_t row = weight_row(first_column + fragment_row(i), p.n, p.swiglu);
         const int64_t panel = row / kPanelWidth, within = row % kPanelWidth;
-        rows_[i] =
-            data + (is_plain(p) ? p.weight.offset(row, 0, 0) : p.weight.offset(panel, 0, 0) + within * sizeof(Word));
-        scale_offsets_[i] = (p.weight_scale.offset(panel, 0, 0) + within * size_of(p.weight_scale.dtype)) / 2;
+        const int64_t in_panels = p.weight.offset(panel, 0, 0) + within * sizeof(Word);
+        rows_[i] = is_plain(p) ? p.weight.offset(row, 0, 0) : in_panels / kOffsetUnit;
+        scale_offsets_[i] = (p.weight_scale.offset(panel, 0, 0) >> (has_bf16_scales(p) ? 1 : 2)) + within;
       }
       scales_ = reinterpret_cast<const uint32_t*>(p.weight_scale.data + weight * p.groups.weight_scale_bytes);
     }
@@ -51,25 +51,32 @@ struct MatrixStep : WeightWords<T, Kind> {
       for (int i = 0; i < kFragmentRows; ++i) {
         if constexpr (Kind == Weights::kStrided) {
           const int64_t k = int64_t{word} * kOctet, stride = p.weight.byte_strides[1];
-          loaded.words.rows[i] = gather_as<uint16_t>(rows_[i] + k * stride, stride, present ? p.k - k : 0).word();
+          loaded.words.rows[i] =
+              gather_as<uint16_t>(data_ + rows_[i] + k * stride, stride, present ? p.k - k : 0).word();
         } else {
-          const int stride = sizeof(Word) * (is_plain(p) ? 1 : kPanelWidth);
+          const Offset stride = sizeof(Word) / kOffsetUnit * (is_plain(p) ? 1 : kPanelWidth);
           const std::byte* source =
-              or_zeros(rows_[i] + int64_t{word} * stride, present && (kQuantised || word < octets(p)));
+              or_zeros(data_ + (rows_[i] + word * stride) * kOffsetUnit, present && (kQuantised || word < octets(p)));
           loaded.words.rows[i] = Once ? load_once(source) : *reinterpret_cast<const Word*>(source);
         }
         if constexpr (kQuantised) {
           const int group = group_of(p, Words::scale_fragment(step), p.weight_group);
-          loaded.scales[i] = scales_[(scale_offsets_[i] + group * (has_bf16_scales(p) ? 1 : 2) * kPanelWidth) / 2];
+          loaded.scales[i] =
+              scales_[(scale_offsets_[i] + group * static_cast<uint32_t>(kPanelWidth)) >> has_bf16_scales(p)];
         }
       }
       return loaded;
     }
 
    private:
-    const std::byte* rows_[kFragmentRows];
+    // A quantised weight needs its registers for scales, so its rows' offsets are 32 bits, in words.
+    using Offset = std::conditional_t<kQuantised, uint32_t, int64_t>;
+    static constexpr int64_t kOffsetUnit = kQuantised ? sizeof(Word) : 1;
+
+    const std::byte* data_;
+    Offset rows_[kFragmentRows];
     const uint32_t* scales_;
-    uint32_t scale_offsets_[kFragmentRows];  // In units of 16 bits.
+    uint32_t scale_offsets_[kFragmentRows];
   };
 
   static FUSEDOPS_DEVICE bool is_plain(const GemmParams& p) { return !kQuantised && p.format == WeightFormat::kPlain; }

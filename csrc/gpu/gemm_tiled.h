@@ -43,7 +43,7 @@ struct TiledGemm {
         // Rows past the last are zeros that nothing loads. Loads of any one address would queue at its line in L2.
         const bool present = row < block.rows.count && octet < Step::octets(p);
         const std::byte* source = p.x.at(block.rows.first + row).data + octet * sizeof(Word);
-        copies[copy].start(target, present ? source : p.x.data, present);
+        copies[copy].start(target, source, present);
       });
       FUSEDOPS_UNROLL
       for (int i = 0; i < kStageSteps * kPanels; ++i) {

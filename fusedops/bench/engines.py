@@ -41,6 +41,11 @@ class Fused:
         self._cache.truncate(len(self._prompts[0]) - 1)
         self._model.generate([prompt[-1:] for prompt in self._prompts], STEPS, cache=self._cache)
 
+    def decoded_logits(self) -> Tensor:
+        """After a prefill, repeats the prompts' last tokens in a decode step."""
+        self._cache.truncate(len(self._prompts[0]) - 1)
+        return self._model.decode([prompt[-1] for prompt in self._prompts], self._cache)
+
 
 def load_transformers(folder: Path, dtype: torch.dtype = torch.bfloat16) -> Any:
     import transformers

@@ -65,11 +65,21 @@ def _request(session: Session, llm: LLM, job: _Job) -> Request:
     return session.request(llm, prompt if messages is None else messages, params)
 
 
+def _count_lines(name: str) -> int:
+    """A file with no readable line, such as one in UTF-16, is refused whole."""
+    total, readable, first = 0, 0, None
+    for line in read_lines(name):
+        total, readable, first = total + 1, readable + (line.error is None), first or line
+    if first is not None and not readable:
+        raise ValueError(f"{name}, line {first.number}: {first.error}")
+    return total
+
+
 def run(args: argparse.Namespace) -> int:
     from tqdm import tqdm
 
     # A pipe can be read only once, so its progress has no total.
-    total = sum(1 for _ in read_lines(args.input)) if args.input != "-" and Path(args.input).is_file() else None
+    total = _count_lines(args.input) if args.input != "-" and Path(args.input).is_file() else None
     jobs = (_parse(index, line) for index, line in enumerate(read_lines(args.input)))
     with Results(Path(args.output), resume=args.resume) as results:
         results.skip_finished(job.id for job in jobs)

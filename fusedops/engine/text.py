@@ -15,8 +15,7 @@ class TextStream:
         """`tokenizer` is one of the tokenizers library. With the prompt as `continued`, a leading space is kept."""
         self._tokenizer, self._stops = tokenizer, stops
         self._any_stop = re.compile("|".join(map(re.escape, stops))) if stops else None
-        context = list(continued[-_CONTEXT_TOKENS:])
-        self._decoder = self._new_decoder([] if tokenizer.decode(context).endswith(_INCOMPLETE) else context)
+        self._decoder = self._decoder_after(list(continued[-_CONTEXT_TOKENS:]))
         self._undecoded: list[int] = []  # The decoder waits for more after these.
         self._held = ""  # This may yet become a stop string.
         self.pieces: list[str] = []
@@ -29,7 +28,7 @@ class TextStream:
         except (
             Exception
         ):  # The library raises plain Exception if bytes that are not UTF-8 alter text that it has given.
-            text, self._decoder = self._tokenizer.decode(self._undecoded), self._new_decoder([])
+            text, self._decoder = self._tokenizer.decode(self._undecoded), self._decoder_after(self._undecoded)
         if text is not None:
             self._undecoded.clear()
             self._release(text)
@@ -39,11 +38,12 @@ class TextStream:
         if not self.stopped:
             self._release(self._tokenizer.decode(self._undecoded).rstrip(_INCOMPLETE), is_last=True)
 
-    @staticmethod
-    def _new_decoder(context: list[int]) -> Any:
+    def _decoder_after(self, context: list[int]) -> Any:
+        """Given a context that ends inside a character, the decoder would repeat that context."""
         from tokenizers.decoders import DecodeStream
 
-        return DecodeStream(context, skip_special_tokens=True)
+        is_whole = not self._tokenizer.decode(context).endswith(_INCOMPLETE)
+        return DecodeStream(context if is_whole else [], skip_special_tokens=True)
 
     def _release(self, new_text: str, *, is_last: bool = False) -> None:
         text = self._held + new_text

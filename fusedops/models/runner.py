@@ -115,7 +115,8 @@ class Runner:
         tokens, longest = sum(len(span.tokens) for span in spans), max(span.end for span in spans)
         decodes, all_wanted = tokens == len(spans), tokens == sum(span.logits for span in spans)
         bucket = next((size for size in self._traits.buckets if size >= tokens), None)
-        if bucket is None or not (all_wanted and self._can_record):
+        is_short = max(len(span.tokens) for span in spans) <= self.cheap_tokens
+        if bucket is None or not (all_wanted and is_short and self._can_record):
             return BatchShape(tokens, len(spans), longest, decodes), False
         max_keys = _LEAST_MAX_KEYS
         while max_keys < longest:

@@ -1,25 +1,19 @@
 import io
+import os
 import re
+import shutil
+import signal
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from checkpoints import LETTERS, SMOLLM2, make_model
+from checkpoints import LETTERS, SMOLLM2, edit_json, make_model
 
 from fusedops import cli, models
 from fusedops.bench import cases, engines, ops, timing
-
-
-@pytest.fixture
-def run(capsys, monkeypatch):
-    def run(*argv, stdin="", status=0):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode()), "utf-8"))
-        capsys.readouterr()
-        assert cli.main(list(map(str, argv))) == status
-        return capsys.readouterr()
-
-    return run
+from fusedops.commands import session
 
 
 def test_a_refused_default_gives_way_to_smollm2(run, hub_serving):
@@ -74,7 +68,14 @@ def test_chat_keeps_its_cache_between_turns(run, tiny):
 
 
 @pytest.mark.parametrize(
-    "options", [("--quant", "int4", "--dtype", "fp16"), ("--fp8-cache",), ("--temperature", 2, "--seed", 1)]
+    "options",
+    [
+        ("--quant", "int4", "--dtype", "fp16"),
+        ("--fp8-cache",),
+        ("--temperature", 2, "--seed", 1),
+        ("--repetition-penalty", 3),
+        ("--stop", "e", "--stop", "a"),
+    ],
 )
 def test_options_change_the_text_repeatably(run, tiny, options):
     generate = ("generate", "--model", tiny, "--prompt", "hello", "--max-new-tokens", 100)
@@ -90,6 +91,11 @@ def test_options_change_the_text_repeatably(run, tiny, options):
         (("--raw", "--chat"), None, "--chat needs a chat template"),
         (("--raw", "--system", "be brief"), None, "--system needs a chat template"),
         (("--top-p", 2), None, "top_p must be"),
+        (("--min-p", 2), None, "min_p must be"),
+        (("--stop", ""), None, "a stop string must have 1 to 4096 characters"),
+        (("--revision", "main"), None, "revision is for a model on the hub"),
+        (("--speculate", "./absent"), None, "there is no folder ./absent"),
+        pytest.param((), b"x" * 40_000_000, "line 1: it has more than 16777216 characters", id="a line of 40 MB"),
         (("--seed", 2**70), None, "seed must"),
         (("--device", "abacus"), None, "device 'abacus' is not available"),
         (("--prompts-file", "absent.txt"), None, "No such file"),
@@ -105,6 +111,95 @@ def test_bad_input_gets_one_line(run, tiny, tmp_path, options, data, message):
     out, err = run("generate", "--model", tiny, *options, status=1)
     assert not out
     assert re.fullmatch(f"fusedops: error: .*{message}.*\n", err)
+
+
+@pytest.fixture
+def editable(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    "options", [("--speculate", "lookup"), ("--device", "auto", "--dtype", "fp32"), ("--temperature", 2, "--min-p", 1)]
+)
+def test_options_that_leave_the_text_alone(run, tiny, options):
+    generate = ("generate", "--model", tiny, "--prompt", "hello", "--max-new-tokens", 40)
+    assert run(*generate, *options).out == run(*generate).out
+
+
+def test_a_seed_gives_the_sample_of_the_models_generate(run, tiny):
+    (ids,) = models.load(tiny).generate([[LETTERS.index("a")]], 30, temperature=2.0, top_p=0.9, seed=7)
+    flags = ("--raw", "--prompt=a", "--max-new-tokens=30", "--temperature=2", "--top-p=0.9", "--seed=7")
+    assert run("generate", "--model", tiny, *flags).out == "".join(LETTERS[i] for i in ids) + "\n"
+
+
+@pytest.mark.parametrize("options", [("--top-p", 0.9, "--seed", 1), ("--think",)])
+def test_the_checkpoints_settings_wait_for_sample(run, tiny, editable, options):
+    edit_json(editable / "generation_config.json", do_sample=True, temperature=2.0, repetition_penalty=1.5)
+    generate = ("generate", "--max-new-tokens", 30, "--seed", 1, *options, "--model")
+    out, err = run(*generate, editable)
+    assert out == run("generate", "--max-new-tokens", 30, "--model", tiny).out
+    assert err.count("--sample") == 1
+    sampled, err = run(*generate, editable, "--sample")
+    assert out != sampled == run(*generate, tiny, "--temperature", 2, "--repetition-penalty", 1.5).out
+    assert "--sample" not in err
+
+
+def test_a_template_that_refuses_a_system_message(run, editable):
+    (editable / "chat_template.jinja").write_text("{{ raise_exception('System role not supported') }}")
+    _, err = run("generate", "--model", editable, "--system", "be brief", status=1)
+    assert err == "fusedops: error: the chat template refused the messages: System role not supported\n"
+
+
+def test_a_gpu_that_is_not_used_gets_one_line(run, tiny, monkeypatch, tmp_path):
+    monkeypatch.setattr(session, "_GPU_FILES", [tmp_path])
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert run("generate", "--model", tiny).err.count("although there is a GPU, since this build of torch") == 1
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert run("generate", "--model", tiny).err.count("although there is a GPU; pass --device auto") == 1
+
+
+def test_a_prompt_that_is_too_long_spares_the_rest_of_its_file(run, tiny):
+    out, err = run("generate", "--model", tiny, "--prompts-file=-", stdin=f"one\n{'x' * 300}\nsix\n", status=1)
+    assert re.findall("^> (.*)", out, re.MULTILINE) == ["one", "six"]
+    assert "error: prompt 2: the prompt has 318 tokens" in err
+
+
+def test_an_endless_file_is_read_as_a_stream(run, tiny):
+    class Endless(io.RawIOBase):
+        reads = 0
+
+        def readable(self):
+            return True
+
+        def readinto(self, buffer):
+            self.reads += 1
+            if self.reads == 50:
+                raise KeyboardInterrupt
+            buffer[:16] = b"a line of text.\n"
+            return 16
+
+    flags = ("--prompts-file=-", "--batch-size=2", "--max-new-tokens=2")
+    out, _ = run("generate", "--model", tiny, *flags, stdin=io.BufferedReader(Endless()), status=130)
+    assert out.count("> a line") >= 44
+
+
+def test_too_many_threads(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["generate", "--threads", "99999999999"])
+    assert capsys.readouterr().err.endswith("--threads: must be at most 4096, got 99999999999\n")
+
+
+@pytest.mark.parametrize("command", [[sys.executable, "-m", "fusedops"], [Path(sys.executable).with_name("fusedops")]])
+def test_ctrl_c_during_the_imports(command, tmp_path):
+    (tmp_path / "torch.py").write_text("import os, signal, time; os.kill(os.getpid(), signal.SIGINT); time.sleep(9)")
+    result = subprocess.run(
+        [*command, "generate"],
+        env=os.environ | {"PYTHONPATH": str(tmp_path)},
+        capture_output=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background job inherits it ignored.
+    )
+    assert (result.returncode, result.stderr) == (130, b"")
 
 
 def test_a_checkpoint_without_a_tokenizer(run, tmp_path):
@@ -130,6 +225,7 @@ def test_bench_checks_and_reports_every_op_and_format(run, tiny, monkeypatch):
         assert re.search(rf"^{name} .*\d% of (read|FMA) +[\d.]+x", out, re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_bench_compiles_its_rival_and_refuses_a_wrong_result():
     case, machine = cases.norm_case(4, 64), timing.Machine()
     assert set(ops.time_case(case, machine, with_compile=True).seconds) == {"fused", "eager", "compiled"}

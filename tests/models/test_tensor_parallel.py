@@ -11,10 +11,13 @@ import torch
 from checkpoints import MOE, make_model, our_logits, random_prompt, save_as_fp8, save_stacked
 from torch import distributed, multiprocessing
 
-from fusedops import models
+from fusedops import LLM, SamplingParams, models
+from fusedops.engine import assembly
 from fusedops.models.checkpoints.tensors import Checkpoint
 
 IDS = random_prompt(210)  # Two chunks, the first with no token that reaches the head.
+PROMPTS = [IDS, IDS[:100], IDS[5:9]]
+PARAMS = [SamplingParams(max_tokens=30), SamplingParams(1.0, seed=1, max_tokens=30), SamplingParams(2.0, max_tokens=30)]
 ROOT = Path(__file__).parents[2]
 WIDE = {"head_dim": 128, "num_attention_heads": 2, "intermediate_size": 256, "initializer_range": 0.05}
 
@@ -56,6 +59,7 @@ def layer_bytes_read(load):
 def run_rank(rank, root):
     group, found = join(rank, root), {}
     torch.manual_seed(rank)
+    assembly.free_bytes = lambda device: (1 + rank) << 20
     for name in CHECKPOINTS:
         model, read = layer_bytes_read(lambda name=name: models.load(root / name, process_group=group))
         found[name] = {"logits": our_logits(model, IDS, 200), "read": read}
@@ -64,6 +68,9 @@ def run_rank(rank, root):
         model.decode([1], cache)
     found["collectives"] = [event.name for event in profile.events() if event.name.startswith("c10d::")]
     found["sampled"] = model.generate([IDS, IDS[:5]], 12, temperature=2.0)
+    llm = LLM(root / "experts", cache_tokens=256, speculate=root / "dense", process_group=group)
+    found["llm"] = [completion.token_ids for completion in llm.generate(PROMPTS, PARAMS)]
+    found["pool"] = LLM(root / "dense", process_group=group)._intake.cache_tokens
     found["int8"] = our_logits(models.load(root / "experts", quant="int8", process_group=group), IDS, 200)
     for name in REFUSED:
         try:
@@ -90,6 +97,8 @@ def test_two_ranks(tmp_path):
     assert ranks[0]["collectives"] == ["c10d::allreduce_"] * 2 * 3
     assert ranks[0]["sampled"] == ranks[1]["sampled"]
     assert len(set(ranks[0]["sampled"][0])) > 6
+    assert (ranks[0]["llm"], ranks[0]["pool"]) == (ranks[1]["llm"], ranks[1]["pool"])
+    assert ranks[0]["llm"][:2] == [c.token_ids for c in LLM(tmp_path / "experts").generate(PROMPTS[:2], PARAMS[:2])]
     assert torch.cosine_similarity(ranks[0]["int8"], ranks[0]["experts"]["logits"]).median() > 0.99
     for name, (*_, message) in REFUSED.items():
         assert all(message in rank[name] for rank in ranks)

@@ -23,7 +23,6 @@ inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
 #define __expf expf
 inline void __syncthreads() { emulator::barrier(); }
 inline void __syncwarp() {}
-inline uint4 __ldca(const uint4* source) { return *source; }
 inline uint4 __ldcs(const uint4* source) { return *source; }
 
 inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {

@@ -1,0 +1,120 @@
+"""What `LLM`'s own machinery gains and costs on the CPU: shared prefixes, speculation, its share of a step, and scale."""
+
+import argparse
+import functools
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from fusedops import LLM, SamplingParams
+from fusedops.bench.timing import median_seconds, processor_name, wall_seconds
+from fusedops.models.checkpoints import seeded
+from fusedops.models.decoder import Decoder
+from fusedops.models.runner import Runner
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SAMPLERS: dict[str, dict[str, Any]] = {
+    "greedy": {},
+    "temperature 0.6": {"temperature": 0.6},
+    "and top-k 20, top-p 0.95": {"temperature": 0.6, "top_k": 20, "top_p": 0.95},
+    "or top-p 0.95": {"temperature": 0.6, "top_p": 0.95},
+}
+FREE_TEXT = [
+    "Write a short story about a lighthouse keeper.",
+    "Explain how vaccines work.",
+    "What should I see on a weekend in Rome?",
+    "Why did the Roman Empire fall?",
+]
+_ids = functools.partial(random.Random(0).choices, range(100_000))
+
+
+def prefix(folder: Path) -> None:
+    llm, times = LLM(folder), []
+    for _ in range(3):
+        shared = _ids(k=1000)
+        runs = [functools.partial(llm.generate, shared + _ids(k=20), SamplingParams(max_tokens=1)) for _ in range(2)]
+        times.append([wall_seconds(run) for run in runs])
+    first, second = map(statistics.median, zip(*times, strict=True))
+    print(
+        f"first token after 1,000 shared tokens and 20 others: {first:.2f} s, then {second:.2f} s: {first / second:.1f}x"
+    )
+
+
+def overhead(folder: Path) -> None:
+    """Seeded weights give flat distributions, which are the sampler's worst case."""
+    in_model = [0.0]
+
+    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            start, result = time.perf_counter(), function(*args)
+            in_model[0] += time.perf_counter() - start
+            return result
+
+        return call
+
+    with (
+        mock.patch.object(Decoder, "forward", timed(Decoder.forward)),
+        mock.patch.object(Runner, "_replay_layers", timed(Runner._replay_layers)),
+    ):
+        llm = LLM(folder)
+        for batch in (1, 64):
+            for name, settings in SAMPLERS.items():
+                ids = [llm.add(_ids(k=2), SamplingParams(**settings)) for _ in range(batch)]
+                steps = []
+                for _ in range(12):
+                    in_model[0] = 0
+                    steps.append((wall_seconds(llm.step), in_model[0]))
+                for request in ids:
+                    llm.cancel(request)
+                step, rest = statistics.median(s for s, _ in steps), statistics.median(s - m for s, m in steps)
+                print(f"batch {batch}, {name}: {rest * 1e3:.2f} ms of a {step * 1e3:.0f} ms step, {rest / step:.1%}")
+
+
+def scale(folder: Path) -> None:
+    llm, params = LLM(folder, max_batch=8, cache_tokens=512, quant="int4"), SamplingParams(0.6, max_tokens=4)
+    few, many = (
+        wall_seconds(functools.partial(llm.generate, [_ids(k=8) for _ in range(n)], params)) for n in (48, 480)
+    )
+    print(f"48 requests in a pool of 512 tokens: {few:.1f} s; 480: {many:.1f} s, {many / few:.1f} times as long")
+
+
+def speculation(folder: Path) -> None:
+    passage = " ".join(Path(__file__).with_name("alice.txt").read_text().split()[:130])
+    works = {
+        "copying a passage": [f"{passage}\n\nAgain:\n\n{' '.join(passage.split()[:6])}"],
+        "free text": [[{"role": "user", "content": text}] for text in FREE_TEXT],
+    }
+    llms = {"plain": LLM(SMOLLM2), "lookup": LLM(SMOLLM2, speculate="lookup")}
+    for work, prompts in works.items():
+        tokens: dict[str, int] = {}
+
+        def answer(name: str, prompts: list[Any] = prompts, tokens: dict[str, int] = tokens) -> None:
+            run: Any = llms[name].generate if isinstance(prompts[0], str) else llms[name].chat
+            tokens[name] = sum(len(run(prompt, SamplingParams(max_tokens=128))[0].token_ids) for prompt in prompts)
+
+        for name in llms:
+            answer(name)  # From now on the prompts are cached, so the times are those of decoding.
+        seconds = median_seconds({name: functools.partial(answer, name) for name in llms})
+        plain, lookup = (tokens[name] / seconds[name] for name in llms)
+        print(f"SmolLM2, {work}: {plain:.0f} tokens/s, and with lookup {lookup:.0f}: {lookup / plain:.2f}x")
+
+
+def main() -> None:
+    sections = {section.__name__: section for section in (prefix, overhead, scale, speculation)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=sections, default=list(sections))
+    chosen = parser.parse_args().only
+    print(f"{processor_name()}; seeded weights of Qwen3-0.6B's shape, unless a model is named")
+    with tempfile.TemporaryDirectory() as scratch:
+        seeded.write_seeded_checkpoint(Path(scratch), seeded.QWEN3_0_6B)
+        for name in chosen:
+            sections[name](Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

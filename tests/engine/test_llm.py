@@ -1,0 +1,358 @@
+"""`LLM` on token ids. However a request is scheduled, it gets the tokens that it would get alone."""
+
+import threading
+from unittest import mock
+
+import backends
+import pytest
+import torch
+from checkpoints import MOE, edit_json, make_model, random_prompt
+from traced_graph import TracedGraph
+
+from fusedops import LLM, SamplingParams, models
+from fusedops.engine import speculation
+from fusedops.engine.scheduler import Scheduler
+from fusedops.models import devices
+
+PREFIX = random_prompt(70, seed=9)
+PROMPTS = [random_prompt(n, seed=n) for n in (1, 5, 33, 210, 64)] + [
+    PREFIX + random_prompt(n, seed=n) for n in (0, 3, 40)
+]
+SETTINGS = [
+    {},
+    {"temperature": 0.8},
+    {"temperature": 1.2, "top_k": 20, "top_p": 0.9},
+    {"repetition_penalty": 1.4, "presence_penalty": 0.5},
+    {"temperature": 1.0, "top_p": 0.8, "min_p": 0.02, "repetition_penalty": 0.3},
+]
+PARAMS = [SamplingParams(**SETTINGS[i % 5], seed=i, max_tokens=20 + 7 * i, logprobs=2) for i in range(len(PROMPTS))]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("qwen3")
+    make_model(head_dim=32).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def draft(tmp_path_factory):
+    """Near enough to the model to be right about half of the time, and with a larger vocabulary."""
+    folder, model = tmp_path_factory.mktemp("draft"), make_model(head_dim=32)
+    with torch.no_grad():
+        model.model.layers[-1].mlp.down_proj.weight.mul_(0.5)
+    model.resize_token_embeddings(310)
+    model.save_pretrained(folder)
+    return folder
+
+
+def one_at_a_time(folder, prompts=PROMPTS, params=PARAMS, **options):
+    with backends.cpu_kernels():
+        return [
+            LLM(folder, max_batch=1, **options).generate([p], own)[0] for p, own in zip(prompts, params, strict=True)
+        ]
+
+
+@pytest.fixture(scope="module")
+def alone(folder):
+    return one_at_a_time(folder)
+
+
+def assert_same(completions, expected):
+    assert [(c.token_ids, c.finish_reason) for c in completions] == [(c.token_ids, c.finish_reason) for c in expected]
+    for completion, other in zip(completions, expected, strict=True):
+        assert completion.logprobs == (other.logprobs and [pytest.approx(entry, abs=2e-3) for entry in other.logprobs])
+
+
+def assert_no_page_is_held(llm):
+    assert llm.step() == {}
+    pool = llm._loop.scheduler.pool
+    assert pool.available == pool.count
+
+
+def spy_on(owner, name):
+    return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+
+
+def test_greedy_is_what_the_model_generates(folder):
+    completions = LLM(folder).generate(PROMPTS, SamplingParams(max_tokens=12))
+    assert [c.token_ids for c in completions] == models.load(folder).generate(PROMPTS, 12)
+    assert {(c.text, c.finish_reason, c.logprobs, c.error) for c in completions} == {(None, "length", None, None)}
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def runner_for(request, monkeypatch):
+    """The second runs a GPU's logic on the CPU's kernels: padded graphs, PyTorch's sampler, and running ahead."""
+    if request.param == "gpu":
+        monkeypatch.setitem(devices.TRAITS, "cpu", devices.TRAITS["cuda"]._replace(chunk_tokens=(96, 96), max_batch=48))
+        monkeypatch.setattr("fusedops.native.recording.GraphRecording", TracedGraph)
+    return request.param
+
+
+@pytest.mark.parametrize("speculate", [None, "lookup", "draft"])
+@pytest.mark.parametrize(("max_batch", "cache_tokens"), [(None, None), (3, None), (8, 288)])
+def test_every_way_of_scheduling(runner_for, folder, draft, alone, max_batch, cache_tokens, speculate):
+    llm = LLM(
+        folder, max_batch=max_batch, cache_tokens=cache_tokens, speculate=draft if speculate == "draft" else speculate
+    )
+    with spy_on(Scheduler, "_preempt_youngest") as preempt, spy_on(speculation.Pace, "note") as guessed:
+        assert_same(llm.generate(PROMPTS, PARAMS), alone)
+        again = llm.generate(PROMPTS[::-1], PARAMS[::-1])
+    assert_same(again, alone[::-1])
+    assert all(completion.cached_tokens >= 64 for completion in again[:3])
+    assert preempt.called == (cache_tokens is not None)
+    outcomes = {count == accepted for _, count, accepted in (call.args for call in guessed.call_args_list)}
+    assert (False in outcomes) == (speculate is not None)
+    assert True in outcomes or speculate is None or (speculate, max_batch) == ("lookup", None)
+    assert_no_page_is_held(llm)
+
+
+def test_a_callers_own_loop_with_late_and_cancelled_requests(runner_for, folder, alone):
+    llm, ids, latest = LLM(folder, max_batch=3, cache_tokens=320), [], {}
+    for step in range(600):
+        if step % 3 == 0 and len(ids) < len(PROMPTS):
+            ids.append(llm.add(PROMPTS[len(ids)], PARAMS[len(ids)]))
+        if step in (10, 19):  # One is running, and one is still waiting.
+            llm.cancel(ids[1] if step == 10 else ids[6])
+            latest.pop(ids[1], None)
+        for request, completion in llm.step().items():
+            assert completion.token_ids == alone[request].token_ids[: len(completion.token_ids)]
+            assert request not in latest or latest[request].finish_reason is None
+            latest[request] = completion
+    assert sorted(latest) == [0, 2, 3, 4, 5, 7]
+    assert_same([latest[i] for i in latest], [alone[i] for i in latest])
+    llm.cancel(0)
+    assert_no_page_is_held(llm)
+
+
+def test_generate_keeps_what_it_advances_of_added_requests(folder, alone):
+    llm = LLM(folder)
+    request = llm.add(PROMPTS[0], PARAMS[0])
+    llm.generate([PROMPTS[3]], PARAMS[3])
+    assert_same([llm.step()[request]], alone[:1])
+
+
+def test_an_interrupted_step_loses_no_request(runner_for, folder, alone):
+    llm, latest = LLM(folder), {}
+    for prompt, params in zip(PROMPTS, PARAMS, strict=True):
+        llm.add(prompt, params)
+    for step in range(120):
+        if step in (1, 12):
+            with (
+                mock.patch.object(llm._loop._runner, "start", side_effect=KeyboardInterrupt),
+                pytest.raises(KeyboardInterrupt),
+            ):
+                llm.step()
+        latest |= llm.step()
+    assert_same([latest[i] for i in sorted(latest)], alone)
+
+
+def test_threads_share_one_llm(folder, alone):
+    llm, results = LLM(folder, max_batch=2), {}
+    threads = [
+        threading.Thread(target=lambda i=i: results.update({i: llm.generate(PROMPTS[i::3], PARAMS[i::3])}))
+        for i in range(3)
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    for i in range(3):
+        assert_same(results[i], alone[i::3])
+
+
+@pytest.mark.parametrize(
+    ("fields", "options"),
+    [
+        (MOE, {}),
+        ({"use_sliding_window": True, "sliding_window": 10, "max_window_layers": 1}, {}),
+        ({}, {"quant": "fp8"}),
+        ({}, {"cache_dtype": "fp8"}),
+    ],
+    ids=["experts", "window", "quant", "fp8 cache"],
+)
+def test_other_models(tmp_path, fields, options):
+    make_model(**{"head_dim": 32} | fields).save_pretrained(tmp_path)
+    prompts = [PREFIX[:n] for n in (9, 40, 70, 28)]
+    completions = LLM(tmp_path, cache_tokens=128, speculate="lookup", **options).generate(
+        prompts, SamplingParams(max_tokens=30)
+    )
+    assert [c.token_ids for c in completions] == models.load(tmp_path, **options).generate(prompts, 30)
+
+
+def test_each_bucket_is_recorded_once(backend, folder, alone):
+    """Under a GPU's emulator the graph holds the embedding and the sampler, and the host runs a step ahead."""
+    llm, before = LLM(folder, max_batch=4), TracedGraph.captures
+    prompts, params = [PROMPTS[i] for i in (0, 1, 2)], SamplingParams(temperature=0.8, seed=1, max_tokens=5)
+    completions = llm.generate(prompts, params)
+    assert_same(completions, one_at_a_time(folder, prompts, [params] * 3))
+    runner, recorded = llm._loop._runner, TracedGraph.captures - before
+    assert_same(llm.generate(prompts[::-1], params), completions[::-1])
+    assert TracedGraph.captures - before == recorded == (backend in ("cuda", "hip"))
+    assert len(runner._recordings) == (backend in backends.ISAS)
+    for (shape, _), (_, graph) in runner._graphs.items():
+        assert shape.tokens == 4
+        assert {"index_select", "cumsum"} <= {op._opname for op in graph.ops}
+
+
+@pytest.mark.parametrize("runner_for", ["gpu"], indirect=True)
+def test_a_gpu_starts_each_step_before_it_reads_the_last(runner_for, folder):
+    events, llm = [], LLM(folder)
+    start, wait = llm._loop._runner.start, models.runner.Choices.wait
+    with (
+        mock.patch.object(llm._loop._runner, "start", lambda *args: (events.append("start"), start(*args))[1]),
+        mock.patch.object(models.runner.Choices, "wait", lambda self: (events.append("wait"), wait(self))[1]),
+    ):
+        llm.generate([PROMPTS[1]], SamplingParams(max_tokens=3))
+    assert events == ["start", "start", "wait", "start", "wait", "wait"]
+
+
+def test_the_fixed_batch_on_a_gpus_runner(runner_for, folder):
+    model = models.load(folder)
+    with backends.cpu_kernels():
+        free = models.load(folder).generate(PROMPTS[:5], 9)
+    for prompts in (PROMPTS[:3], PROMPTS[:5]):
+        model.eos_token_ids = eos = {free[0][0], free[2][4]}
+        expected = [ids[: next((i + 1 for i, t in enumerate(ids) if t in eos), 9)] for ids in free[: len(prompts)]]
+        cache = model.new_cache(len(prompts), 220)
+        assert model.generate(prompts, 9, cache=cache) == expected
+        assert cache.lengths.tolist() == [len(p) + len(ids) - 1 for p, ids in zip(prompts, expected, strict=True)]
+
+
+def test_speculation_backs_off_while_guesses_miss(folder):
+    llm = LLM(folder, speculate="lookup")
+    llm._loop._guesser = guesser = mock.Mock()
+    guesser.guess.side_effect = lambda counts: {sequence: [299] * count for sequence, count in counts.items()}
+    llm.generate([PROMPTS[1]], SamplingParams(max_tokens=200))
+    assert 5 <= sum(bool(call.args[0]) for call in guesser.guess.call_args_list) <= 12
+
+
+def test_a_draft_that_is_always_right_saves_most_steps(folder):
+    llm = LLM(folder, speculate=folder)
+    with spy_on(Scheduler, "schedule") as steps:
+        llm.generate([PROMPTS[1]], SamplingParams(max_tokens=80))
+    assert steps.call_count <= 13
+
+
+def test_stops(folder, alone, tmp_path):
+    free = alone[0].token_ids
+    make_model(head_dim=32).save_pretrained(tmp_path)
+    edit_json(tmp_path / "generation_config.json", eos_token_id=free[5])
+    params = [{}, {"ignore_eos": True}, {"stop_token_ids": [free[2]]}, {"max_tokens": 0}]
+    completions = LLM(tmp_path).generate(
+        [PROMPTS[0]] * 4, [SamplingParams(**{"max_tokens": 9} | own) for own in params]
+    )
+    assert [(c.token_ids, c.finish_reason) for c in completions] == [
+        (free[:6], "stop"), (free[:9], "length"), (free[:3], "stop"), ([], "length"),
+    ]  # fmt: skip
+
+
+def test_the_context_ends_an_answer(folder):
+    (completion,) = LLM(folder).generate(random_prompt(1020), SamplingParams(max_tokens=10**12))
+    assert (len(completion.token_ids), completion.finish_reason) == (4, "length")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "params", "message"),
+    [
+        ([], {}, "the prompt is empty"),
+        ([1, 300], {}, "token id 300 is out of range 0 to 299"),
+        ([-1], {}, "token id -1 is out of range"),
+        ([2**40], {}, "a list of integer token ids"),
+        ([1.5], {}, "a list of integer token ids"),
+        (None, {}, "a list of integer token ids"),
+        ("text", {}, "a string needs a tokenizer"),
+        ([1], {"stop": "x"}, "a stop string needs a tokenizer"),
+        ([1] * 1024, {}, "the prompt has 1024 tokens; the model takes 1 to 1023"),
+        ([1] * 129, {}, "the prompt has 129 tokens, and the cache holds 128; raise cache_tokens"),
+        ([1] * 120, {}, "the answer had not ended at 129 tokens, and the cache holds 128"),
+    ],
+)
+def test_a_bad_request_spares_the_others(folder, alone, prompt, params, message):
+    llm = LLM(folder, cache_tokens=128)
+    first, bad, last = llm.generate([PROMPTS[0], prompt, PROMPTS[1]], [PARAMS[0], SamplingParams(**params), PARAMS[1]])
+    assert_same([first, last], alone[:2])
+    assert bad.finish_reason == "error"
+    assert message in bad.error
+
+
+def test_a_request_whose_logits_are_nan_spares_the_others(runner_for, tmp_path, alone):
+    model = make_model(head_dim=32)
+    unused = min(set(range(300)) - {*PROMPTS[1], *alone[1].token_ids})
+    model.model.embed_tokens.weight.data[unused] = torch.nan
+    model.save_pretrained(tmp_path)
+    bad, good = LLM(tmp_path).generate([[3, unused], PROMPTS[1]], PARAMS[1])
+    assert (bad.finish_reason, bad.token_ids, "NaN" in bad.error) == ("error", [], True)
+    assert_same([good], alone[1:2])
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda f: SamplingParams(temperature=-1), "temperature must be at least 0"),
+        (lambda f: SamplingParams(temperature="hot"), "temperature must be at least 0"),
+        (lambda f: SamplingParams(top_k=-2), "top_k must be"),
+        (lambda f: SamplingParams(min_p=2), "min_p must be from 0 to 1"),
+        (lambda f: SamplingParams(repetition_penalty=0), "repetition_penalty must be"),
+        (lambda f: SamplingParams(logprobs=21), "logprobs must be an integer from 0 to 20"),
+        (lambda f: SamplingParams(max_tokens=1.5), "max_tokens must be"),
+        (lambda f: SamplingParams(stop=[1]), "stop must be a list of strings"),
+        (lambda f: SamplingParams(stop=""), "a stop string must have 1 to 4096 characters, got 0"),
+        (lambda f: SamplingParams(stop=["x"] * 257), "stop may have up to 256 strings"),
+        (lambda f: SamplingParams(stop_token_ids=7), "stop_token_ids must be a list of ids"),
+        (lambda f: LLM(f, max_batch=0), "max_batch must be an integer from 1 to 2048"),
+        (lambda f: LLM(f, optimize="fast"), "optimize must be 'latency' or 'throughput'"),
+        (lambda f: LLM(f, dtype="int3"), "dtype must be"),
+        (lambda f: LLM(f, revision="main"), "revision is for a model on the hub"),
+        (lambda f: LLM(f).generate([[1]], [SamplingParams()] * 2), "one for each of the 1 prompts, got 2"),
+        (lambda f: LLM(f).generate([[1]], {"temperature": 1}), "params must be a SamplingParams"),
+        (lambda f: LLM(f).stream([1]), "stream needs a tokenizer"),
+        (lambda f: LLM(f).score([([1], [2]), ([], [2])]), "score: pair 1: the prompt is empty"),
+    ],
+)
+def test_bad_arguments(folder, call, message):
+    with pytest.raises(ValueError, match=message):
+        call(folder)
+
+
+def test_the_pool_is_sized_from_free_memory(folder, monkeypatch):
+    token_bytes = 3 * 2 * 2 * 32 * 4
+    monkeypatch.setattr("fusedops.engine.assembly.free_bytes", lambda device: 2 * 640 * token_bytes)
+    assert LLM(folder)._intake.cache_tokens == 640
+    monkeypatch.undo()
+    assert LLM(folder, max_batch=2)._intake.cache_tokens == 2 * 1024
+
+
+@pytest.mark.parametrize(
+    ("fields", "equivalent"),
+    [
+        (
+            {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.95},
+            {"temperature": 0.6, "top_k": 20, "top_p": 0.95},
+        ),
+        ({"do_sample": True}, {"temperature": 1.0}),
+        ({"do_sample": False, "temperature": 2.0, "repetition_penalty": 0.5}, {"repetition_penalty": 0.5}),
+    ],
+)
+def test_the_checkpoints_settings_are_the_defaults(folder, tmp_path, fields, equivalent):
+    make_model(head_dim=32).save_pretrained(tmp_path)
+    edit_json(tmp_path / "generation_config.json", **fields)
+
+    def tokens(source, **settings):
+        return LLM(source).generate(PROMPTS[1], SamplingParams(seed=3, max_tokens=30, **settings))[0].token_ids
+
+    assert tokens(tmp_path) == tokens(folder, **equivalent) != tokens(folder)
+    assert tokens(tmp_path, temperature=0, repetition_penalty=1) == tokens(folder)
+
+
+@pytest.mark.parametrize("options", [{}, {"cache_tokens": 448, "max_batch": 3}])
+def test_scores_are_the_models_log_probabilities(runner_for, folder, options):
+    long = random_prompt(420)
+    pairs = [(long[:1], long[1:]), (PREFIX, long[:5]), (PREFIX, long[:40]), (long[:300], long[300:301]), (PREFIX, [])]
+    model, expected = models.load(folder), []
+    for context, rest in pairs:
+        (logits,) = model.extend([context + rest], model.new_cache(1, 500), all_logits=True)
+        expected.append(float(logits[len(context) - 1 : -1].log_softmax(1)[range(len(rest)), rest].sum()))
+    llm = LLM(folder, **options)
+    assert llm.score(pairs) == pytest.approx(expected, abs=2e-3)
+    assert_no_page_is_held(llm)

@@ -1,0 +1,141 @@
+"""The scheduler and its pages, driven at random over a cache that holds, in each slot, the tokens that led to it."""
+
+import collections
+from array import array
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from fusedops.engine.pages import PagePool
+from fusedops.engine.scheduler import Scheduler, Sequence
+
+
+def next_token(prefix):
+    """The model."""
+    return hash(prefix) % 2
+
+
+class Engine(RuleBasedStateMachine):
+    @initialize(
+        pages=st.integers(2, 12), page_size=st.integers(1, 4), max_batch=st.integers(1, 4), spare=st.integers(0, 8),
+        runs_ahead=st.booleans(), idle_limit=st.none() | st.just(0),
+    )  # fmt: skip
+    def start(self, pages, page_size, max_batch, spare, runs_ahead, idle_limit):
+        self.pool, self.max_batch, self.step_tokens = (
+            PagePool(pages, page_size, idle_limit),
+            max_batch,
+            max_batch + spare,
+        )
+        self.scheduler = Scheduler(self.pool, max_batch, self.step_tokens, max_batch)
+        self.runs_ahead, self.slots, self.live, self.started, self.chosen = runs_ahead, {}, [], [], []
+
+    # With two kinds of token, prompts often share a prefix.
+    @rule(prompt=st.lists(st.integers(0, 1), min_size=1, max_size=14), new=st.integers(1, 12))
+    def add(self, prompt, new):
+        capacity = self.pool.count * self.pool.page_size
+        prompt = prompt[:capacity]
+        self.live.append(Sequence(array("i", prompt), min(len(prompt) + new, capacity + 1), len(prompt) - 1))
+        self.scheduler.add(self.live[-1])
+
+    @precondition(lambda self: self.live)
+    @rule(index=st.integers(0, 99), goes_on=st.booleans())
+    def cancel(self, index, goes_on):
+        sequence = self.live[index % len(self.live)]
+        self.end(sequence)
+        if goes_on:  # As the next turn of a chat does.
+            self.add([*sequence.tokens, 1], 3)
+
+    def end(self, sequence):
+        self.live.remove(sequence)
+        self.scheduler.remove(sequence)
+
+    @rule(guesses=st.lists(st.integers(0, 1), max_size=3), steps=st.integers(1, 4))
+    def run(self, guesses, steps):
+        for _ in range(steps):
+            self.step([] if self.runs_ahead else guesses)
+
+    def step(self, guesses):
+        pieces = self.scheduler.schedule()
+        assert pieces or self.started or not self.live, "it is stuck"
+        assert sum(len(piece.tokens) for piece in pieces) <= self.step_tokens
+        work = []
+        for piece in pieces:
+            tokens = [self.chosen[~token] if token < 0 else token for token in piece.tokens]
+            own = guesses[: self.scheduler.reserve_guesses(piece.sequence, len(guesses))] if piece.logits else []
+            work.append((piece, (*piece.sequence.tokens[: piece.start], *tokens, *own), own))
+        results = self.compute(work)
+        self.chosen = [token for _, _, tokens in results for token in tokens]
+        if self.runs_ahead:
+            results, self.started = self.started, results
+        for sequence, own, tokens in results:
+            self.deliver(sequence, own, tokens)
+
+    def compute(self, work):
+        def slot(sequence, position):
+            return sequence.pages[position // self.pool.page_size], position % self.pool.page_size
+
+        written = [
+            (slot(p.sequence, at), tokens[: at + 1]) for p, tokens, _ in work for at in range(p.start, len(tokens))
+        ]
+        assert len(dict(written)) == len(written), "two sequences write one slot"
+        before, decodes = dict(self.slots), len(written) == len(work)
+        self.slots.update(written)
+        for piece, tokens, _ in work:
+            for at in range(len(tokens)):
+                # A decode step reads its old keys without waiting for its own writes.
+                assert (before if decodes and at < piece.start else self.slots)[slot(piece.sequence, at)] == tokens[
+                    : at + 1
+                ]
+        return [
+            (
+                piece.sequence,
+                own,
+                [next_token(tokens[: len(tokens) - i]) for i in reversed(range(piece.logits + len(own)))],
+            )
+            for piece, tokens, own in work
+        ]
+
+    def deliver(self, sequence, guesses, tokens):
+        for token, guess in zip(tokens, [*guesses, None], strict=False):
+            if sequence not in self.live:
+                break
+            assert token == next_token(tuple(sequence.tokens))
+            self.scheduler.append(sequence, token, was_guessed=token == guess)
+            if len(sequence.tokens) == sequence.max_length:
+                self.end(sequence)
+            if token != guess:
+                break
+
+    @invariant()
+    def every_page_is_in_one_place(self):
+        pool, running = self.pool, self.scheduler.running
+        assert collections.Counter(page for sequence in running for page in sequence.pages) == pool._holders
+        assert sorted([*pool._holders, *pool._idle, *pool._free]) == list(range(pool._written))
+        assert set(pool._idle) <= pool._digests.keys() == set(pool._by_digest.values())
+        assert not any(sequence.pages for sequence in self.scheduler.waiting)
+        assert len(running) <= self.max_batch
+        assert {*running, *self.scheduler.waiting} == set(self.live)
+
+    def teardown(self):
+        if not hasattr(self, "pool"):
+            return
+        for _ in range(10_000):
+            if self.live:
+                self.step([])
+        assert not self.live
+        assert self.pool.available == self.pool.count
+
+
+TestScheduler = Engine.TestCase
+TestScheduler.settings = settings(max_examples=3 * settings().max_examples, stateful_step_count=40)
+
+
+def test_a_pool_stops_taking_new_memory_once_enough_pages_are_idle():
+    pool = PagePool(1000, 4, idle_limit=5)
+    for number in range(200):
+        page = pool.allocate()
+        pool.publish(page, bytes([number]))
+        pool.release(page)
+    assert pool._written == 6
+    assert [pool.find(bytes([number])) is not None for number in (193, 194, 199)] == [False, True, True]

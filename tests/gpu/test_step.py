@@ -1,0 +1,99 @@
+"""A whole model's steps: which kernels they launch, and that those may overlap each other."""
+
+import copy
+
+import backends
+import pytest
+from checkpoints import MOE, make_model, our_logits, random_prompt, relative_error
+from inputs import BF16, FP8, FP16
+
+from fusedops import LLM, SamplingParams, models
+from fusedops.models.checkpoints import seeded
+
+from . import emulator
+
+LAYER = ["LeanRmsNorm", "LeanGemm", "LeanAttention", "LeanGemm", "LeanRmsNorm", "LeanGemm", "LeanGemm"]
+HEAD = ["LeanRmsNorm", "LeanGemm"]
+WIDTHS = {"0.6B": {}, "8B": {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32}}
+
+
+def decode_step(backend, launches, folder, **options):
+    """The launches of a step, whose logits are checked against the CPU's."""
+    model, ids = models.load(folder, **options), random_prompt(3)
+    cache = model.new_cache(1, 3)
+    with backends.cpu_kernels():
+        reference = models.load(folder, **options)
+        _, prefilled = reference.prefill([ids[:2]], 3)
+        cache._layers, cache._lengths = copy.deepcopy(prefilled)._layers, [2]
+        expected = reference.decode(ids[2:], prefilled)
+    launches()
+    with emulator.as_one_stream(backend):
+        logits = model.decode(ids[2:], cache)
+    assert relative_error(logits, expected) < 0.06
+    return launches()
+
+
+@pytest.mark.parametrize("size", WIDTHS)
+def test_a_qwen3_layer_is_seven_lean_launches(backend, launches, real_chip, tmp_path, size):
+    seeded.write_seeded_checkpoint(
+        tmp_path, seeded.QWEN3_0_6B | WIDTHS[size] | {"num_hidden_layers": 1, "vocab_size": 300}
+    )
+    step = decode_step(backend, launches, tmp_path)
+    assert [launch.family for launch in step] == LAYER + HEAD
+    assert all(launch.overlaps == (backend == "cuda") for launch in step)
+
+
+@pytest.mark.parametrize(
+    ("fields", "options"),
+    [
+        *(({}, {"quant": quant, "dtype": BF16}) for quant in ("fp8", "int8", "int4")),
+        ({}, {"dtype": FP16, "optimize": "throughput", "cache_dtype": FP8}),
+        ({"head_dim": 256, "use_sliding_window": True, "sliding_window": 2, "max_window_layers": 1}, {"dtype": BF16}),
+        ({"model_type": "llama", "attention_bias": True, "mlp_bias": True}, {"dtype": BF16}),
+    ],
+    ids=str,
+)
+def test_so_is_a_layer_in_every_format(backend, launches, tmp_path, fields, options):
+    make_model(**{"head_dim": 64, "num_hidden_layers": 2, "initializer_range": 0.05} | fields).save_pretrained(tmp_path)
+    assert [launch.family for launch in decode_step(backend, launches, tmp_path, **options)] == LAYER * 2 + HEAD
+
+
+def test_a_mixtures_step_is_lean_but_for_its_routing(backend, launches, tmp_path):
+    make_model(**MOE | {"head_dim": 64, "num_hidden_layers": 1}).save_pretrained(tmp_path)
+    families = [launch.family for launch in decode_step(backend, launches, tmp_path, dtype=BF16)]
+    experts = ["LeanGemm", "ChooseExperts", "PlaceRoutes", "LeanGemm", "LeanSwiglu", "LeanGemm", "Combine"]
+    assert families == LAYER[:5] + experts + HEAD
+
+
+def test_the_paged_engine_overlaps_safely_from_step_to_step(backend, launches, tmp_path):
+    make_model(head_dim=64, num_hidden_layers=2, initializer_range=0.1).save_pretrained(tmp_path)
+    prompts, params = [random_prompt(15), random_prompt(30, 2), random_prompt(2, 3)], SamplingParams(max_tokens=4)
+    llm = LLM(tmp_path, dtype=FP16)
+    with emulator.as_one_stream(backend):
+        completions = llm.generate(prompts, params)
+    assert [launch.family for launch in launches()][-3 * 16 :] == (LAYER * 2 + HEAD) * 3
+    with backends.cpu_kernels():
+        assert completions == LLM(tmp_path, dtype=FP16).generate(prompts, params)
+
+
+@pytest.mark.parametrize("fields", [{}, MOE | {"num_experts": 4, "num_experts_per_tok": 2, "initializer_range": 0.05}])
+def test_a_long_prefill_for_throughput_leaves_every_product_to_the_vendor(backend, launches, tmp_path, fields):
+    make_model(**{"head_dim": 32, "num_hidden_layers": 2, "initializer_range": 0.08} | fields).save_pretrained(tmp_path)
+    ids, model = random_prompt(130), models.load(tmp_path, dtype=BF16, optimize="throughput")
+    (logits,) = model.extend([ids], model.new_cache(1, 130), all_logits=True)
+    families = {launch.family for launch in launches()}
+    assert "GatherKeys" in families
+    assert ("GroupOffsets" in families) == bool(fields)
+    assert not families & {"TiledGemm", "StreamingGemm", "LeanGemm", "ExpandWeights", "MatrixAttention"}
+    with backends.cpu_kernels():
+        expected = our_logits(models.load(tmp_path, dtype=BF16), ids, 0)
+    assert ((logits - expected).norm(dim=1) / expected.norm(dim=1)).median() < 2e-2
+
+
+def test_prefill_chunks_grow_with_free_memory(backend, tmp_path, monkeypatch):
+    make_model().save_pretrained(tmp_path)
+    chunks = []
+    for free in (0, 8 * 16 * 1280 * 3000, 1 << 40):
+        monkeypatch.setattr(models.loading, "free_bytes", lambda device, free=free: free)
+        chunks.append(models.load(tmp_path)._decoder.chunk_tokens)
+    assert chunks == [2048, 3000, 8192]

@@ -1,0 +1,28 @@
+"""The benchmarks that CI cannot run in full still work, at a tiny size. Their times are not judged."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+
+def run_benchmark(name, *options):
+    script = Path(__file__).parents[1] / "benchmarks" / name
+    result = subprocess.run([sys.executable, script, *options], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    return result.stdout
+
+
+def test_gpu_peers():
+    out = run_benchmark("gpu_peers.py", "--device=cpu", "--sizes=tiny")
+    rows = re.findall(r"^(decode, \w+|prefill, \w+|rms_norm)\b.*x$", out, re.MULTILINE)
+    assert rows == ["decode, bf16", "decode, int8", "prefill, bf16", "rms_norm"]
+
+
+def test_throughput():
+    out = run_benchmark("throughput.py", "--workload=tiny", "--dtypes=bfloat16")
+    assert re.findall(r"^\w+[. ](generate\w*),.*x$", out, re.MULTILINE) == ["generate", "generate", "generate_batch"]
