@@ -1,4 +1,4 @@
-"""What `LLM`'s own machinery gains and costs on the CPU: shared prefixes, speculation, its share of a step, and scale."""
+"""What `LLM` gains and costs on the CPU: shared prefixes, speculation, its share of a step, and many requests."""
 
 import argparse
 import functools
@@ -40,9 +40,7 @@ def prefix(folder: Path) -> None:
         runs = [functools.partial(llm.generate, shared + _ids(k=20), SamplingParams(max_tokens=1)) for _ in range(2)]
         times.append([wall_seconds(run) for run in runs])
     first, second = map(statistics.median, zip(*times, strict=True))
-    print(
-        f"first token after 1,000 shared tokens and 20 others: {first:.2f} s, then {second:.2f} s: {first / second:.1f}x"
-    )
+    print(f"first token after 1,000 shared tokens and 20 more: {first:.2f} s, then {second:.2f}: {first / second:.1f}x")
 
 
 def overhead(folder: Path) -> None:
@@ -85,7 +83,7 @@ def scale(folder: Path) -> None:
 
 def speculation(folder: Path) -> None:
     passage = " ".join(Path(__file__).with_name("alice.txt").read_text().split()[:130])
-    works = {
+    works: dict[str, list[Any]] = {
         "copying a passage": [f"{passage}\n\nAgain:\n\n{' '.join(passage.split()[:6])}"],
         "free text": [[{"role": "user", "content": text}] for text in FREE_TEXT],
     }

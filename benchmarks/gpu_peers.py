@@ -1,8 +1,8 @@
 """fusedops against compiled PyTorch on a GPU: decode, prefill and the ops, on seeded weights of Qwen3's shapes.
 
 Our times are through `generate` and `extend`, so they include the host. The rival's are bare graph replays, and it is
-credited with the faster of Inductor's default and its coordinate-descent tuning. `--device cpu --sizes tiny` checks that
-the script works where there is no GPU.
+credited with the faster of Inductor's default and its coordinate-descent tuning. `--device cpu --sizes tiny` checks
+that the script works where there is no GPU.
 """
 
 import argparse

@@ -44,7 +44,8 @@ def in_batches(
     size: int, run: Callable[[list[list[int]], int], list[list[int]]], requests: list[Request]
 ) -> list[list[int]]:
     """A fixed batch runs until its longest answer is done. Sorting by that length is to its gain."""
-    order, answers = sorted(range(len(requests)), key=lambda i: requests[i].new_tokens), {}
+    order = sorted(range(len(requests)), key=lambda i: requests[i].new_tokens)
+    answers: dict[int, list[int]] = {}
     for first in range(0, len(order), size):
         batch = order[first : first + size]
         answers |= dict(
@@ -67,10 +68,8 @@ def hf_generate_batch(model: Any, requests: list[Request]) -> list[list[int]]:
     settings = transformers.GenerationConfig(do_sample=True, temperature=TEMPERATURE, top_k=0, eos_token_id=-1)
     # Left to itself it takes most of the machine's memory, and a CPU then spends its time on the mask.
     tokens = sum(len(request.prompt) + request.new_tokens + 32 for request in requests)
-    sizes = (
-        {"page_size": 32, "num_blocks": 2 * tokens // 32, "max_batch_tokens": 256} if model.device.type == "cpu" else {}
-    )
-    batching = transformers.ContinuousBatchingConfig(**sizes)
+    sizes: dict[str, Any] = {"page_size": 32, "num_blocks": 2 * tokens // 32, "max_batch_tokens": 256}
+    batching = transformers.ContinuousBatchingConfig(**(sizes if model.device.type == "cpu" else {}))
     with model.continuous_batching_context_manager(settings, continuous_batching_config=batching) as manager:
         ids = [manager.add_request(request.prompt, max_new_tokens=request.new_tokens) for request in requests]
         results = {(result := manager.get_result()).request_id: result.generated_tokens for _ in ids}

@@ -4,12 +4,14 @@ import contextlib
 import functools
 import importlib
 import importlib.util
+import os
 from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from traced_graph import TracedGraph
 
+from fusedops import native
 from fusedops.models import devices
 from fusedops.native import recording
 from fusedops.ops.registry import OPS
@@ -34,6 +36,14 @@ _TRAITS = dict(devices.TRAITS)
 
 def is_accelerator(backend):
     return backend not in (*ISAS, "reference")
+
+
+def use_isa(name):
+    """The body of a fixture under which the CPU kernels use one instruction set."""
+    with mock.patch.dict(os.environ, FUSEDOPS_CPU_ISA=name):
+        assert native.select_cpu_isa() == name
+        yield name
+    native.select_cpu_isa()
 
 
 class _Serve(TorchDispatchMode):

@@ -5,9 +5,8 @@ import hypothesis
 import oracles
 import pytest
 import torch
-from backends import DEVICES, EMULATORS, ISAS
+from backends import DEVICES, EMULATORS, ISAS, use_isa
 
-from fusedops import native
 from fusedops.models.checkpoints import seeded
 
 # Any fallback is then an error, so a passing test has run the kernels. Child processes inherit it.
@@ -62,14 +61,6 @@ def pytest_terminal_summary(terminalreporter, config):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
-
-
-def use_isa(name):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FUSEDOPS_CPU_ISA", name)
-        assert native.select_cpu_isa() == name
-        yield name
-    native.select_cpu_isa()
 
 
 @pytest.fixture(params=ISAS)

@@ -43,7 +43,10 @@ def test_compile_example(run_example, tiny):
     assert eager == fused
 
 
-def test_the_readme_example(capsys):
-    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    exec(code, {})
-    assert capsys.readouterr().out.startswith("[[7042, ")  # " Paris"
+@pytest.mark.parametrize(
+    ("page", "blocks", "expected"),
+    [("README.md", 2, r"The capital of France is Paris\.\n"), ("docs/generating.md", 1, r".+\[-[\d.]+, -[\d.]+\]\n")],
+)
+def test_the_first_examples_of_a_page(capsys, page, blocks, expected):
+    exec("".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[:blocks]), {})
+    assert re.fullmatch(expected, capsys.readouterr().out, re.DOTALL)

@@ -90,7 +90,8 @@ class Plan(NamedTuple):
 def plan_for(draws: Sequence[Draw], vocab: int, max_keys: int) -> Plan:
     distinct = {draw.settings for draw in draws}
     sampled = [settings for settings in distinct if settings.temperature > 0]
-    needs = [settings.top_k or vocab for settings in sampled if settings.top_k or settings.top_p < 1]
+    sorting = [settings for settings in sampled if 0 < settings.top_k < vocab or settings.top_p < 1]
+    needs = [settings.top_k or vocab for settings in sorting]
     candidates = 0 if not needs else min(_FEW_CANDIDATES, vocab) if max(needs) <= _FEW_CANDIDATES else vocab
     history = max_keys if any(settings.penalises for settings in distinct) else 0
     return Plan(len(needs) < len(sampled), candidates, history, any(draw.logprobs for draw in draws))

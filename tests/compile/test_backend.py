@@ -31,7 +31,11 @@ def assert_layers_fused(ops, layers, norms, decodes):
     assert counts == [2 * layers, layers, layers, norms, layers * decodes]
 
 
-@pytest.mark.parametrize("dynamic", [False, True], ids=["static shapes and cache", "dynamic shapes and cache"])
+@pytest.mark.parametrize(
+    "dynamic",
+    [False, pytest.param(True, marks=pytest.mark.slow)],
+    ids=["static shapes and cache", "dynamic shapes and cache"],
+)
 @pytest.mark.parametrize(("model_type", "dtype", "tolerance"), [("qwen3", BF16, 0.05), ("llama", torch.float32, 1e-4)])
 @torch.no_grad()
 def test_transformers_model(model_type, dtype, tolerance, dynamic):

@@ -12,7 +12,7 @@ from distributions import assert_follows, filtered
 from fusedops import LLM, SamplingParams
 
 VOCAB, LENGTH = 4, 4
-PROMPT = random.Random(0).choices(range(VOCAB), k=100)  # It has most runs of three tokens, for lookup to find.
+PROMPT = random.Random(1).choices(range(VOCAB), k=100)  # It has most runs of three tokens, for lookup to find.
 SETTINGS = {"temperature": 1.5, "top_k": 3, "repetition_penalty": 1.2, "presence_penalty": 0.3}
 
 

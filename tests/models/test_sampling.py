@@ -4,8 +4,7 @@ import math
 
 import pytest
 import torch
-from backends import ISAS
-from conftest import use_isa
+from backends import ISAS, use_isa
 from distributions import assert_follows, filtered
 from hypothesis import given
 from hypothesis import strategies as st

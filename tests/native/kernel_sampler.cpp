@@ -65,10 +65,16 @@ void sample_gemm(WeightFormat format, Dtype dtype, int64_t bits, int64_t rows) {
   p.out = random_view(kFloat32, rows, kOutputs);
   cpu::kernels().gemm(p);
   emit("gemm", p.out);
+  p.n -= 1;
+  p.swiglu = true;
+  p.residual = {};
+  p.out = random_view(kFloat32, rows, p.out_width());
+  cpu::kernels().gemm(p);
+  emit("swiglu_gemm", p.out);
 }
 
 void sample_cache(Dtype dtype) {
-  KvCache cache = {one_page(dtype, 2, kKeys, kDim), one_page(dtype, 2, kKeys, kDim), {}, {}, 2, kKeys, kDim};
+  KvCache cache = {one_page(dtype, 2, kKeys, kDim), one_page(dtype, 2, kKeys, kDim), {}, {}, 2, kKeys, kDim, 1};
   const View q = random_view(kBFloat16, kRows, 6, kDim), out = random_view(kFloat32, kRows, 6, kDim);
   const float scale = dtype == kFloat8 ? 1e-3f : 0.1f;
   AttentionParams attention = {.batch = kRows,
@@ -137,6 +143,17 @@ void sample_experts(Dtype dtype) {
   emit("wgrad", weight_grad);
 }
 
+void sample_tokens() {
+  std::vector<cpu::SampleFilters> filters;
+  for (int64_t row = 0; row < kRows; ++row)
+    filters.push_back({row % 5 * 0.25f, row % 3 * 20.0f, row % 2 ? 0.9f : 1.0f, 0.01f, (row + 0.5f) / kRows});
+  const View logits = random_view(kFloat32, kRows, kInputs), tokens = random_view(kFloat32, kRows);
+  int32_t chosen[kRows];
+  cpu::kernels().sample({kRows, kInputs, reinterpret_cast<const float*>(logits.data), filters.data(), chosen});
+  for (int64_t row = 0; row < kRows; ++row) tokens.get<float>(row) = chosen[row];
+  emit("sample", tokens);
+}
+
 }  // namespace
 }  // namespace fusedops
 
@@ -156,4 +173,5 @@ int main() {
     sample_rows(dtype);
     sample_experts(dtype);
   }
+  sample_tokens();
 }

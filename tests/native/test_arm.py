@@ -29,6 +29,7 @@ def samples(*command):
         yield name.decode(), torch.frombuffer(bytearray(output.read(int(size))), dtype=DTYPES[int(dtype)])
 
 
+@pytest.mark.slow
 def test_neon_matches_this_processor(tmp_path):
     if missing := [tool for tool in (CROSS_COMPILER, EMULATOR) if not shutil.which(tool)]:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {' and '.join(missing)}")
@@ -36,7 +37,7 @@ def test_neon_matches_this_processor(tmp_path):
     assert [build.wait() for build in builds] == [0, 0]
 
     pairs = list(zip(samples(EMULATOR, tmp_path / "arm"), samples(tmp_path / "host"), strict=True))
-    assert len({name for (name, _), _ in pairs}) == 12
+    assert len({name for (name, _), _ in pairs}) == 14
     for (name, arm), (_, host) in pairs:
         # NEON's FMA rounds once, so a rare value falls on the other side of a tie.
         close = 1e-5 * host.float().abs().mean()
