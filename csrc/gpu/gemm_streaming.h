@@ -14,7 +14,7 @@ struct StreamingGemm {
   static constexpr int kPanels = 2;  // They share each load of x, which comes from the cache.
   static constexpr int kHeight = kTileSize, kWidth = kPanels * kPanelWidth, kDepth = Step::kDepth;
   // Steps loaded before any is used: 4 to 8 KiB a warp. A multiprocessor needs some 20 KiB to cover memory's latency.
-  static constexpr int kInFlight = Step::kMaxRowTiles == 1 ? 1 : Step::kQuantised ? 2 : 4;
+  static constexpr int kInFlight = Step::kMaxRowTiles == 1 ? 1 : Step::kQuantised || Step::kHeavy ? 2 : 4;
 
   struct Shared {
     float sums[kThreads / kLanes][kHeight][kWidth + kSumsPadding];
