@@ -14,6 +14,7 @@ import fusedops
 from fusedops.bench.ops import check_agreement
 from fusedops.bench.timing import Machine
 from fusedops.models.layers.experts import Experts
+from fusedops.models.layers.projection import Projection
 
 SHAPE: dict[str, Any] = {
     "hidden_size": 2048,
@@ -56,9 +57,10 @@ def main() -> None:
     torch.manual_seed(0)
     machine, theirs = Machine(), their_blocks()
     block, top_k = theirs["eager"], SHAPE["num_experts_per_tok"]
-    packed = [fusedops.preshuffle(w) for w in (block.gate.weight, block.experts.gate_up_proj, block.experts.down_proj)]
-    ours = Experts(packed[0], packed[1], packed[2], top_k, normalise=True, fp8_activations=False)
-    expert_bytes = (ours.gate_up.nbytes + ours.down.nbytes) // SHAPE["num_experts"]
+    weights = block.gate.weight, block.experts.gate_up_proj, block.experts.down_proj
+    router, gate_up, down = (Projection(fusedops.preshuffle(weight)) for weight in weights)
+    ours = Experts(router, (gate_up,), down, top_k, normalise=True, fp8_activations=False)
+    expert_bytes = (ours.gate_up[0].weight.nbytes + ours.down.weight.nbytes) // SHAPE["num_experts"]
     print(f"{machine.describe()}. Each time includes routing and combining.")
 
     for batch, calls in CALLS.items():

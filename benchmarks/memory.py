@@ -4,17 +4,19 @@ import argparse
 import multiprocessing
 import re
 import tempfile
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from fusedops import models, native
 from fusedops.models.checkpoints import hub, seeded
-from fusedops.models.checkpoints.files import shard_names
+from fusedops.models.checkpoints.files import weight_files
 from fusedops.models.config import read_config
+from fusedops.weights.formats import QUANT_FORMATS
 
 NEW_TOKENS = 16
 # The quant, the batch and the tokens in each prompt.
-RUNS = [(None, 1, 400), (None, 1, 4000), (None, 16, 400), ("fp8", 1, 400), ("int8", 1, 400), ("int4", 1, 400)]
+RUNS = [(None, 1, 400), (None, 1, 4000), (None, 16, 400), *((quant, 1, 400) for quant in QUANT_FORMATS)]
 
 
 def peak_bytes() -> int:
@@ -33,13 +35,13 @@ def measure(folder: Path, quant: str | None, batch: int, tokens: int) -> tuple[i
     return imports, peak_bytes(), cache
 
 
-def report(title: str, folder: Path) -> None:
-    checkpoint = sum((folder / name).stat().st_size for name in shard_names(folder))
+def report(title: str, folder: Path, runs: Sequence[tuple[str | None, int, int]] = RUNS) -> None:
+    checkpoint = sum((folder / name).stat().st_size for name in weight_files(folder)[0])
     print(f"{title}: a checkpoint of {checkpoint / 1e6:.0f} MB. The rest is the peak less imports and cache.")
     print(
         f"{'quant':6}{'batch':>6}{'prompt':>8}{'peak MB':>9}{'imports':>9}{'cache':>7}{'rest':>7}{'of checkpoint':>15}"
     )
-    for quant, batch, tokens in RUNS:
+    for quant, batch, tokens in runs:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             imports, peak, cache = pool.submit(measure, folder, quant, batch, tokens).result()
         rest = peak - imports - cache
@@ -57,6 +59,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         seeded.write_seeded_checkpoint(Path(scratch), seeded.QWEN3_0_6B)
         report("Seeded weights of Qwen3-0.6B's shape", Path(scratch))
+        for quant in ("uint4", "mxfp4"):
+            models.load(scratch, quant=quant).save(Path(scratch) / quant)
+            report(f"The same, saved in {quant}", Path(scratch) / quant, [(None, 1, 400)])
 
 
 if __name__ == "__main__":

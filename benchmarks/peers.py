@@ -18,6 +18,7 @@ from fusedops.bench import engines
 from fusedops.bench.ops import check_agreement
 from fusedops.bench.timing import Machine, Timings, processor_name
 from fusedops.models.checkpoints import seeded
+from fusedops.models.checkpoints.names import tensor_shapes
 from fusedops.models.config import Config, read_config
 
 
@@ -49,7 +50,7 @@ class Result(NamedTuple):
 
 def flops(config: Config, batch: int, tokens: int, mean_keys: float) -> int:
     """For `tokens` new tokens in each row, with logits for the last."""
-    matrices = [shape for name, shape in config.tensor_shapes().items() if name.endswith("proj.weight")]
+    matrices = [shape for name, shape in tensor_shapes(config) if name.endswith("proj.weight")]
     per_token = (
         2 * sum(n * k for n, k in matrices) + 4 * len(config.windows) * config.heads * config.head_dim * mean_keys
     )

@@ -12,9 +12,7 @@ import fusedops
 WINDOW = 1024  # Each window starts from an empty cache.
 FORMATS: dict[str, dict[str, Any]] = {
     "bf16": {},
-    "int8": {"quant": "int8"},
-    "fp8": {"quant": "fp8"},
-    "int4": {"quant": "int4"},
+    **{quant: {"quant": quant} for quant in ("int8", "fp8", "int4", "uint4", "mxfp4")},
     "bf16, FP8 cache": {"cache_dtype": torch.float8_e4m3fn},
 }
 

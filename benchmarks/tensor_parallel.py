@@ -38,7 +38,7 @@ def measure(folder: Path, rank: int, ranks: int) -> tuple[int, int, list[int]]:
     distributed.destroy_process_group()
     return (
         sum(layer.weight_bytes() for layer in model._decoder.layers),
-        peak_bytes() - imports - model._decoder.head.nbytes,
+        peak_bytes() - imports - model._decoder.head.weight.nbytes,
         tokens,
     )
 

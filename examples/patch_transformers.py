@@ -11,7 +11,7 @@ import fusedops
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="folder or hub id")
-parser.add_argument("--quant", choices=["fp8", "int8", "int4"])
+parser.add_argument("--quant", choices=["fp8", "int8", "int4", "uint4", "mxfp4"])
 args = parser.parse_args()
 
 model: Any = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)

@@ -14,7 +14,7 @@ parser.add_argument("--model", help="folder or hub id (default: Qwen/Qwen3-0.6B)
 parser.add_argument("--prompt", default="In two sentences, why is the sky blue?")
 parser.add_argument("--max-new-tokens", type=int, default=128)
 parser.add_argument("--device", default="cpu")
-parser.add_argument("--quant", choices=["fp8", "int8", "int4"])
+parser.add_argument("--quant", choices=["fp8", "int8", "int4", "uint4", "mxfp4"])
 parser.add_argument("--tensor-parallel", action="store_true", help="split the model across torchrun's processes")
 args = parser.parse_args()
 

@@ -9,11 +9,12 @@ import torch
 
 from fusedops import __version__, _interrupt
 from fusedops.bench import command as bench
-from fusedops.commands import batch, generate, info
+from fusedops.commands import batch, generate, info, quantize
 from fusedops.models.checkpoints.files import one_line
-from fusedops.weights.quantise import QUANT_FORMATS
+from fusedops.weights.formats import QUANT_FORMATS
 
 _MAX_THREADS = 4096
+_DTYPES = ("bf16", "fp16", "fp32")
 
 
 def positive(text: str) -> int:
@@ -47,12 +48,18 @@ def make_parser() -> argparse.ArgumentParser:
     _add_model_arguments(batching)
     _add_batch_inputs(batching.add_argument_group("input and output"))
     _add_sampling_arguments(batching)
+    quantising = command("quantize", quantize.run, "quantise a model, and save it in compressed-tensors")
+    quantising.add_argument("--model", required=True, help="folder or hub id")
+    quantising.add_argument("--revision", help="a branch, tag or commit of the model on the hub")
+    quantising.add_argument("--quant", required=True, choices=QUANT_FORMATS, help="the format of the projections")
+    quantising.add_argument("--dtype", choices=_DTYPES, help="of everything else (default: the checkpoint's)")
+    quantising.add_argument("--output", required=True, metavar="DIR", help="a new or empty folder")
     timing = command("bench", bench.run, "time the ops and a whole model against this machine's limits and PyTorch")
     timing.add_argument("--model", help="folder or hub id (default: seeded weights of Qwen3-0.6B's shape)")
     timing.add_argument("--device", default="cpu", help="cpu (the default), or cuda for NVIDIA and AMD")
     timing.add_argument("--only", nargs="+", choices=bench.SECTIONS, help="run these sections (default: all but rows)")
     timing.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes minutes")
-    for subparser in (generating, batching, timing):
+    for subparser in (generating, batching, quantising, timing):
         subparser.add_argument(
             "--threads", type=thread_count, metavar="N", help="CPU threads (default: torch's choice)"
         )
@@ -67,7 +74,7 @@ def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
     model("--model", help="folder or hub id (default: Qwen/Qwen3-0.6B)")
     model("--revision", help="a branch, tag or commit of the model on the hub")
     model("--device", default="cpu", help="cpu (the default), cuda for NVIDIA and AMD, npu for Ascend, or auto")
-    model("--dtype", choices=["bf16", "fp16", "fp32"], help="default: the checkpoint's")
+    model("--dtype", choices=_DTYPES, help="default: the checkpoint's")
     model("--quant", choices=QUANT_FORMATS, help="quantise the weights while loading")
     model("--fp8-cache", action="store_true", help="keep the KV cache in FP8")
     model("--speculate", metavar="lookup|MODEL", help="guess tokens from the text so far, or with a small model")

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.checker import Checker
+from fusedops.checker import Checker, ceil_div
 from fusedops.ops.gemm import out_proj_residual, preshuffle_gemm
 from fusedops.ops.norm import rms_norm
 from fusedops.ops.swiglu import swiglu
-from fusedops.weights.packed_weight import PackedWeight, preshuffle
+from fusedops.weights.packed_weight import PackedWeight, pack, preshuffle
 
 __all__ = ["Linear", "RMSNorm", "SwiGLUMLP"]
 
@@ -18,8 +18,8 @@ __all__ = ["Linear", "RMSNorm", "SwiGLUMLP"]
 class Linear(torch.nn.Module):
     """`torch.nn.Linear` on a packed, frozen weight. Gradients reach the input, the residual and the bias.
 
-    The state has `weight`, `weight_scale` if it is quantised, and `bias`. An unquantised `weight`, such as
-    `torch.nn.Linear` saves, also loads into a quantised layer.
+    The state has `weight`, `weight_scale` if it is quantised, `weight_zero_point` for uint4, and `bias`. An unquantised
+    `weight`, such as `torch.nn.Linear` saves, also loads into a quantised layer.
     """
 
     def __init__(
@@ -84,6 +84,8 @@ class Linear(torch.nn.Module):
         destination[prefix + "weight"], scale = self.weight.unpack()
         if scale is not None:
             destination[prefix + "weight_scale"] = scale
+        if (zero_point := self.weight.zero_point) is not None:
+            destination[prefix + "weight_zero_point"] = zero_point
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
@@ -97,28 +99,32 @@ class Linear(torch.nn.Module):
         error_msgs: list[str],
     ) -> None:
         # load_state_dict hands each module a copy of the dict, so popping leaves the caller's alone.
-        values, scale = state_dict.pop(prefix + "weight", None), state_dict.pop(prefix + "weight_scale", None)
+        names = ("weight", "weight_scale", "weight_zero_point")
+        values, scale, zero_point = (state_dict.pop(prefix + name, None) for name in names)
         if values is None:
             missing_keys.append(prefix + "weight")
         else:
             try:
-                self.weight = self._repacked(values, scale)
+                self.weight = self._repacked(values, scale, zero_point)
             except ValueError as error:
                 error_msgs.append(f"{prefix}weight: {error}")
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
 
-    def _repacked(self, values: Tensor, scale: Tensor | None) -> PackedWeight:
+    def _repacked(self, values: Tensor, scale: Tensor | None, zero_point: Tensor | None) -> PackedWeight:
         check, current = Checker("Linear"), self.weight
-        check.shape("weight", values, current.shape, "out_features, in_features")
+        n, k = current.shape
+        stored_k = ceil_div(k, 2) if current.quant == "mxfp4" and scale is not None else k
+        check.shape("weight", values, (n, stored_k), "out_features, in_features")
         if current.quant is None:
             check.that(scale is None, "quant must be given to load a quantised weight, got None")
             if values.dtype.itemsize > 1:
                 values = values.to(current.dtype)
-        if current.device.type != "meta":  # A layer made there takes its device from the state.
-            values, scale = values.to(current.device), None if scale is None else scale.to(current.device)
-        return preshuffle(values, quant=current.quant, scale=scale, group_size=self._group_size)
+        # A layer made on the meta device takes its device from the state.
+        device = values.device if current.device.type == "meta" else current.device
+        scale, zero_point = (None if each is None else each.to(device) for each in (scale, zero_point))
+        return pack(values.to(device), scale, current.quant, self._group_size, zero_point, k)
 
 
 class RMSNorm(torch.nn.Module):

@@ -9,7 +9,7 @@ from torch import Tensor
 from fusedops.checker import FP8, Checker
 from fusedops.ops.gemm_operands import Operands
 from fusedops.weights import layout
-from fusedops.weights.layout import WeightFormat
+from fusedops.weights.formats import FORMATS, WeightFormat
 
 from . import tiling
 from .device import dense, has_whole_rows, matrix, strided
@@ -38,7 +38,7 @@ def plan(operands: Operands, rows: int, columns: int, widest: int = tiling.GEMM_
     x_scales = operands.x_scale if x_group else dense(operands.x_scale)
     weight = _plain(operands.weight) if operands.format == WeightFormat.PLAIN else _packed(operands)
     scale_bits, dtype = dense(operands.weight_scale), weight.values.dtype
-    scales = None if scale_bits is None else layout.scales_by_row(scale_bits).mT
+    scales = None if scale_bits is None else layout.scales_of(scale_bits)
 
     cube_dtype = torch.float32 if x_group or operands.group else _exact_dtype(x.dtype, dtype, k)
     decodes_x = x.element_size() == 1 and x.dtype != cube_dtype
@@ -65,7 +65,8 @@ def _plain(weight: Tensor) -> _Weight:
 
 def _packed(operands: Operands) -> _Weight:
     """`preshuffle` stores the words first, so nothing is copied here."""
-    words = operands.weight.transpose(-3, -2).contiguous().view(layout.CPU_LAYOUTS[operands.format].dtype)
+    row = FORMATS[operands.format]
+    words = operands.weight.transpose(-3, -2).contiguous().view(torch.int8 if row.bits == 4 else row.dtype)
     return _Weight(words, words.shape[-1] // layout.PANEL_WIDTH, words.stride(-3))
 
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from fusedops.weights import layout
-from fusedops.weights.layout import WeightFormat
+from fusedops.weights.formats import FORMATS, WeightFormat
 
 from . import e4m3, tiling
 from .tiles import const, load_run, load_tile, scaled_in_groups
@@ -16,8 +16,12 @@ from .tiles import const, load_run, load_tile, scaled_in_groups
 CHUNK = const(tiling.GEMM_CHUNK_BLOCKS)
 PANEL = const(layout.PANEL_WIDTH)
 WORD = const(layout.CUBE_WORD_INPUTS)
-NIBBLE_RUN = const(layout.CUBE_NIBBLE_RUN)
-FP8_FORMAT, INT4_FORMAT = const(int(WeightFormat.FP8)), const(int(WeightFormat.INT4))
+NIBBLE_SPAN = const(layout.CUBE_NIBBLE_SPAN)
+ZERO_POINT_MASK = const(layout.ZERO_POINT_MASK)
+FP8_FORMAT, INT8_FORMAT = const(int(WeightFormat.FP8)), const(int(WeightFormat.INT8))
+INT4_FORMAT, UINT4_FORMAT = const(int(WeightFormat.INT4)), const(int(WeightFormat.UINT4))
+MXFP4_FORMAT = const(int(WeightFormat.MXFP4))
+INT4_LOWEST = const(FORMATS[WeightFormat.INT4].lowest_value)
 
 
 @triton.jit
@@ -32,17 +36,24 @@ def _x_tile(x, stride, scales, scale_stride, rows, step, k, ROWS: const, DEPTH: 
 
 
 @triton.jit
-def _int4_tile(first, stride, columns, depth, COLUMNS: const):
-    """A run of bytes holds one run of inputs in its low nibbles and the next in its high ones, each plus 8."""
-    pairs = load_tile(first, stride, columns, depth, COLUMNS, NIBBLE_RUN).to(tl.int16)
-    tile = tl.zeros((COLUMNS, 2 * NIBBLE_RUN), tl.int16)
-    tile = tl.insert_slice(tile, pairs, (0, 0), (COLUMNS, NIBBLE_RUN), (1, 1))
-    tile = tl.insert_slice(tile, pairs >> 4, (0, NIBBLE_RUN), (COLUMNS, NIBBLE_RUN), (1, 1))
-    return (tile & 15) - 8
+def _nibble_tile(word, stride, columns, step, k, COLUMNS: const):
+    """As int16 from 0 to 15. The bytes hold the first inputs in their low nibbles, and the next in their high ones."""
+    pairs = load_tile(word + step % WORD // 2, stride, columns, k - step, COLUMNS, NIBBLE_SPAN).to(tl.int16)
+    tile = tl.zeros((COLUMNS, 2 * NIBBLE_SPAN), tl.int16)
+    tile = tl.insert_slice(tile, pairs, (0, 0), (COLUMNS, NIBBLE_SPAN), (1, 1))
+    tile = tl.insert_slice(tile, pairs >> 4, (0, NIBBLE_SPAN), (COLUMNS, NIBBLE_SPAN), (1, 1))
+    return tile & 15
 
 
 @triton.jit
-def _scaled_weights(tile, scales, columns, step, k, GROUP: const):
+def _widen_e2m1(codes):
+    """As fp16. With its sign at the top and its other bits under the exponent, a code reads as 2^-14 of its value."""
+    bits = ((codes << 12) >> 3) & ~0x7000  # The shift back copies the sign into three bits of the exponent.
+    return bits.to(tl.float16, bitcast=True) * 16384
+
+
+@triton.jit
+def _scaled_weights(tile, scales, columns, step, k, GROUP: const, ZERO_POINTS: const):
     """As fp32. In slices: were the whole tile reshaped, the vector unit and not the cube would transpose it."""
     COLUMNS: const = tile.shape[0]
     SLICE: const = GROUP if tile.shape[1] > GROUP else GROUP // 2
@@ -50,22 +61,31 @@ def _scaled_weights(tile, scales, columns, step, k, GROUP: const):
     for offset in tl.static_range(0, tile.shape[1], SLICE):
         skipped = (step + offset) // GROUP * PANEL  # Scales are stored as [panels, groups, 16].
         factors = load_tile(scales + skipped, stride, panels, stride - skipped, COLUMNS // PANEL, PANEL)
+        factors = tl.reshape(factors.to(tl.float32), (COLUMNS,))
         group = tl.extract_slice(tile, (0, offset), (COLUMNS, SLICE), (1, 1))
-        group *= tl.reshape(factors.to(tl.float32), (COLUMNS,))[:, None]
-        tile = tl.insert_slice(tile, group, (0, offset), (COLUMNS, SLICE), (1, 1))
+        if ZERO_POINTS:
+            bits = factors.to(tl.int32, bitcast=True)
+            group -= (bits & ZERO_POINT_MASK).to(tl.float32)[:, None]
+            factors = (bits & ~ZERO_POINT_MASK).to(tl.float32, bitcast=True)
+        tile = tl.insert_slice(tile, group * factors[:, None], (0, offset), (COLUMNS, SLICE), (1, 1))
     return tile
 
 
 @triton.jit
 def _weight_tile(word, stride, scales, columns, step, k, COLUMNS: const, DEPTH: const, FORMAT: const, GROUP: const):
     if FORMAT == INT4_FORMAT:
-        tile = _int4_tile(word + step % WORD // 2, stride, columns, k - step, COLUMNS)
+        tile = _nibble_tile(word, stride, columns, step, k, COLUMNS) + INT4_LOWEST
+    elif FORMAT == UINT4_FORMAT:
+        tile = _nibble_tile(word, stride, columns, step, k, COLUMNS)
+    elif FORMAT == MXFP4_FORMAT:
+        tile = _widen_e2m1(_nibble_tile(word, stride, columns, step, k, COLUMNS))
+    elif FORMAT == FP8_FORMAT:
+        tile = e4m3.decode_finite(load_tile(word + step % WORD, stride, columns, k - step, COLUMNS, DEPTH))
     else:
+        tl.static_assert(FORMAT == 0 or FORMAT == INT8_FORMAT, "this weight format has no widening")
         tile = load_tile(word + step % WORD, stride, columns, k - step, COLUMNS, DEPTH)
-    if FORMAT == FP8_FORMAT:
-        tile = e4m3.decode_finite(tile)
     if GROUP:
-        tile = _scaled_weights(tile, scales, columns, step, k, GROUP)
+        tile = _scaled_weights(tile, scales, columns, step, k, GROUP, FORMAT == UINT4_FORMAT)
     return tile
 
 

@@ -60,13 +60,13 @@ class _Serve(TorchDispatchMode):
 @contextlib.contextmanager
 def served_by(run, device_type="cpu"):
     """Inside, `run(op, args)` serves every op. Weights are packed, and models run, as on that type of device."""
-    words = {name: size for name, size in layout.WORD_BYTES.items() if name != "cpu"}
+    targets = {name: target for name, target in layout.TARGETS.items() if name != "cpu"}
     if device_type != "cpu":
-        words["cpu"] = words[device_type]
+        targets["cpu"] = targets[device_type]
     # The CPU's own replay would go round the dispatcher.
     traits = _TRAITS.get(device_type, devices.Traits()) if device_type != "cpu" else _TRAITS["cpu"]._replace(buckets=())
     with (
-        mock.patch.object(layout, "WORD_BYTES", words),
+        mock.patch.object(layout, "TARGETS", targets),
         mock.patch.dict(devices.TRAITS, cpu=traits),
         mock.patch.object(recording, "GraphRecording", TracedGraph),
         _Serve(run),

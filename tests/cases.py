@@ -94,7 +94,7 @@ def grouped_cases():
         yield case(op, [2, 0, 1], 40, 136, kind, spare_rows=1)
         yield case(op, [70, 0, 1, 133, 17], 150, 300, kind, FP16, index=torch.int64, out_dtype=FP32)
         yield case(op, [3, 20, 0, 9, 4], 35, 72, kind, group_offset=1, served=3, spare_rows=2, x_dtype=FP8, x_group=32)
-    for kind in ("fp8", "int8 blocks", "int4"):
+    for kind in ("fp8", "int8 blocks", "int4", "uint4 given", "mxfp4"):
         yield case(op, [2, 0, 11], 40, 136, kind, FP32)
     for dtype in FLOATS:
         yield case(op, many, 20, 40, "plain", dtype, spare_rows=40)

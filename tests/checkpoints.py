@@ -103,3 +103,25 @@ def our_logits(model, ids, first):
 
 def relative_error(actual, expected):
     return float((actual - expected).norm() / expected.norm())
+
+
+def formats_of_projections(model):
+    """Of the layers, without the embedding and the head."""
+    return {place.weight.quant for place in model._origin.places if place.layer.endswith("_proj")}
+
+
+def held_weights(model):
+    """Each layer's real values by the checkpoint's name, with its inputs back in their own order."""
+    orders = {}
+    for layer in model._decoder.layers:
+        mlp = layer.mlp
+        parts = (*layer.attention.qkv.parts, layer.attention.out, *getattr(mlp.gate_up, "parts", mlp.gate_up), mlp.down)
+        orders |= {id(part.weight): part.order for part in parts}
+    weights = {}
+    for place in model._origin.places:
+        real = place.weight._unpacked(torch.tensor(place.rows), place.expert).real()
+        if (order := orders.get(id(place.weight))) is not None:
+            inputs = order[place.expert or 0].long()
+            real = torch.zeros(len(real), int(inputs.max()) + 1).index_add_(1, inputs, real)
+        weights[f"{place.layer}.weight"] = real
+    return weights

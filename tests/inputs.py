@@ -6,9 +6,8 @@ import mmap
 import torch
 
 import fusedops
+from fusedops.weights.formats import WeightFormat, WeightRows
 from fusedops.weights.frozen_rows import FrozenRows
-from fusedops.weights.layout import WeightFormat
-from fusedops.weights.quantise import WeightRows
 
 BF16, FP16, FP32, FP8 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
 FLOATS = (BF16, FP16, FP32)
@@ -31,6 +30,10 @@ def make_weight(n, k, kind, dtype, groups=()):
     if kind == "int4 given":
         values = torch.randint(-8, 8, (*groups, n, k), dtype=torch.int8)
         return fusedops.preshuffle(values, quant="int4", scale=randn(*groups, n, math.ceil(k / 64)), group_size=64)
+    if kind == "uint4 given":
+        values, zero_point = (torch.randint(16, (*groups, n, width), dtype=torch.uint8) for width in (k, -(-k // 128)))
+        scale = randn(*zero_point.shape)
+        return fusedops.preshuffle(values, quant="uint4", scale=scale, zero_point=zero_point, group_size=128)
     if kind == "transposed":
         return randn(*groups, k, n, dtype=dtype).mT
     weight = randn(*groups, n, k, dtype=dtype)
@@ -41,7 +44,8 @@ def make_weight(n, k, kind, dtype, groups=()):
     return fusedops.preshuffle(weight, quant=None if kind == "packed" else kind)
 
 
-WEIGHT_KINDS = ("plain", "packed", "fp8", "int8", "int4", "fp8 blocks", "int8 blocks", "int4 given")
+QUANTS = ("fp8", "int8", "int4", "uint4", "mxfp4")
+WEIGHT_KINDS = ("plain", "packed", *QUANTS, "fp8 blocks", "int8 blocks", "int4 given", "uint4 given")
 
 
 def gemm(rows, n, k, kind="packed", dtype=BF16, x_dtype=None, x_group=None, bias=None, residual=None, **more):

@@ -2,19 +2,22 @@ import copy
 
 import pytest
 import torch
-from inputs import BF16, randn
+from inputs import BF16, QUANTS, randn
 from safetensors.torch import load_file, save_file
 
 import fusedops
 from fusedops import nn
 
-every_quant = pytest.mark.parametrize("quant", [None, "fp8", "int8", "int4"])
+every_quant = pytest.mark.parametrize("quant", [None, *QUANTS])
 
 
 class Block(torch.nn.Module):
     def __init__(self, quant):
         super().__init__()
-        self.norm, self.mlp = nn.RMSNorm(72), nn.SwiGLUMLP(72, 100, bias=True, quant=quant, group_size=64)
+        self.norm, self.mlp = (
+            nn.RMSNorm(72),
+            nn.SwiGLUMLP(72, 100, bias=True, quant=quant, group_size=32 if quant == "mxfp4" else 64),
+        )
 
     def forward(self, x):
         return self.mlp(self.norm(x), x)
@@ -22,7 +25,7 @@ class Block(torch.nn.Module):
 
 def trained_block(quant):
     block, plain = (Block(quant), [torch.nn.Linear(72, 100), torch.nn.Linear(72, 100), torch.nn.Linear(100, 72)])
-    block.mlp = nn.SwiGLUMLP.from_linears(*plain, quant=quant, group_size=64)
+    block.mlp = nn.SwiGLUMLP.from_linears(*plain, quant=quant, group_size=32 if quant == "mxfp4" else 64)
     torch.nn.init.normal_(block.norm.weight)
     return block, plain
 
@@ -43,7 +46,7 @@ def test_values_and_gradients_match_torch_modules():
 def test_state_round_trips_through_safetensors(tmp_path, quant):
     block, x = trained_block(quant)[0], randn(5, 72)
     state = block.state_dict()
-    assert state["mlp.down_proj.weight"].shape == (72, 100)
+    assert state["mlp.down_proj.weight"].shape == (72, 50 if quant == "mxfp4" else 100)
     assert ("mlp.down_proj.weight_scale" in state) == (quant is not None)
     save_file(state, tmp_path / "block.safetensors")
     loaded, state = Block(quant), load_file(tmp_path / "block.safetensors")

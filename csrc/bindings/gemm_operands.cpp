@@ -10,14 +10,12 @@ bool is_8_bit(Dtype dtype) { return size_of(dtype) == 1; }
 
 // Returns the dtype of the weights that were packed.
 Dtype check_packed_weight(const Checker& check, const GemmOperands& in) {
-  constexpr Dtype kDtypes[] = {Dtype::kBFloat16, Dtype::kFloat16, Dtype::kFloat32,
-                               Dtype::kFloat8,   Dtype::kInt8,    Dtype::kInt8};
   const char* const malformed = "weight must be a tensor or a PackedWeight, got malformed packed data";
   check.device("weight", in.weight);
-  check.that(in.format >= 1 && in.format <= std::ssize(kDtypes) && in.n >= 0 && in.k >= 0 && in.weight.dim() >= 3,
-             malformed);
-  const auto format = static_cast<WeightFormat>(in.format);
-  const int64_t bits = bits_of(format), word_depth = word_bytes(format) * 8 / bits;
+  const auto format = static_cast<WeightFormat>(clamped(in.format, -1, INT32_MAX));
+  const FormatTraits traits = traits_of(format);
+  check.that(traits.bits > 0 && in.n >= 0 && in.k >= 0 && in.weight.dim() >= 3, malformed);
+  const int64_t word_depth = word_bytes(format) * 8 / traits.bits;
   const int64_t words = round_up(in.k, std::max(kDepthAlignment, 4 * word_depth)) / word_depth;
   const auto holds_panels = [&](const Tensor& tensor, int64_t rows, int64_t width) {
     Shape shape(in.weight.sizes().begin(), in.weight.sizes().end() - 3);
@@ -28,18 +26,15 @@ Dtype check_packed_weight(const Checker& check, const GemmOperands& in) {
   check.that(dtype_of(in.weight) == Dtype::kInt8 && aligned &&
                  holds_panels(in.weight, words, kPanelWidth * word_bytes(format)),
              malformed);
-  check.that(in.weight_scale.has_value() == (bits <= 8), malformed);
-  const bool group_valid =
-      in.group == 0 ? bits != 4 : (bits <= 8 && in.group == 128) || (bits == 4 && (in.group == 32 || in.group == 64));
-  check.that(group_valid, malformed);
+  check.that(in.weight_scale ? traits.allows_group(in.group) : traits.groups == 0 && in.group == 0, malformed);
   if (in.weight_scale) {
     check.device("weight_scale", *in.weight_scale);
-    const Dtype bits_dtype = dtype_of(*in.weight_scale);
-    check.that((bits_dtype == Dtype::kInt32 || (bits_dtype == Dtype::kInt16 && bits == 4)) &&
+    const Dtype bits = dtype_of(*in.weight_scale);
+    check.that(((bits == Dtype::kInt32 && traits.fp32_scales) || (bits == Dtype::kInt16 && traits.bf16_scales)) &&
                    holds_panels(*in.weight_scale, in.group ? ceil_div(in.k, in.group) : 1, kPanelWidth),
                malformed);
   }
-  return kDtypes[in.format - 1];
+  return traits.dtype;
 }
 
 // Returns the inputs that share a scale.
@@ -76,7 +71,7 @@ GemmParams check_operands(const Checker& check, const GemmOperands& in, bool gro
   const Dtype x_dtype =
       check.dtype("x", in.x, {Dtype::kBFloat16, Dtype::kFloat16, Dtype::kFloat32, Dtype::kFloat8, Dtype::kInt8});
   p.format = static_cast<WeightFormat>(in.format);
-  const bool plain = p.format == WeightFormat::kPlain;
+  const bool plain = in.format == static_cast<int64_t>(WeightFormat::kPlain);
   Dtype weight_dtype = plain ? Dtype::kOther : check_packed_weight(check, in);
   Shape shape = shape_of(in.weight);
   if (!plain) {

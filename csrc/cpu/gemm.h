@@ -6,13 +6,13 @@ inline void widen_input(const GemmParams& p, int64_t row, float* target) {
   const int64_t depth = round_up(p.k, kDepthAlignment);
   load_row(target, p.x.at(row), p.k);
   std::fill(target + p.k, target + depth, 0.0f);
-  if (p.x_scale) {
+  const auto quantise = p.format == WeightFormat::kPlain ? nullptr : packed_kernel(p.format).quantise_inputs;
+  if (p.x_scale && !(quantise && p.x.dtype == Dtype::kInt8)) {
     for (int64_t k = 0; k < p.k; k += p.x_group) {
       scale_row(target + k, p.x_scale.get<float>(row, k / p.x_group), std::min(p.x_group, p.k - k));
     }
   }
-  if (p.format == WeightFormat::kInt8) quantise_inputs<Int8Weights>(target, depth);
-  if (p.format == WeightFormat::kInt4) quantise_inputs<Int4Weights>(target, depth);
+  if (quantise) quantise(p, row, target);
 }
 
 // Rows of x that share a weight.

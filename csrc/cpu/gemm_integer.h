@@ -1,68 +1,116 @@
-// The inner loop on int8 and int4 weights. Widening them to fp32 is slower than memory delivers them, so x is
+// The inner loop on 8-bit integer and 4-bit weights. Widening them to fp32 is slower than memory delivers them, so x is
 // quantised instead, in blocks of 32, and the products are integer ones.
 //
-// An output's 32-bit word holds two runs of inputs, interleaved. A mask or a shift picks out either run, and
+// An output's 32-bit word holds two halves of its inputs, interleaved. A mask or a shift picks out either half, and
 // one instruction multiplies it by a word of x.
 
 constexpr int kBlockDepth = 32;
 
+// Each format says how x is quantised for it, how its words become integers, and how a block's products add up.
 struct Int8Weights {
-  using Code = int16_t;
+  using Code = int16_t;  // Of x.
   using Products = Ints;
+  static constexpr WeightFormat kFormat = WeightFormat::kInt8;
   // Weights are used in the high byte of their 16 bits, and 32 * 2^15 * 2047 is just below 2^31.
-  static constexpr int kLargestCode = 2047, kWeightFactor = 256, kWeightOffset = 0;
+  static constexpr int kLargestCode = 2047, kWeightFactor = 256;
 
-  static FUSEDOPS_INLINE Words first_run(Words word) { return (Words)((Shorts)word << 8); }
-  static FUSEDOPS_INLINE Words second_run(Words word) { return word & 0xff00ff00; }
-  static FUSEDOPS_INLINE Ints multiply(Words run, Words x) { return multiply_short_pairs(run, x); }
-  static FUSEDOPS_INLINE Ints total(Ints products, int32_t) { return products; }
+  static FUSEDOPS_INLINE Words first_half(Words word) { return (Words)((Shorts)word << 8); }
+  static FUSEDOPS_INLINE Words second_half(Words word) { return word & 0xff00ff00; }
+  static FUSEDOPS_INLINE Ints multiply(Words half, Words x) { return multiply_short_pairs(half, x); }
   static FUSEDOPS_INLINE void store_codes(Code* target, Words codes) { store_16_bits(target, codes & 0xffff); }
+  static FUSEDOPS_INLINE uint32_t correction(int32_t, int32_t) { return 0; }
+  static FUSEDOPS_INLINE Ints total(Ints products, uint32_t, Vec) { return products; }
+  static FUSEDOPS_INLINE Vec scale(Vec stored) { return stored; }
 };
 
-struct Int4Weights {
+// The instruction takes unsigned weights, so they are multiplied plus Offset, which times the sum of x is taken off
+// again. Each 16-bit lane sums 16 products. It may wrap on the way, but the corrected sum fits.
+template <int Offset>
+struct NibbleWeights {
   using Code = int8_t;
-  using Products = Shorts;  // 16 products of at most 15 * 127 fit.
-  static constexpr int kLargestCode = 127, kWeightFactor = 1, kWeightOffset = 8;
+  using Products = WrappingShorts;
+  static constexpr int kLargestCode = 127, kWeightFactor = 1;
 
-  static FUSEDOPS_INLINE Words first_run(Words word) { return word & 0x0f0f0f0f; }
-  static FUSEDOPS_INLINE Words second_run(Words word) { return word >> 4 & 0x0f0f0f0f; }
-  static FUSEDOPS_INLINE Shorts multiply(Words run, Words x) { return multiply_byte_pairs(run, x); }
-  static FUSEDOPS_INLINE Ints total(Shorts products, int32_t offset) {
-    return multiply_short_pairs((Words)products, Words{} + 0x00010001) + offset;
-  }
+  static FUSEDOPS_INLINE Words first_half(Words word) { return word & 0x0f0f0f0f; }
+  static FUSEDOPS_INLINE Words second_half(Words word) { return word >> 4 & 0x0f0f0f0f; }
+  static FUSEDOPS_INLINE Products multiply(Words half, Words x) { return (Products)multiply_byte_pairs(half, x); }
   static FUSEDOPS_INLINE void store_codes(Code* target, Words codes) { store_8_bits(target, codes & 0xff); }
+  // From the sums of the codes of x that meet in the low and in the high 16 bits of a word.
+  static FUSEDOPS_INLINE uint32_t correction(int32_t low_sum, int32_t high_sum) {
+    return static_cast<uint16_t>(-Offset * low_sum) | static_cast<uint32_t>(-Offset * high_sum) << 16;
+  }
+  static FUSEDOPS_INLINE Ints total(Products products, uint32_t correction, Vec) {
+    return multiply_short_pairs((Words)(products + (Products)(Words{} + correction)), Words{} + 0x00010001);
+  }
+  static FUSEDOPS_INLINE Vec scale(Vec stored) { return stored; }
+};
+
+struct Int4Weights : NibbleWeights<kInt4Offset> {
+  static constexpr WeightFormat kFormat = WeightFormat::kInt4;
+};
+
+// The offset is each output's own zero point. 16 products of at most 15 * 128 fit 16 bits without it.
+struct Uint4Weights : NibbleWeights<0> {
+  static constexpr WeightFormat kFormat = WeightFormat::kUint4;
+
+  static FUSEDOPS_INLINE uint32_t correction(int32_t low_sum, int32_t high_sum) { return -(low_sum + high_sum); }
+  static FUSEDOPS_INLINE Ints total(Products products, uint32_t correction, Vec stored_scale) {
+    return multiply_short_pairs((Words)products, Words{} + 0x00010001) +
+           multiply_short_pairs((Words)stored_scale & kZeroPointMask, Words{} + correction);
+  }
+  static FUSEDOPS_INLINE Vec scale(Vec stored) { return (Vec)((Words)stored & ~kZeroPointMask); }
+};
+
+// Twice an e2m1 value is an integer from -12 to 12.
+struct Mxfp4Weights : NibbleWeights<12> {
+  static constexpr WeightFormat kFormat = WeightFormat::kMxfp4;
+  static constexpr int kWeightFactor = 2;
+  static constexpr uint8_t kTwicePlus12[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
+  static FUSEDOPS_INLINE Words first_half(Words word) {
+    return look_up_bytes(kTwicePlus12, NibbleWeights::first_half(word));
+  }
+  static FUSEDOPS_INLINE Words second_half(Words word) {
+    return look_up_bytes(kTwicePlus12, NibbleWeights::second_half(word));
+  }
 };
 
 template <typename Weights>
 struct InputBlock {
-  static constexpr int kRunDepth = 4 / sizeof(typename Weights::Code);
-  static constexpr int kLines = kBlockDepth / (2 * kRunDepth);  // Of one panel.
+  static constexpr int kHalfDepth = 4 / sizeof(typename Weights::Code);
+  static constexpr int kLines = kBlockDepth / (2 * kHalfDepth);  // Of one panel.
 
   typename Weights::Code codes[kBlockDepth];
   float scale;
-  int32_t offset;  // Takes kWeightOffset * sum(codes) off the products again.
+  uint32_t correction;
 };
 
-// Overwrites the start of a row of fp32 with its InputBlocks.
+// Overwrites the start of a row of x, in fp32, with its InputBlocks. If x is int8, the row holds its codes, not yet
+// scaled, and they are kept as they are.
 template <typename Weights>
-void quantise_inputs(float* row, int64_t depth) {
-  for (int64_t i = 0; i < depth / kBlockDepth; ++i) {
-    const float* values = row + i * kBlockDepth;
+void quantise_inputs(const GemmParams& p, int64_t row, float* wide) {
+  const bool has_codes = p.x.dtype == Dtype::kInt8;
+  for (int64_t first = 0; first < p.k; first += kBlockDepth) {
+    const float* values = wide + first;
     PeakMagnitude peak;
     for (int k = 0; k < kBlockDepth; k += kLanes) peak.add(load(values + k));
-    const float step = std::max(peak.value() / Weights::kLargestCode, 0x1p-118f);
+    const float step = has_codes ? p.x_scale.get<float>(row, first / p.x_group)
+                                 : std::max(peak.value() / Weights::kLargestCode, 0x1p-118f);
+    const float inverse = has_codes ? 1 : 1 / step;
 
     InputBlock<Weights> block;
     Vec total = {};
     for (int k = 0; k < kBlockDepth; k += kLanes) {
       // The bound turns a NaN into a number. The scale carries it to the result.
-      const Vec shifted = min(load(values + k) * (1 / step), splat(Weights::kLargestCode)) + kRoundingShifter;
+      const Vec shifted = min(load(values + k) * inverse, splat(Weights::kLargestCode)) + kRoundingShifter;
       Weights::store_codes(block.codes + k, (Words)shifted);
       total += shifted - kRoundingShifter;
     }
+    const Ints is_high = (lane_numbers() & 2) != 0;
+    const Quad sums = sum_each(is_high ? Vec{} : total, is_high ? total : Vec{}, Vec{}, Vec{});
     block.scale = step / Weights::kWeightFactor;
-    block.offset = -Weights::kWeightOffset * static_cast<int32_t>(sum_lanes(total));
-    store_bits(reinterpret_cast<InputBlock<Weights>*>(row) + i, block);
+    block.correction = Weights::correction(sums[0], sums[1]);
+    store_bits(reinterpret_cast<InputBlock<Weights>*>(wide) + first / kBlockDepth, block);
   }
 }
 
@@ -85,20 +133,20 @@ void multiply_integer_tile(const Tile& t) {
       FUSEDOPS_UNROLL
       for (int p = 0; p < Panels; ++p) {
         prefetch(upcoming + p * panel_bytes);
-        Words runs[2][kPanelVectors];
+        Words halves[2][kPanelVectors];
         FUSEDOPS_UNROLL
         for (int v = 0; v < kPanelVectors; ++v) {
           const Words word = load_bits<Words>(line + p * panel_bytes + v * sizeof(Vec));
-          runs[0][v] = Weights::first_run(word);
-          runs[1][v] = Weights::second_run(word);
+          halves[0][v] = Weights::first_half(word);
+          halves[1][v] = Weights::second_half(word);
         }
         FUSEDOPS_UNROLL
-        for (int run = 0; run < 2; ++run) {
+        for (int half = 0; half < 2; ++half) {
           FUSEDOPS_UNROLL
           for (int r = 0; r < Rows; ++r) {
-            const Words x = Words{} + load_bits<uint32_t>(block(r)->codes + (2 * i + run) * Block::kRunDepth);
+            const Words x = Words{} + load_bits<uint32_t>(block(r)->codes + (2 * i + half) * Block::kHalfDepth);
             FUSEDOPS_UNROLL
-            for (int v = 0; v < kPanelVectors; ++v) products[r][p][v] += Weights::multiply(runs[run][v], x);
+            for (int v = 0; v < kPanelVectors; ++v) products[r][p][v] += Weights::multiply(halves[half][v], x);
           }
         }
       }
@@ -112,17 +160,18 @@ void multiply_integer_tile(const Tile& t) {
         prefetch(scales + 4 * kPanelWidth);
         FUSEDOPS_UNROLL
         for (int v = 0; v < kPanelVectors; ++v) {
-          const Vec scale = load(scales + v * kLanes);
+          const Vec stored = load(scales + v * kLanes), scale = Weights::scale(stored);
           FUSEDOPS_UNROLL
           for (int r = 0; r < Rows; ++r) {
-            const Vec dot = __builtin_convertvector(Weights::total(products[r][p][v], block(r)->offset), Vec);
-            sums[r][p][v] = fma(dot, scale * block(r)->scale, sums[r][p][v]);
+            const Ints dot = Weights::total(products[r][p][v], block(r)->correction, stored);
+            sums[r][p][v] = fma(__builtin_convertvector(dot, Vec), scale * block(r)->scale, sums[r][p][v]);
           }
         }
       }
     };
     const int64_t at = (k >> group_shift) * kPanelWidth;
-    if (Weights::kWeightOffset && t.scales.dtype == Dtype::kBFloat16) {
+    constexpr FormatTraits kTraits = traits_of(Weights::kFormat);
+    if (kTraits.bf16_scales && (!kTraits.fp32_scales || t.scales.dtype == Dtype::kBFloat16)) {
       add_scaled(reinterpret_cast<const BFloat16*>(t.scales.data) + at);
     } else {
       add_scaled(reinterpret_cast<const float*>(t.scales.data) + at);

@@ -7,6 +7,7 @@ struct PackedKernel {
   std::array<TileFunction, kTileRows> one_panel, streams;
   // Set where widening is dear enough to do once per block, into L1, rather than in every tile.
   void (*widen)(float*, const std::byte*, int64_t);
+  void (*quantise_inputs)(const GemmParams&, int64_t, float*);  // Set where the tiles multiply integers.
 
   int64_t bytes(int64_t depth) const { return depth / line_depth * kCacheLine; }
 };
@@ -32,21 +33,28 @@ constexpr PackedKernel integer_kernel(std::integer_sequence<int, I...>) {
           kIntegerAccumulators,
           {multiply_integer_tile<Weights, I + 1, 1>...},
           {multiply_integer_tile<Weights, I + 1, streams_for(I + 1, kIntegerAccumulators)>...},
-          nullptr};
+          nullptr,
+          quantise_inputs<Weights>};
 }
 
+template <typename T>
+constexpr PackedKernel kFloatKernel = float_kernel<T>(std::make_integer_sequence<int, kTileRows>());
+template <typename Weights>
+constexpr PackedKernel kIntegerKernel = integer_kernel<Weights>(std::make_integer_sequence<int, kIntegerTileRows>());
+
 inline const PackedKernel& packed_kernel(WeightFormat format) {
-  constexpr std::make_integer_sequence<int, kTileRows> rows;
-  constexpr std::make_integer_sequence<int, kIntegerTileRows> integer_rows;
-  static constexpr PackedKernel kByFormat[] = {
-      float_kernel<BFloat16>(rows),
-      float_kernel<Float16>(rows),
-      float_kernel<float>(rows),
-      float_kernel<Float8>(rows),
-      integer_kernel<Int8Weights>(integer_rows),
-      integer_kernel<Int4Weights>(integer_rows),
-  };
-  return kByFormat[static_cast<int>(format) - static_cast<int>(WeightFormat::kBFloat16)];
+  switch (format) {
+    case WeightFormat::kPlain: break;
+    case WeightFormat::kBFloat16: return kFloatKernel<BFloat16>;
+    case WeightFormat::kFloat16: return kFloatKernel<Float16>;
+    case WeightFormat::kFloat32: return kFloatKernel<float>;
+    case WeightFormat::kFloat8: return kFloatKernel<Float8>;
+    case WeightFormat::kInt8: return kIntegerKernel<Int8Weights>;
+    case WeightFormat::kInt4: return kIntegerKernel<Int4Weights>;
+    case WeightFormat::kUint4: return kIntegerKernel<Uint4Weights>;
+    case WeightFormat::kMxfp4: return kIntegerKernel<Mxfp4Weights>;
+  }
+  std::abort();  // The bindings let only packed formats come here.
 }
 
 // A tile over one panel and all of K, with x, sums and prefetching still to be filled in.

@@ -65,3 +65,7 @@ FUSEDOPS_INLINE Shorts multiply_byte_pairs(Words small, Words signed_bytes) {
 }
 
 FUSEDOPS_INLINE Ints multiply_short_pairs(Words a, Words b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+
+FUSEDOPS_INLINE Words look_up_bytes(const uint8_t (&table)[16], Words indices) {
+  return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_bits<__m128i>(table)), (__m256i)indices);
+}

@@ -53,3 +53,7 @@ FUSEDOPS_INLINE Shorts multiply_byte_pairs(Words small, Words signed_bytes) {
 }
 
 FUSEDOPS_INLINE Ints multiply_short_pairs(Words a, Words b) { return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+
+FUSEDOPS_INLINE Words look_up_bytes(const uint8_t (&table)[16], Words indices) {
+  return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_bits<__m128i>(table)), (__m512i)indices);
+}

@@ -109,3 +109,14 @@ FUSEDOPS_INLINE Ints multiply_short_pairs(Words a, Words b) {
   return ((Ints)(a << 16) >> 16) * ((Ints)(b << 16) >> 16) + ((Ints)a >> 16) * ((Ints)b >> 16);
 #endif
 }
+
+// Each byte of `indices`, from 0 to 15, picks one of the table's.
+FUSEDOPS_INLINE Words look_up_bytes(const uint8_t (&table)[16], Words indices) {
+#ifdef __aarch64__
+  return (Words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices);
+#else
+  auto bytes = load_bits<std::array<uint8_t, sizeof(Words)>>(&indices);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return load_bits<Words>(bytes.data());
+#endif
+}

@@ -3,6 +3,7 @@ using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+using WrappingShorts = uint16_t __attribute__((vector_size(4 * kLanes)));
 
 using Quad = float __attribute__((vector_size(16)));
 

@@ -68,14 +68,8 @@ inline void gemm(const GemmParams& p, const Queue& queue) {
   if (dtype == Dtype::kFloat32) return launch_gemm<FmaGemm>(p, queue);
   if (try_lean_gemm(p, queue)) return;
   const bool grouped_x = p.scales_x_along_k();
-  switch (p.format) {
-    case WeightFormat::kFloat8: return multiply_weights<Weights::kFloat8>(p, dtype, grouped_x, queue);
-    case WeightFormat::kInt8: return multiply_weights<Weights::kInt8>(p, dtype, grouped_x, queue);
-    case WeightFormat::kInt4: return multiply_weights<Weights::kInt4>(p, dtype, grouped_x, queue);
-    default: break;
-  }
-  has_words(p) ? multiply_weights<Weights::k16Bit>(p, dtype, grouped_x, queue)
-               : multiply_weights<Weights::kStrided>(p, dtype, grouped_x, queue);
+  if (!has_words(p)) return multiply_weights<Weights::kStrided>(p, dtype, grouped_x, queue);
+  visit_weights(p.format, [&](auto kind) { multiply_weights<kind.value>(p, dtype, grouped_x, queue); });
 }
 
 }  // namespace fusedops::gpu

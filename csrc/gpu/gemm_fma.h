@@ -3,6 +3,7 @@
 #pragma once
 
 #include "gpu/gemm_block.h"
+#include "gpu/weight_words.h"
 
 namespace fusedops::gpu {
 
@@ -30,12 +31,17 @@ FUSEDOPS_DEVICE Octet load_weights(const GemmParams& p, int64_t weight, int64_t 
   const uint32_t scale_bits = scale.dtype == Dtype::kFloat32
                                   ? *reinterpret_cast<const uint32_t*>(scale_data)
                                   : uint32_t{*reinterpret_cast<const uint16_t*>(scale_data)} << 16;
-  if (p.format == WeightFormat::kInt4) {
-    const uint32_t nibbles = reinterpret_cast<const uint32_t*>(word(k / 128 * 4 + k % 32 / kOctet))[k % 128 / 32];
-    return widen_word<Float16>(widen_int4<Float16>(nibbles)) * bit_cast<float>(scale_bits);
-  }
-  const Dtype dtype = p.format == WeightFormat::kFloat8 ? Dtype::kFloat8 : Dtype::kInt8;
-  return widen<kAnyDtype>(fetch_as<uint8_t>(word(k / 16) + k % 16, kOctet), dtype) * bit_cast<float>(scale_bits);
+  Octet weights;
+  visit_weights(p.format, [&](auto kind) {
+    using Words = WeightWords<Float16, kind.value>;
+    // This inverts Words::octet, and moves the piece to the front of a word.
+    const int64_t step = k / Words::kDepth, octet = k % Words::kDepth / kOctet;
+    const int slice = Words::kPieces == 2 ? octet / 2 : octet % 4, piece = Words::kPieces == 2 ? octet % 2 : octet / 4;
+    const uint32_t* const bits = reinterpret_cast<const uint32_t*>(word(4 * step + slice)) + piece * 4 / Words::kPieces;
+    const Word first_piece = {{bits[0], Words::kPieces == 2 ? bits[1] : 0}};
+    weights = widen_word<Float16>(Words::widened(first_piece, 0, {scale_bits})) * Words::factor({scale_bits});
+  });
+  return weights;
 }
 
 struct FmaGemm {

@@ -14,9 +14,9 @@ struct MatrixStep : WeightWords<T, Kind> {
   using Words::kQuantised, Words::kPieces, Words::kRunPieces, Words::kRuns, Words::widened;
 
   // Scales and addresses take registers from the sums, so these operands get smaller tiles or fewer loads in flight.
-  static constexpr bool kHeavy = Kind == Weights::kInt4 || Kind == Weights::kStrided || GroupedX;
+  static constexpr bool kHeavy = Words::kBits == 4 || Kind == Weights::kStrided || GroupedX;
   static constexpr int kMaxPanels = kHeavy ? 1 : 2;  // For a warp of the tiled kernel.
-  static constexpr int kMaxRowTiles = Kind == Weights::kInt4 && GroupedX ? 1 : kHeavy || kQuantised ? 4 : 8;
+  static constexpr int kMaxRowTiles = Words::kBits == 4 && GroupedX ? 1 : kHeavy || kQuantised ? 4 : 8;
 
   static FUSEDOPS_DEVICE int octets(const GemmParams& p) { return ceil_div(p.k, kOctet); }
 
@@ -81,7 +81,7 @@ struct MatrixStep : WeightWords<T, Kind> {
 
   static FUSEDOPS_DEVICE bool is_plain(const GemmParams& p) { return !kQuantised && p.format == WeightFormat::kPlain; }
   static FUSEDOPS_DEVICE bool has_bf16_scales(const GemmParams& p) {
-    return Kind == Weights::kInt4 && p.weight_scale.dtype == Dtype::kBFloat16;
+    return Words::has_bf16_scales(p.weight_scale.dtype == Dtype::kBFloat16);
   }
 
   // The group, of `size` inputs, that holds a fragment's 32. Those past the end of K take the last.
@@ -90,11 +90,11 @@ struct MatrixStep : WeightWords<T, Kind> {
            smaller(shift_for(size) - shift_for(kFragmentDepth), 31);
   }
 
-  static FUSEDOPS_DEVICE float weight_scale(const GemmParams& p, const Loaded& loaded, int i, int run) {
-    if constexpr (!kQuantised) return 1;
+  static FUSEDOPS_DEVICE GroupScale weight_scale(const GemmParams& p, const Loaded& loaded, int i, int run) {
+    if constexpr (!kQuantised) return {};
     // Every tile has rows of the same parities as the first.
     const bool odd_row = weight_row<int64_t>(fragment_row(i), p.n, p.swiglu) & 1;
-    return Words::scale_of_run(scale_from_bits(loaded.scales[i], has_bf16_scales(p), odd_row), run);
+    return Words::scale_of_run(Words::scale_from(loaded.scales[i], has_bf16_scales(p), odd_row), run);
   }
 
   // sums[panel][tile] holds outputs by rows of x. inputs_of(tile, piece) gives a fragment of x.
@@ -107,13 +107,15 @@ struct MatrixStep : WeightWords<T, Kind> {
     FUSEDOPS_UNROLL
     for (int run = 0; run < kRuns; ++run) {
       Fragment weights[Panels][kRunPieces];
-      float scales[Panels][kFragmentRows];
+      GroupScale scales[Panels][kFragmentRows];
       FUSEDOPS_UNROLL
       for (int panel = 0; panel < Panels; ++panel) {
         FUSEDOPS_UNROLL
-        for (int i = 0; i < kRunPieces; ++i) weights[panel][i] = widened(loaded[panel].words, run * kRunPieces + i);
-        FUSEDOPS_UNROLL
         for (int i = 0; i < kFragmentRows; ++i) scales[panel][i] = weight_scale(p, loaded[panel], i, run);
+        FUSEDOPS_UNROLL
+        for (int i = 0; i < kRunPieces; ++i) {
+          weights[panel][i] = widened(loaded[panel].words, run * kRunPieces + i, scales[panel]);
+        }
       }
       FUSEDOPS_NO_UNROLL
       for (int pass = 0; pass < passes; ++pass) {
@@ -155,7 +157,8 @@ struct MatrixStep : WeightWords<T, Kind> {
   // Scales multiply the fp32 product, so nothing is rounded on the way.
   static FUSEDOPS_DEVICE void add_product(Tile& sums, const Fragment (&weights)[kRunPieces],
                                           const Fragment (&inputs)[kRunPieces],
-                                          const float (&weight_scales)[kFragmentRows], const ColumnScales& x_scales) {
+                                          const GroupScale (&weight_scales)[kFragmentRows],
+                                          const ColumnScales& x_scales) {
     if constexpr (!kQuantised && !GroupedX) {
       multiply_add<T>(sums, weights[0], inputs[0]);
     } else {
@@ -164,7 +167,7 @@ struct MatrixStep : WeightWords<T, Kind> {
       for (int i = 0; i < kRunPieces; ++i) multiply_add<T>(product, weights[i], inputs[i]);
       FUSEDOPS_UNROLL
       for (int i = 0; i < 4 * kFragmentRows; ++i) {
-        sums.at[i / 4][i % 4] += product.at[i / 4][i % 4] * (weight_scales[i / 4] * x_scales.at[i % 4]);
+        sums.at[i / 4][i % 4] += product.at[i / 4][i % 4] * (Words::factor(weight_scales[i / 4]) * x_scales.at[i % 4]);
       }
     }
   }

@@ -56,13 +56,25 @@ FUSEDOPS_DEVICE Word widen_int8(uint32_t low, uint32_t high) {
   });
 }
 
-// Eight values, each plus 8: the first four in the low nibbles.
+// Eight codes less their zero point. The first four are in the low nibbles.
 template <typename T>
-FUSEDOPS_DEVICE Word widen_int4(uint32_t nibbles) {
+FUSEDOPS_DEVICE Word widen_uint4(uint32_t nibbles, uint32_t zero_point) {
   const uint32_t low = nibbles & 0x0f0f0f0f, high = nibbles >> 4 & 0x0f0f0f0f;
-  const auto widen = [](uint32_t pair) { return subtract_pairs<T>(pair, kMantissaCounts<T> | 0x00080008); };
+  const auto widen = [&](uint32_t pair) {
+    return subtract_pairs<T>(pair, kMantissaCounts<T> + zero_point * 0x00010001);
+  };
   return {{widen(pick_bytes<0x5150>(low, kMantissaCounts<T>)), widen(pick_bytes<0x5352>(low, kMantissaCounts<T>)),
            widen(pick_bytes<0x5150>(high, kMantissaCounts<T>)), widen(pick_bytes<0x5352>(high, kMantissaCounts<T>))}};
+}
+
+// Eight e2m1 codes in the same order. Each goes to the top of a byte, and from there under T's exponent, as e4m3 does.
+template <typename T>
+FUSEDOPS_DEVICE Word widen_e2m1(uint32_t nibbles) {
+  return widen_bytes(nibbles << 4, nibbles, [](uint32_t pair) {
+    constexpr int kShift = kIsBFloat16<T> ? 6 : 3;
+    constexpr uint32_t kFactor = kIsBFloat16<T> ? 0x7e807e80 : 0x74007400;  // 2^126 or 2^14
+    return multiply_pairs<T>((pair & 0x80008000) | (pair & 0x70007000) >> kShift, kFactor);
+  });
 }
 
 }  // namespace fusedops::gpu

@@ -17,13 +17,9 @@ struct Queue {
 
 // The dtype that both operands are multiplied in.
 inline Dtype product_dtype(const GemmParams& p) {
-  switch (p.format) {
-    case WeightFormat::kPlain: return p.weight.dtype;
-    case WeightFormat::kBFloat16: return Dtype::kBFloat16;
-    case WeightFormat::kFloat16: return Dtype::kFloat16;
-    case WeightFormat::kFloat32: return Dtype::kFloat32;
-    default: return size_of(p.x.dtype) == 1 ? Dtype::kFloat16 : p.x.dtype;
-  }
+  const Dtype dtype = p.format == WeightFormat::kPlain ? p.weight.dtype : traits_of(p.format).dtype;
+  if (size_of(dtype) > 1) return dtype;
+  return size_of(p.x.dtype) == 1 ? Dtype::kFloat16 : p.x.dtype;
 }
 
 // A GEMM kernel's columns are the rows of the weight, except with SwiGLU. There eight gates alternate with their eight

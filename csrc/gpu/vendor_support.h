@@ -35,27 +35,26 @@ struct ExpandWeights {
       }
       FUSEDOPS_UNROLL
       for (int piece = 0; piece < Step::kPieces; ++piece) {
-        Word word = Step::widened(loaded.words.rows[i], piece);
-        const float scale = Step::weight_scale(p, loaded, i, piece / Step::kRunPieces);
-        if (Step::kQuantised && p.weight_group) word = round_to_word<T>(widen_word<T>(word) * scale);
+        const GroupScale scale = Step::weight_scale(p, loaded, i, piece / Step::kRunPieces);
+        Word word = Step::widened(loaded.words.rows[i], piece, scale);
+        if (Step::kQuantised && p.weight_group) word = round_to_word<T>(widen_word<T>(word) * Step::factor(scale));
         if (Step::octet(step, piece) < octets) row[Step::octet(step, piece)] = word;
       }
     }
   }
 };
 
+template <typename T, Weights Kind>
+void launch_expand_weights(const VendorGemmParams& chunk, const Queue& queue) {
+  using Moved = std::conditional_t<Kind == Weights::k16Bit, BFloat16, T>;  // 16-bit weights only move their bits.
+  const int64_t steps = ceil_div(chunk.gemm.k, WeightWords<T, Kind>::kDepth);
+  launch_threads(queue, ExpandWeights<Moved, Kind>{chunk, steps},
+                 ceil_div(chunk.columns, kPanelWidth) * steps * kLanes);
+}
+
 inline void expand_weights(const VendorGemmParams& chunk, const Queue& queue) {
-  const auto launch_for = [&]<typename T, Weights Kind>() {
-    const int64_t steps = ceil_div(chunk.gemm.k, WeightWords<T, Kind>::kDepth);
-    launch_threads(queue, ExpandWeights<T, Kind>{chunk, steps}, ceil_div(chunk.columns, kPanelWidth) * steps * kLanes);
-  };
   visit_16_bit(chunk.scratch.dtype, [&]<typename T>() {
-    switch (chunk.gemm.format) {
-      case WeightFormat::kFloat8: return launch_for.template operator()<T, Weights::kFloat8>();
-      case WeightFormat::kInt8: return launch_for.template operator()<T, Weights::kInt8>();
-      case WeightFormat::kInt4: return launch_for.template operator()<T, Weights::kInt4>();
-      default: return launch_for.template operator()<BFloat16, Weights::k16Bit>();  // It only moves the bits.
-    }
+    visit_weights(chunk.gemm.format, [&](auto kind) { launch_expand_weights<T, kind.value>(chunk, queue); });
   });
 }
 

@@ -7,7 +7,7 @@ from fusedops.bench import engines
 from fusedops.bench.ops import check_agreement
 from fusedops.bench.timing import Machine, median_seconds
 from fusedops.checker import describe
-from fusedops.weights.quantise import QUANT_FORMATS
+from fusedops.weights.formats import QUANT_FORMATS
 
 _CONTEXT = 128
 _BASELINE = "transformers"

@@ -65,7 +65,7 @@ class Session:
         self._folder = (
             models.default_checkpoint()
             if args.model is None
-            else hub.resolve(args.model, hub.TOKENIZER_FILES, args.revision)
+            else hub.resolve(args.model, args.revision, tokenizer=True)
         )
         self.context = read_config(self._folder).context
         self.tokenizer = Tokenizer(self._folder, self.context)

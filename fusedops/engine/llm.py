@@ -54,7 +54,7 @@ class LLM:
                 raise ValueError(f"{name} must be an integer from 1 to {most}, got {size!r}")
         self._max_batch = max_batch or traits_of(usable_device(load_options.get("device", "cpu"))).max_batch
         load_options.setdefault("optimize", "latency" if self._max_batch <= _LATENCY_ROWS else "throughput")
-        folder = hub.resolve(source, hub.TOKENIZER_FILES, load_options.pop("revision", None))
+        folder = hub.resolve(source, load_options.pop("revision", None), tokenizer=True)
         draft_folder = None if speculate is None or speculate == "lookup" else hub.resolve(speculate)
         defaults = checkpoint_settings(folder)
 

@@ -15,7 +15,7 @@ from fusedops.models.checkpoints.hub import require_models_extra
 from fusedops.ops.attention import MAX_HEAD_DIM, flash_decode_attention
 from fusedops.ops.swiglu import swiglu
 from fusedops.ops.varlen_attention import flash_varlen_attention
-from fusedops.weights.quantise import check_quant
+from fusedops.weights.formats import check_quant
 
 Patched = TypeVar("Patched", bound=torch.nn.Module)
 
@@ -30,7 +30,8 @@ def patch(hf_model: Patched, *, quant: str | None = None) -> Patched:
     names and values, or with `quant` the dequantised ones. Anything unsupported raises before the model is changed.
 
     Args:
-        quant: `"fp8"`, `"int8"` or `"int4"` for every projection. The embedding and the head then go to int8.
+        quant: `"fp8"`, `"int8"`, `"int4"`, `"uint4"` or `"mxfp4"` for every projection. The embedding and the head then
+            go to int8.
     """
     require_models_extra()
     model: Any = hf_model

@@ -13,10 +13,9 @@ from fusedops.models.config import Config
 from fusedops.models.layers.attention import Attention, Rotations
 from fusedops.models.layers.experts import Experts
 from fusedops.models.layers.mlp import MLP
-from fusedops.models.layers.projection import Matrix
+from fusedops.models.layers.projection import Matrix, Projection
 from fusedops.models.parallel import Ranks
 from fusedops.models.state import Declarations, State, token_bytes
-from fusedops.ops.gemm import preshuffle_gemm
 from fusedops.ops.norm import rms_norm
 
 
@@ -49,7 +48,7 @@ class Decoder:
     rope_frequencies: Tensor
     layers: list[Layer]
     final_norm: Tensor
-    head: Matrix
+    head: Projection
     chunk_tokens: int  # The most that one step should have.
 
     @property
@@ -63,7 +62,11 @@ class Decoder:
         layer_bytes = token_bytes([self.layers[0].attention.state(self.cache_dtype)])
         windows = collections.Counter(self.config.windows).items()
         slots = sum(layers * min(length, window or length) for window, layers in windows for length in lengths)
-        return slots * layer_bytes + self.head.nbytes + sum(layer.weight_bytes(len(lengths)) for layer in self.layers)
+        return (
+            slots * layer_bytes
+            + self.head.weight.nbytes
+            + sum(layer.weight_bytes(len(lengths)) for layer in self.layers)
+        )
 
     def forward(self, batch: Batch, state: State) -> Tensor:
         """Adds the batch's tokens to the state, and returns the fp32 logits of the wanted ones."""
@@ -88,4 +91,4 @@ class Decoder:
                 residual = residual[batch.wanted]  # The other tokens feed nothing more.
             x = normalised(layer.mlp_norm)
             residual = ranks.sum(layer.mlp(x, ranks.addend(residual)))
-        return preshuffle_gemm(normalised(self.final_norm), self.head, out_dtype=torch.float32)
+        return self.head(normalised(self.final_norm))

@@ -8,17 +8,21 @@ import torch
 
 from fusedops import native
 from fusedops.checker import FLOAT_DTYPES, FP8, Checker
-from fusedops.models.checkpoints.hub import resolve
+from fusedops.models.checkpoints.checkpoint import Checkpoint
+from fusedops.models.checkpoints.files import GENERATION_FILE, read_json
+from fusedops.models.checkpoints.hub import local_folder, resolve
+from fusedops.models.checkpoints.names import EMBEDDING, FINAL_NORM, HEAD
+from fusedops.models.checkpoints.origin import Origin
+from fusedops.models.checkpoints.packing import Packer
 from fusedops.models.checkpoints.reader import Reader
-from fusedops.models.checkpoints.tensors import EMBEDDING, HEAD, Checkpoint
 from fusedops.models.config import Config, read_config
 from fusedops.models.decoder import Decoder
 from fusedops.models.devices import free_bytes, traits_of
 from fusedops.models.model import Model
 from fusedops.models.parallel import Ranks
 from fusedops.ops.routing import MAX_ROUTES
+from fusedops.weights.formats import check_quant
 from fusedops.weights.huge_pages import release_freed_memory
-from fusedops.weights.quantise import check_quant
 
 _DTYPE_NAMES = {
     **dict.fromkeys(("bf16", "bfloat16"), torch.bfloat16),
@@ -40,12 +44,13 @@ def load(
     revision: str | None = None,
     optimize: str = "latency",
 ) -> Model:
-    """Loads a Qwen3, Qwen3-MoE, Qwen2 or Llama checkpoint in safetensors.
+    """Loads a Qwen3, Qwen3-MoE, Qwen2, Llama or Mistral checkpoint: in float, FP8, AWQ, GPTQ or compressed-tensors.
 
     Args:
         source: a folder, or the id of a model on the Hugging Face hub.
         dtype: of the weights and activations; by default the checkpoint's. A name such as `"bfloat16"` works too.
-        quant: `"fp8"`, `"int8"` or `"int4"` for every projection. The embedding and the head then go to int8.
+        quant: `"fp8"`, `"int8"`, `"int4"`, `"uint4"` or `"mxfp4"` for every projection. The embedding and the head then
+            go to int8.
         process_group: a `torch.distributed` group to split the model across. Its ranks must then all make the
             same calls, and all get the results.
         cache_dtype: `torch.float8_e4m3fn` for an FP8 KV cache; by default `dtype`.
@@ -67,7 +72,7 @@ def load(
     config = read_config(folder)
     own_config = ranks.share_of(config)
     checkpoint = Checkpoint(folder, config)
-    candidates = (dtype, config.dtype, checkpoint.dtype("model.norm.weight"), torch.float32)
+    candidates = (dtype, config.dtype, checkpoint.tensors.dtype(FINAL_NORM), torch.float32)
     dtype = next(candidate for candidate in candidates if candidate in FLOAT_DTYPES and candidate is not None)
     cache_dtype = check.dtype("cache_dtype", cache_dtype or dtype, [dtype, FP8])
     native.why_no_kernels(device.type)  # A first-use build belongs here, not in the first prompt's time.
@@ -75,10 +80,11 @@ def load(
     from tqdm import tqdm
 
     keeps_rows = optimize == "throughput" and traits_of(device).is_gpu and dtype.itemsize == 2
-    reader = Reader(checkpoint, config, ranks, device, dtype, quant, keeps_rows)
-    head_quant = quant and "int8"  # An fp8 or int4 head costs far more accuracy than it saves time.
+    reader = Reader(checkpoint, config, ranks, Packer(device, dtype, keeps_rows), quant)
+    head_quant = quant and "int8"  # An fp8 or 4-bit head costs far more accuracy than it saves time.
     with tqdm(total=len(config.windows) + 1, desc="loading", leave=False, disable=not progress) as bar:
         embedding = reader.whole(EMBEDDING, head_quant)
+        check.that(embedding.order is None, "an embedding in activation order (desc_act) is not supported")
         tied = config.tied and checkpoint.head_is_embedding()
         head = embedding if tied else reader.whole(HEAD, head_quant)
         bar.update()
@@ -92,14 +98,16 @@ def load(
         ranks=ranks,
         dtype=dtype,
         cache_dtype=cache_dtype,
-        embedding=embedding,
+        embedding=embedding.weight,
         rope_frequencies=config.rope_frequencies.to(device),
         layers=layers,
-        final_norm=reader.vector("model.norm.weight"),
+        final_norm=reader.vector(FINAL_NORM),
         head=head,
         chunk_tokens=_chunk_tokens(own_config, ranks, device),
     )
-    return Model(decoder)
+    generation = read_json(folder / GENERATION_FILE) if (folder / GENERATION_FILE).exists() else None
+    repository = None if local_folder(source) else str(source)
+    return Model(decoder, Origin(folder.absolute(), repository, generation, reader.packer.places, reader.vectors))
 
 
 def _named_dtype(given: Any) -> Any:

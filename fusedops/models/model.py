@@ -1,9 +1,11 @@
 """Prefill, decode and generation for a fixed batch: a thin front to the decoder and its runner."""
 
 import operator
+import os
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, Literal, overload
 
 import numpy as np
@@ -13,6 +15,8 @@ from torch import Tensor
 from fusedops.models import sampling, state
 from fusedops.models.batch import Span
 from fusedops.models.cache import KVCache
+from fusedops.models.checkpoints import saving
+from fusedops.models.checkpoints.origin import Origin
 from fusedops.models.decoder import Decoder
 from fusedops.models.runner import Runner
 from fusedops.models.sampling import Draw, Settings
@@ -26,8 +30,8 @@ class Model:
     A call that raises leaves its cache as it was.
     """
 
-    def __init__(self, decoder: Decoder) -> None:
-        self._decoder = decoder
+    def __init__(self, decoder: Decoder, origin: Origin) -> None:
+        self._decoder, self._origin = decoder, origin
         self._runners: weakref.WeakKeyDictionary[KVCache, Runner] = weakref.WeakKeyDictionary()
         self.dtype = decoder.dtype
         self.device = decoder.device
@@ -48,6 +52,13 @@ class Model:
         Experts count as often as even routing would choose them. Among several ranks, this is one rank's share.
         """
         return self._decoder.bytes_per_step(lengths)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes a checkpoint with its tokenizer into a new or empty folder. Quantised layers go in compressed-tensors.
+
+        Projections keep their exact values. The embedding and the head are written in the model's dtype.
+        """
+        saving.save(self._decoder, self._origin, Path(folder).expanduser())
 
     def new_cache(self, batch: int, max_len: int) -> KVCache:
         """An empty cache. `max_len` counts a row's prompt and decoded tokens."""

@@ -18,6 +18,7 @@ FLAGS = (
     "-fno-math-errno",
     "-ffp-contract=off",  # Only the FMAs that the source asks for, so that every tile rounds alike.
     "-fno-strict-aliasing",  # Scratch memory is reused as several types.
+    "-Werror=switch",  # A new weight format must be handled everywhere.
     "-DTORCH_TARGET_VERSION=0x020a000000000000",  # libtorch's stable ABI as of 2.10
 )
 

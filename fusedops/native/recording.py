@@ -24,7 +24,7 @@ class _RefuseTorchKernels(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
-        if op.namespace == "fusedops" or "empty" in op.name():
+        if op.namespace in ("fusedops", "fusedops_recording") or "empty" in op.name():
             return result
         results = result if isinstance(result, (list, tuple)) else [result]
         # `reshape` and `to` count as views, although they may copy.

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from fusedops.checker import FLOAT_DTYPES, FP8, Checker, ceil_div
 from fusedops.weights import layout
+from fusedops.weights.formats import FORMATS, WeightFormat, scaled
 from fusedops.weights.frozen_rows import FrozenRows
-from fusedops.weights.layout import CPU_LAYOUTS, PANEL_WIDTH, WeightFormat
-from fusedops.weights.packed_weight import PackedWeight, dequantise
+from fusedops.weights.packed_weight import PackedWeight
 
 WEIGHT_OPERANDS = "Tensor weight, Tensor? weight_scale, int format, int n, int k, int group, bool frozen"
 
@@ -55,7 +55,7 @@ class Operands(NamedTuple):
         check.that(
             len(shape) == 2 + grouped, "weight must have shape ", "[G, N, K]" if grouped else "[N, K]", ", got ", shape
         )
-        weight_dtype = check.dtype("weight", weight.dtype, FLOAT_DTYPES) if plain else CPU_LAYOUTS[self.format].dtype
+        weight_dtype = check.dtype("weight", weight.dtype, FLOAT_DTYPES) if plain else FORMATS[self.format].dtype
         n, k = shape[-2:]
         check.shape("x", x, [*x.shape[:-1], k], "K is the inputs of weight")
         if x.dtype.itemsize > 1 and weight_dtype.itemsize > 1:
@@ -65,14 +65,15 @@ class Operands(NamedTuple):
         return [*x.shape[:-1], n]
 
     def _is_well_packed(self) -> bool:
-        if self.format not in CPU_LAYOUTS:
+        if self.format not in FORMATS:
             return False
-        words = layout.for_device(self.format, self.weight.device)
-        scale_shape = (*self.weight.shape[:-2], ceil_div(self.k, self.group) if self.group else 1, PANEL_WIDTH)
-        given_scale_shape = None if self.weight_scale is None else self.weight_scale.shape
-        return self.weight.shape[-3:] == words.shape(self.n, self.k) and given_scale_shape == (
-            scale_shape if words.bits <= 8 else None
-        )
+        row, bits, group = FORMATS[self.format], self.weight_scale, self.group
+        if self.weight.shape[-3:] != layout.for_device(self.format, self.weight.device).shape(self.n, self.k):
+            return False
+        if bits is None:
+            return not row.groups and group == 0
+        shape = (*self.weight.shape[:-2], ceil_div(self.k, group) if group else 1, layout.PANEL_WIDTH)
+        return group in row.groups and bits.shape == shape and bits.dtype in map(layout.bits_dtype, row.scale_dtypes)
 
     def _x_group(self, check: Checker) -> int:
         """The inputs that share one of x's scales, or 0 for the whole row."""
@@ -91,12 +92,15 @@ class Operands(NamedTuple):
         check.fail("x_scale must have shape ", [*rows, 1], *alternative, ", got ", x_scale)
 
     def real_x(self) -> Tensor:
-        return layout.scaled(self.x, self.x_scale, self._x_group(Checker("gemm")))
+        return scaled(self.x, self.x_scale, self._x_group(Checker("gemm")))
 
     def real_weight(self, which: int | slice = slice(None)) -> Tensor:
         """`which` picks one of a grouped weight's matrices."""
-        scale = None if self.weight_scale is None else self.weight_scale[which]
-        return dequantise(self.weight[which], scale, self.format, self.n, self.k, self.group)
+        if self.format == WeightFormat.PLAIN:
+            return self.weight[which].float()
+        words = layout.for_device(self.format, self.weight.device)
+        scale_bits = None if self.weight_scale is None else self.weight_scale[which]
+        return layout.Packed(words, self.weight[which], scale_bits, self.n, self.k, self.group).unpack().real()
 
     def product(self) -> Tensor:
         product = self.real_x() @ self.real_weight().T

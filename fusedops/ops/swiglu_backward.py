@@ -9,7 +9,7 @@ from fusedops.checker import FLOAT_DTYPES, FP8, Checker
 from fusedops.ops.fp8 import FP8_OPTIONS, Fp8Options
 from fusedops.ops.registry import define, refuse_gradients
 from fusedops.ops.swiglu_formula import SWIGLU_OPTIONS, SwigluOptions, gate_and_up, swiglu_options
-from fusedops.weights.layout import scaled
+from fusedops.weights.formats import scaled
 
 
 class SwigluGradients(NamedTuple):

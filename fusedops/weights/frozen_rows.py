@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from fusedops import native
-from fusedops.weights.layout import WeightFormat
-from fusedops.weights.quantise import WeightRows
+from fusedops.weights.formats import FLOAT_FORMATS, WeightFormat, WeightRows
 
 _CHUNK_ELEMENTS = 1 << 24
 
@@ -37,12 +36,20 @@ class FrozenRows:
         return self._values.shape
 
     @property
+    def device(self) -> torch.device:
+        return self._values.device
+
+    @property
     def nbytes(self) -> int:
         return self._values.nbytes
 
     def _look_up(self, ids: Tensor) -> Tensor:
         """An embedding lookup, in fp32."""
         return self._values.index_select(0, ids).float()
+
+    def _unpacked(self, ids: Tensor, matrix: int | None = None) -> WeightRows:
+        values = self._values if matrix is None else self._values[matrix]
+        return WeightRows(FLOAT_FORMATS[values.dtype], values[ids])
 
     def _operands(self) -> tuple[Any, ...]:
         """The arguments that describe this weight to a GEMM op."""

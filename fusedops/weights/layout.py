@@ -1,108 +1,134 @@
 """The packed layouts.
 
 Rows are grouped into panels of 16 and cut into words, and a panel stores word 0 of all its rows, then word 1,
-and so on. A kernel thus loads one word for each of 16 outputs at once. N and K are padded with zeros.
-
-Devices differ in the size of a word. The bytes are held as int8 `[panels, words, 16 * word bytes]`, so their
-shape tells the layout. On Ascend the panels also interleave: word 0 of every panel comes first in memory.
+and so on. A kernel thus loads one word for each of 16 outputs at once. N and K are padded with zeros. The bytes are
+held as int8 `[panels, words, 16 * word bytes]`, and the bits of the scales as integers `[panels, groups, 16]`.
 """
 
-from collections.abc import Callable
-from enum import IntEnum
+from enum import Enum, auto
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fusedops.checker import FP8, ceil_div, round_up
+from fusedops.checker import ceil_div, round_up
+from fusedops.weights.formats import FORMATS, Format, WeightFormat, WeightRows
 
 PANEL_WIDTH = 16
 
 # Ascend's cube unit takes a tile straight from memory only if its rows are evenly spaced, so a word is a
-# tile's whole depth, and the panels interleave.
+# tile's whole depth, and the panels interleave: word 0 of every panel comes first in memory.
 CUBE_WORD_INPUTS = 256
-CUBE_NIBBLE_RUN = 64
+CUBE_NIBBLE_SPAN = 64
+_GPU_WORD_BYTES = 16  # One lane's load. This is the layout of AMD's aiter.
+
+# A zero point takes the place of the lowest four bits of its fp32 scale, so one load brings both. A scale that came
+# from bf16 or fp16 has only zeros there.
+ZERO_POINT_MASK = 15
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class WeightFormat(IntEnum):
-    """Mirrors WeightFormat in csrc/params.h."""
+class Target(Enum):
+    """The kernels that a layout is for."""
 
-    PLAIN = 0
-    BFLOAT16 = 1
-    FLOAT16 = 2
-    FLOAT32 = 3
-    FP8 = 4
-    INT8 = 5
-    INT4 = 6
+    CPU = auto()
+    GPU = auto()
+    CUBE = auto()
+
+
+TARGETS = {"cuda": Target.GPU, "npu": Target.CUBE}  # By type of device. Any other takes the CPU's layouts.
 
 
 class Layout(NamedTuple):
-    dtype: torch.dtype  # Of the plain values.
-    bits: int
-    word_bytes: int
+    format: WeightFormat
+    target: Target
 
     @property
-    def is_for_cube(self) -> bool:
-        return self.word_bytes * 8 == CUBE_WORD_INPUTS * self.bits
+    def _format(self) -> Format:
+        return FORMATS[self.format]
 
     @property
-    def nibble_run(self) -> int:
-        """So many int4 bytes hold as many inputs, each plus 8, in their low nibbles, and the next in their high."""
-        return CUBE_NIBBLE_RUN if self.is_for_cube else 4
+    def word_bytes(self) -> int:
+        if self.target is Target.CUBE:
+            return CUBE_WORD_INPUTS * self._format.bits // 8
+        return _GPU_WORD_BYTES if self.target is Target.GPU else self._format.cpu_word_bytes
+
+    @property
+    def _nibble_span(self) -> int:
+        """In each span of this many bytes, the low nibbles hold the first inputs and the high nibbles the next."""
+        return CUBE_NIBBLE_SPAN if self.target is Target.CUBE else 4
 
     def depth(self, k: int) -> int:
-        """K with its padding: whole runs of 32 inputs, and of four words or one of the cube unit's."""
-        if self.is_for_cube:
+        """K with its padding: a multiple of 32 inputs, and of four words or one of the cube unit's."""
+        if self.target is Target.CUBE:
             return round_up(k, CUBE_WORD_INPUTS)
-        return round_up(k, max(32, 4 * self.word_bytes * 8 // self.bits))
+        return round_up(k, max(32, 4 * self.word_bytes * 8 // self._format.bits))
 
     def shape(self, n: int, k: int) -> tuple[int, int, int]:
-        words = self.depth(k) * self.bits // 8 // self.word_bytes
+        words = self.depth(k) * self._format.bits // 8 // self.word_bytes
         return ceil_div(n, PANEL_WIDTH), words, PANEL_WIDTH * self.word_bytes
 
     def arrange(self, storage: Tensor, shape: tuple[int, ...]) -> Tensor:
         """Views flat bytes as `[..., panels, words, 16 * word bytes]`, in the device's order."""
-        if not self.is_for_cube:
+        if self.target is not Target.CUBE:
             return storage.view(shape)
         *leading, panels, words, width = shape
         return storage.view(*leading, words, panels, width).transpose(-3, -2)
 
+    def store(self, panels: Tensor, values: Tensor) -> None:
+        """Fills `panels` with plain [n, k] values."""
+        if panels.numel() == 0:
+            return
+        n, k = values.shape
+        values = values.view(_INTEGERS[values.element_size()])
+        padded = values.new_zeros(n, self.depth(k))
+        padded[:, :k] = values
+        padded = self._reordered(padded.view(torch.int8))
+        if self._format.bits == 4:
+            low, high = (padded - self._format.lowest_value).unflatten(1, (-1, 2, self._nibble_span)).unbind(2)
+            padded = (low | high << 4).flatten(1)
+        target = _by_row(panels)
+        target.copy_(to_panels(padded.view(target.dtype)).view(target.shape))
 
-CPU_LAYOUTS: dict[int, Layout] = {
-    WeightFormat.BFLOAT16: Layout(torch.bfloat16, 16, 4),  # A shift or a mask widens each of the two.
-    WeightFormat.FLOAT16: Layout(torch.float16, 16, 2),
-    WeightFormat.FLOAT32: Layout(torch.float32, 32, 4),
-    WeightFormat.FP8: Layout(FP8, 8, 2),  # A shift or a multiply makes fp16 of each of the two.
-    WeightFormat.INT8: Layout(torch.int8, 8, 4),
-    WeightFormat.INT4: Layout(torch.int8, 4, 4),
-}
+    def values(self, panels: Tensor, k: int, ids: Tensor | None = None) -> Tensor:
+        """The plain values of the rows `ids`, or else of all rows, as `[..., panels, 16, k]`."""
+        words = _by_row(panels) if ids is None else self._words_of_rows(panels, ids)
+        if words.numel() == 0:
+            return words.new_empty(*words.shape[:-2], k, dtype=self._format.dtype)
+        values = words.flatten(-2).contiguous().view(torch.int8)
+        if self._format.bits == 4:
+            nibbles = values.unflatten(-1, (-1, self._nibble_span))
+            values = torch.stack([nibbles & 15, nibbles >> 4 & 15], -2).flatten(-3) + self._format.lowest_value
+        return self._reordered(values).view(self._format.dtype)[..., :k]
 
-_GPU_WORD_BYTES = 16  # One lane's load. This is the layout of AMD's aiter.
+    def _words_of_rows(self, panels: Tensor, ids: Tensor) -> Tensor:
+        if self.target is not Target.CUBE:
+            return _by_row(panels)[ids // PANEL_WIDTH, ids % PANEL_WIDTH]
+        # CANN would copy the whole of a transposed view before indexing it, so this indexes the memory as it lies.
+        words = panels.transpose(0, 1).unflatten(2, (PANEL_WIDTH, self.word_bytes)).flatten(1, 2)
+        return words.index_select(1, ids.flatten()).transpose(0, 1).reshape(*ids.shape, len(words), self.word_bytes)
 
-# By type of device, from the bits of a value. Other devices take the CPU's layouts.
-WORD_BYTES: dict[str, Callable[[int], int]] = {
-    "cuda": lambda bits: _GPU_WORD_BYTES,
-    "npu": lambda bits: CUBE_WORD_INPUTS * bits // 8,
-}
-
-_UNITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    def _reordered(self, values: Tensor) -> Tensor:
+        """Between the order of the inputs and that of the words. Each case is its own inverse."""
+        if self == (WeightFormat.INT8, Target.CPU):
+            # Four inputs to a word, the first two in the low bytes of its halves.
+            return torch.stack(values.unflatten(-1, (-1, 2, 2)).unbind(-2), -1).flatten(-3)
+        if self._format.bits == 4 and self.target is Target.GPU:
+            # A matrix instruction takes eight inputs from each of four words, and those 32 must share a scale.
+            return values.unflatten(-1, (-1, 4, 4, 8)).transpose(-3, -2).flatten(-4)
+        return values
 
 
 def for_device(weight_format: int, device: torch.device) -> Layout:
-    layout = CPU_LAYOUTS[weight_format]
-    word_bytes = WORD_BYTES.get(device.type)
-    return layout if word_bytes is None else layout._replace(word_bytes=word_bytes(layout.bits))
+    return Layout(WeightFormat(weight_format), TARGETS.get(device.type, Target.CPU))
 
 
-def of_panels(weight_format: int, panels: Tensor) -> Layout:
-    return CPU_LAYOUTS[weight_format]._replace(word_bytes=int(panels.shape[-1]) // PANEL_WIDTH)
-
-
-def by_row(panels: Tensor) -> Tensor:
+def _by_row(panels: Tensor) -> Tensor:
     """Views the stored bytes as [panels, 16 rows, words, parts of a word]. This is the whole permutation."""
     word_bytes = int(panels.shape[-1]) // PANEL_WIDTH
-    unit = _UNITS[min(word_bytes, 8)]  # The wider, the faster it copies.
+    unit = _INTEGERS[min(word_bytes, 8)]  # The wider, the faster it copies.
     return panels.view(unit).unflatten(-1, (PANEL_WIDTH, word_bytes // unit.itemsize)).transpose(-3, -2)
 
 
@@ -114,60 +140,51 @@ def to_panels(rows: Tensor) -> Tensor:
     return rows.unflatten(0, (panels, PANEL_WIDTH))
 
 
-def store_values(panels: Tensor, values: Tensor, layout: Layout) -> None:
-    """Fills `panels` with plain [n, k] values."""
-    if panels.numel() == 0:
-        return
-    n, k = values.shape
-    padded = values.new_zeros(n, layout.depth(k))
-    padded[:, :k] = values
-    padded = _reordered(padded.view(torch.int8), layout)
-    if layout.bits == 4:
-        low, high = (padded + 8).unflatten(1, (-1, 2, layout.nibble_run)).unbind(2)
-        padded = (low | high << 4).flatten(1)
-    target = by_row(panels)
-    target.copy_(to_panels(padded.view(target.dtype)).view(target.shape))
+def bits_dtype(scale_dtype: torch.dtype) -> torch.dtype:
+    """Scales are held as integers, which a module's dtype casts leave alone."""
+    return _INTEGERS[scale_dtype.itemsize]
 
 
-def from_words(words: Tensor, layout: Layout, k: int) -> Tensor:
-    """Rows of `by_row`, with any leading dimensions, as plain values."""
-    if words.numel() == 0:
-        return words.new_empty(*words.shape[:-2], k, dtype=layout.dtype)
-    values = words.flatten(-2).contiguous().view(torch.int8)
-    if layout.bits == 4:
-        nibbles = values.unflatten(-1, (-1, layout.nibble_run))
-        values = torch.stack([nibbles & 15, nibbles >> 4 & 15], -2).flatten(-3) - 8
-    return _reordered(values, layout).view(layout.dtype)[..., :k]
+def scales_of(scale_bits: Tensor) -> Tensor:
+    return scale_bits.view(torch.float32 if scale_bits.dtype == torch.int32 else torch.bfloat16)
 
 
-def _reordered(values: Tensor, layout: Layout) -> Tensor:
-    """Between the order of the inputs and that of the words. Each case is its own inverse."""
-    if layout == CPU_LAYOUTS[WeightFormat.INT8]:
-        # Four inputs to a word, the first two in the low bytes of its halves.
-        return torch.stack(values.unflatten(-1, (-1, 2, 2)).unbind(-2), -1).flatten(-3)
-    if layout.bits == 4 and layout.word_bytes == _GPU_WORD_BYTES:
-        # A matrix instruction takes eight inputs from each of four words, and those 32 must share a scale.
-        return values.unflatten(-1, (-1, 4, 4, 8)).transpose(-3, -2).flatten(-4)
-    return values
+def encode_scales(scales: Tensor, zero_points: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The bits to store, and as int8 the scales' own bits that zero points have displaced, if any is set."""
+    bits = scales.view(bits_dtype(scales.dtype))
+    if zero_points is None:
+        return bits, None
+    displaced = (bits & ZERO_POINT_MASK).to(torch.int8)
+    return bits & ~ZERO_POINT_MASK | zero_points.int(), displaced if not bits.is_meta and displaced.any() else None
 
 
-def scales_by_row(scale_bits: Tensor) -> Tensor:
-    """Views the stored [panels, groups, 16] bits as [panels, 16 rows, groups] scales."""
-    return scale_bits.view(torch.float32 if scale_bits.dtype == torch.int32 else torch.bfloat16).mT
+class Packed(NamedTuple):
+    """A packed weight's tensors, with any leading dimensions, and how to read them."""
 
+    layout: Layout
+    panels: Tensor
+    scale_bits: Tensor | None
+    n: int
+    k: int
+    group: int
+    displaced_bits: Tensor | None = None  # See encode_scales. The kernels do without them.
 
-def scaled(values: Tensor, scales: Tensor | None, group: int) -> Tensor:
-    """fp32 values times their scales, each of which covers `group` inputs, or with 0 the whole row."""
-    if scales is None:
-        return values.float()
-    if group:
-        scales = scales.repeat_interleave(group, -1)[..., : values.shape[-1]]
-    return values.float() * scales.float()
+    def unpack(self, ids: Tensor | None = None) -> WeightRows:
+        """All the rows, or those with the given ids. The result may share memory with the packed tensors."""
 
+        def all_rows(by_panel: Tensor) -> Tensor:
+            return by_panel.flatten(-3, -2)[..., : self.n, :]
 
-def unpack_rows(
-    panels: Tensor, scale_bits: Tensor | None, weight_format: int, n: int, k: int
-) -> tuple[Tensor, Tensor | None]:
-    """The plain [..., n, k] values, and a row of scales for each of their rows."""
-    values = from_words(by_row(panels), of_panels(weight_format, panels), k).flatten(-3, -2)[..., :n, :]
-    return values, None if scale_bits is None else scales_by_row(scale_bits).flatten(-3, -2)[..., :n, :]
+        def per_group(stored: Tensor) -> Tensor:
+            return all_rows(stored.mT) if ids is None else stored[ids // PANEL_WIDTH, :, ids % PANEL_WIDTH]
+
+        values = self.layout.values(self.panels, self.k, ids)
+        rows = WeightRows(self.layout.format, all_rows(values) if ids is None else values, group=self.group)
+        if self.scale_bits is None:
+            return rows
+        bits = per_group(self.scale_bits)
+        if FORMATS[rows.format].has_zero_points:
+            rows, bits = rows._replace(zero_points=(bits & ZERO_POINT_MASK).to(torch.uint8)), bits & ~ZERO_POINT_MASK
+        if self.displaced_bits is not None:
+            bits = bits | per_group(self.displaced_bits)
+        return rows._replace(scales=scales_of(bits))

@@ -9,14 +9,18 @@ import torch
 from torch import Tensor
 
 from fusedops import native
-from fusedops.checker import FLOAT_DTYPES, FP8, INDEX_DTYPES, Checker, ceil_div, round_up
-from fusedops.weights import layout
+from fusedops.checker import FLOAT_DTYPES, INDEX_DTYPES, Checker, ceil_div, round_up
+from fusedops.weights import aiter, layout
+from fusedops.weights.formats import FORMATS, QUANT_FORMATS, WHOLE_ROW, WeightFormat, WeightRows, check_quant
+from fusedops.weights.given import as_given, given_rows
 from fusedops.weights.huge_pages import allocate_bytes
-from fusedops.weights.layout import CPU_LAYOUTS, PANEL_WIDTH, WeightFormat
-from fusedops.weights.quantise import QUANT_FORMATS, WeightRows, check_quant, quantise
+from fusedops.weights.layout import PANEL_WIDTH
+from fusedops.weights.quantise import quantise
 
-SCALE_BLOCK = 128
-_SAVED_FORMAT_VERSION = 1
+ReadRows = Callable[[int, int], WeightRows]
+
+_NEWEST_SAVED_FORMAT = 2
+_QUANTS_OF_FORMAT_1 = (None, "fp8", "int8", "int4")
 # Packed at a time: few enough to stay in a CPU's cache, or enough to be worth an accelerator's launches.
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 1 << 18, 1 << 24
 
@@ -30,46 +34,58 @@ class PackedWeight(torch.nn.Module):
 
     _panels: Tensor
     _scale_bits: Tensor | None
+    _displaced_bits: Tensor | None
 
-    def __init__(
-        self, rows: Sequence[int], read_rows: Callable[[int, int], WeightRows], *, block_scales: bool = False
-    ) -> None:
+    def __init__(self, rows: Sequence[int], read_rows: ReadRows, *, block_scales: bool = False) -> None:
         """Private. `rows` is `[N]` or `[G, N]`, and `read_rows(begin, end)` counts through all of them."""
         super().__init__()
         self._block_scales = block_scales
         self._pack(rows, read_rows)
 
-    def _pack(self, rows: Sequence[int], read_rows: Callable[[int, int], WeightRows]) -> None:
+    def _pack(self, rows: Sequence[int], read_rows: ReadRows) -> None:
         """A few rows of one matrix at a time, so no second copy is ever whole."""
         *leading, n = rows
-        weight_format, values, scales, group = read_rows(0, min(math.prod(rows), 1))
-        k, words = values.shape[1], layout.for_device(weight_format, values.device)
+        first = read_rows(0, min(math.prod(rows), 1))
+        k, device = first.values.shape[1], first.values.device
+        words = layout.for_device(first.format, device)
         shape = (math.prod(leading), *words.shape(n, k))
-        panels, scale_bits = words.arrange(allocate_bytes(math.prod(shape), values.device), shape), None
-        if scales is not None:
-            bits = torch.int32 if scales.dtype == torch.float32 else torch.int16
-            scale_bits = scales.new_empty(*shape[:2], scales.shape[1], PANEL_WIDTH, dtype=bits)
+        panels = words.arrange(allocate_bytes(math.prod(shape), device), shape)
+        scale_bits = displaced_bits = None
+        if first.scales is not None:
+            scale_dtype = FORMATS[first.format].holding(first.scales.dtype)
+            scale_shape = (*shape[:2], first.scales.shape[1], PANEL_WIDTH)
+            scale_bits = torch.empty(scale_shape, dtype=layout.bits_dtype(scale_dtype), device=device)
 
         step = round_up(ceil_div(_CPU_CHUNK if panels.is_cpu else _ACCELERATOR_CHUNK, max(k, 1)), PANEL_WIDTH)
         for matrix, begin in itertools.product(range(shape[0]), range(0, n, step)):
-            _, values, scales, _ = read_rows(matrix * n + begin, matrix * n + min(begin + step, n))
+            part = read_rows(matrix * n + begin, matrix * n + min(begin + step, n))
             chunk = matrix, slice(begin // PANEL_WIDTH, (begin + step) // PANEL_WIDTH)
-            layout.store_values(panels[chunk], values, words)
-            if scales is not None and scale_bits is not None:
-                layout.scales_by_row(scale_bits)[chunk] = layout.to_panels(scales)
+            words.store(panels[chunk], part.values)
+            if part.scales is None or scale_bits is None:
+                continue
+            bits, displaced = layout.encode_scales(part.scales.to(scale_dtype), part.zero_points)
+            scale_bits.mT[chunk] = layout.to_panels(bits)
+            if displaced is not None:
+                if displaced_bits is None:
+                    displaced_bits = torch.zeros_like(scale_bits, dtype=torch.int8)
+                displaced_bits.mT[chunk] = layout.to_panels(displaced)
 
-        self._description = (int(weight_format), n, k, group)
-        for name, buffer in (("_panels", panels), ("_scale_bits", scale_bits)):
+        self._layout, self._description = words, (int(first.format), n, k, first.group)
+        for name, buffer in (("_panels", panels), ("_scale_bits", scale_bits), ("_displaced_bits", displaced_bits)):
             self.register_buffer(name, buffer if leading or buffer is None else buffer[0], persistent=False)
         native.gpu.settle_writes(self.device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "PackedWeight":
         """Repacks a weight that has moved to another type of device."""
-        super()._apply(fn, recurse)
-        weight_format, n, k, group = self._description
-        if layout.of_panels(weight_format, self._panels) != layout.for_device(weight_format, self.device):
-            values, scales = layout.unpack_rows(self._panels, self._scale_bits, weight_format, n, k)
-            self._pack(self.shape[:-1], _slicer(WeightRows(WeightFormat(weight_format), values, scales, group)))
+
+        def keeping_dtype(buffer: Tensor) -> Tensor:
+            """`Module.type` casts even integers."""
+            probe = fn(buffer.new_empty(0))
+            return fn(buffer) if probe.dtype == buffer.dtype else buffer.to(probe.device)
+
+        super()._apply(keeping_dtype, recurse)
+        if self._layout != layout.for_device(self._layout.format, self.device):
+            self._pack(self.shape[:-1], _slicer(self._unpacked()))
         return self
 
     @property
@@ -83,32 +99,33 @@ class PackedWeight(torch.nn.Module):
     @property
     def dtype(self) -> torch.dtype:
         """That of the values which `unpack` gives."""
-        return CPU_LAYOUTS[self._description[0]].dtype
+        return FORMATS[self._description[0]].dtype
 
     @property
     def quant(self) -> str | None:
-        """`"fp8"`, `"int8"`, `"int4"` or None."""
-        return next((name for name, known in QUANT_FORMATS.items() if known == self._description[0]), None)
+        """`"fp8"`, `"int8"`, `"int4"`, `"uint4"`, `"mxfp4"` or None."""
+        return FORMATS[self._description[0]].quant
 
     @property
     def nbytes(self) -> int:
         """The memory that values and scales take."""
         return sum(buffer.nbytes for buffer in self.buffers())
 
+    @property
+    def zero_point(self) -> Tensor | None:
+        """For `"uint4"`, the uint8 zero points that go with `unpack()`. Otherwise None."""
+        if self._scale_bits is None or not FORMATS[self._description[0]].has_zero_points:
+            return None
+        zero_points = (self._scale_bits & layout.ZERO_POINT_MASK).to(torch.uint8)
+        return zero_points.mT.flatten(-3, -2)[..., : self.shape[-2], :].contiguous()
+
     def unpack(self) -> tuple[Tensor, Tensor | None]:
         """The plain `(values, scale)` that `preshuffle` takes back exactly. Unquantised, `scale` is None."""
-        weight_format, n, k, group = self._description
-        values, scales = layout.unpack_rows(self._panels, self._scale_bits, weight_format, n, k)
-        if scales is not None:
-            scales = scales[..., :: SCALE_BLOCK if self._block_scales else 1, :] if group else scales[..., 0]
-            scales = scales.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-        return values.clone(memory_format=torch.contiguous_format), scales
+        return as_given(self._unpacked(), self._block_scales)
 
     def dequantize(self) -> Tensor:
         """The real values, in fp32."""
-        return dequantise(self._panels, self._scale_bits, *self._description).clone(
-            memory_format=torch.contiguous_format
-        )
+        return self._unpacked().real().clone(memory_format=torch.contiguous_format)
 
     def rows(self, ids: Tensor) -> Tensor:
         """`dequantize()[ids]`, reading only those rows: an embedding lookup."""
@@ -119,42 +136,55 @@ class PackedWeight(torch.nn.Module):
             check.indices("ids", ids, 0, self.shape[0] - 1)
         return self._look_up(ids)
 
+    @staticmethod
+    def from_aiter(tensor: Tensor, scale: Tensor | None = None, *, layout: Sequence[int] = (16, 16)) -> "PackedWeight":
+        """Takes a weight that AMD's aiter or FlyDSL shuffled, with its scale if it is quantised.
+
+        Args:
+            tensor: a float dtype, int8, e4m3fn or e4m3fnuz; or MXFP4 as uint8 `[N, K/2]`, whose scale is shuffled too.
+            layout: what their `shuffle_weight` was given.
+        """
+        values, scale, quant = aiter.unshuffled(tensor, scale, layout)
+        return preshuffle(values, quant=quant, scale=scale)
+
     def _look_up(self, ids: Tensor) -> Tensor:
         """`rows`, for ids that are known to be good."""
-        weight_format, _, k, group = self._description
-        where, words = (ids // PANEL_WIDTH, ids % PANEL_WIDTH), layout.of_panels(weight_format, self._panels)
-        values = layout.from_words(layout.by_row(self._panels)[where], words, k)
-        scales = None if self._scale_bits is None else layout.scales_by_row(self._scale_bits)[where]
-        return layout.scaled(values, scales, group)
+        return self._unpacked(ids).real()
 
-    @staticmethod
-    def from_aiter(tensor: Tensor, scale: Tensor | None = None) -> "PackedWeight":
-        """Takes a weight that AMD's aiter or FlyDSL shuffled, with its scale if it is 8-bit."""
-        check = Checker("PackedWeight.from_aiter")
-        check.that(tensor.dim() in (2, 3), "tensor must have shape [N, K] or [G, N, K], got ", tensor)
-        check.dtype("tensor", tensor.dtype, (*FLOAT_DTYPES, FP8, torch.int8))
-        (*leading, n, k), run = tensor.shape, 16 // tensor.element_size()
-        check.that(n % 16 == 0 and k % run == 0, f"tensor must have N and K multiples of 16 and {run}, got ", tensor)
-        plain = tensor.reshape(*leading, n // 16, k // run, 16, run).transpose(-3, -2).reshape(tensor.shape)
-        return preshuffle(plain, scale=scale)
+    def _unpacked(self, ids: Tensor | None = None, matrix: int | None = None) -> WeightRows:
+        """All rows, or those with the given ids. `matrix` picks one of a grouped weight's."""
+        buffers: list[Any] = [self._panels, self._scale_bits, self._displaced_bits]
+        panels, scale_bits, displaced_bits = (
+            each if matrix is None or each is None else each[matrix] for each in buffers
+        )
+        return layout.Packed(self._layout, panels, scale_bits, *self._description[1:], displaced_bits).unpack(ids)
 
     def _operands(self) -> tuple[Any, ...]:
         """The arguments that describe this weight to a GEMM op."""
         buffers = self._buffers  # Skips Module.__getattr__, which costs as much as the rest of a small call.
         return (buffers["_panels"], buffers["_scale_bits"], *self._description, True)
 
+    @property
+    def _group_size(self) -> int:
+        """As `preshuffle` takes it."""
+        return 32 if WHOLE_ROW in FORMATS[self._description[0]].groups else self._description[3] or 32
+
     def extra_repr(self) -> str:
-        return f"{' x '.join(map(str, self.shape))}, {WeightFormat(self._description[0]).name.lower()}"
+        return f"{' x '.join(map(str, self.shape))}, {self._layout.format.name.lower()}"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        group_size = self._description[3] if self.quant == "int4" else 32
-        return _rebuild, (_SAVED_FORMAT_VERSION, *self.unpack(), self.quant, group_size)
+        """In the oldest format that holds it, which older releases can open too."""
+        arguments = (*self.unpack(), self.quant, self._group_size)
+        if self.quant in _QUANTS_OF_FORMAT_1:
+            return _rebuild, (1, *arguments)
+        return _rebuild, (2, *arguments, self.zero_point, self.shape[-1])
 
 
-def _rebuild(version: int, values: Tensor, scale: Tensor | None, quant: str | None, group_size: int) -> PackedWeight:
-    if version != _SAVED_FORMAT_VERSION:
+def _rebuild(version: int, *arguments: Any) -> PackedWeight:
+    """Format 1 has the values, scale, quant and group size. Format 2 adds the zero points and K."""
+    if not 1 <= version <= _NEWEST_SAVED_FORMAT:
         raise ValueError(f"this PackedWeight was saved in format {version}; upgrade fusedops to load it")
-    return preshuffle(values, quant=quant, scale=scale, group_size=group_size)
+    return pack(*arguments)
 
 
 # Saved files hold this module path and the function's name, so neither may change.
@@ -162,30 +192,46 @@ _rebuild.__module__ = "fusedops.ops.packed_weight"
 torch.serialization.add_safe_globals([_rebuild])
 
 
-def dequantise(weight: Tensor, scale_bits: Tensor | None, weight_format: int, n: int, k: int, group: int) -> Tensor:
-    """The fp32 weight that a GEMM op's arguments describe."""
-    if weight_format == WeightFormat.PLAIN:
-        return weight.float()
-    return layout.scaled(*layout.unpack_rows(weight, scale_bits, weight_format, n, k), group)
-
-
 def preshuffle(
-    weight: Tensor | PackedWeight, *, quant: str | None = None, scale: Tensor | None = None, group_size: int = 32
+    weight: Tensor | PackedWeight,
+    *,
+    quant: str | None = None,
+    scale: Tensor | None = None,
+    zero_point: Tensor | None = None,
+    group_size: int = 32,
 ) -> PackedWeight:
     """Packs an `[N, K]` weight for the GEMM ops. The result is a frozen copy, which gets no gradient.
 
-    For `grouped_gemm`, the weight and its scale have a leading `G`.
+    For `grouped_gemm`, the weight, its scale and its zero points have a leading `G`.
 
     Args:
-        weight: bf16, fp16 or fp32; with `scale`, already e4m3fn or int8. A `PackedWeight` is returned as it is.
-        quant: `"fp8"` or `"int8"` for a scale per output, `"int4"` for one per `group_size` inputs.
-        scale: what the stored values are multiplied by: `[N]`, `[ceil(N/128), ceil(K/128)]` or
-            `[N, ceil(K/128)]`. With `quant="int4"`, `[N, ceil(K/group_size)]`.
-        group_size: 32, 64 or 128.
+        weight: bf16, fp16 or fp32. With `scale` it is already quantised: e4m3fn or int8; for `"int4"`, int8 from -8 to
+            7; for `"uint4"`, uint8 from 0 to 15; for `"mxfp4"`, uint8 `[N, K/2]`. A `PackedWeight` is returned
+                as it is.
+        quant: `"fp8"` or `"int8"` for a scale per output; `"int4"`, `"uint4"` or `"mxfp4"` for one per group of inputs.
+        scale: what the values are multiplied by. For 8 bits: `[N]`, `[ceil(N/128), ceil(K/128)]` or
+            `[N, ceil(K/128)]`. For 4 bits: `[N, ceil(K/group_size)]`, which for `"mxfp4"` holds uint8 exponents.
+        zero_point: for `"uint4"`, what is taken off the values first: integers from 0 to 15, shaped like `scale`.
+        group_size: 32, 64 or 128; for `"mxfp4"`, 32.
     """
+    return pack(weight, scale, quant, group_size, zero_point)
+
+
+def pack(
+    weight: Tensor | PackedWeight, scale: Tensor | None, quant: str | None, group_size: int,
+    zero_point: Tensor | None = None, k: int | None = None,
+) -> PackedWeight:  # fmt: skip
+    """`preshuffle`, with `k` for an mxfp4 weight whose last byte holds only one input."""
     check = Checker("preshuffle")
     check_quant(check, quant)
     check.that(group_size in (32, 64, 128), "group_size must be 32, 64 or 128, got ", group_size)
+    row = FORMATS[QUANT_FORMATS[quant] if quant else WeightFormat.INT8]
+    is_allowed = WHOLE_ROW in row.groups or group_size in row.groups
+    check.that(is_allowed, f"group_size must be {row.groups[0]} for {quant}, got {group_size}")
+    for name, given in (("scale", scale), ("zero_point", zero_point)):
+        check.that(given is None or isinstance(given, Tensor), name, " must be a tensor, got ", type(given).__name__)
+    takes_zero_point = row.has_zero_points and scale is not None
+    check.that(zero_point is None or takes_zero_point, "zero_point must be None unless quant is 'uint4', with a scale")
     if isinstance(weight, PackedWeight):
         unchanged = scale is None and quant in (None, weight.quant)
         check.that(unchanged, "weight must be a plain tensor to take a new quant or scale, got a PackedWeight")
@@ -194,53 +240,18 @@ def preshuffle(
     check.that(weight.dim() in (2, 3), "weight must have shape [N, K] or [G, N, K], got ", weight)
     values = weight.detach()
     if scale is not None:
-        return _pack_quantised(check, values, scale.detach(), quant, group_size)
-    check.that(
-        values.dtype not in (FP8, torch.int8), "scale must be given for a weight of ", values.dtype, ", got None"
-    )
+        whole, block_scales = given_rows(check, values, scale.detach(), zero_point, quant, int(group_size))
+        read_rows = _slicer(whole._replace(values=whole.values[..., :k]))
+        return PackedWeight(
+            values.shape[:-1], lambda i, j: read_rows(i, j).checked(check, "weight"), block_scales=block_scales
+        )
+    check.that(values.element_size() > 1, "scale must be given for a weight of ", values.dtype, ", got None")
     check.dtype("weight", values.dtype, FLOAT_DTYPES)
     rows = values.flatten(0, -2)
-    return PackedWeight(values.shape[:-1], lambda i, j: quantise(rows[i:j], quant, group_size, check, "weight"))
+    return PackedWeight(values.shape[:-1], lambda i, j: quantise(rows[i:j], quant, int(group_size), check, "weight"))
 
 
-def _slicer(whole: WeightRows) -> Callable[[int, int], WeightRows]:
+def _slicer(whole: WeightRows) -> ReadRows:
     """Reads the rows of a weight that is all in memory."""
-    values, scales = whole.values.flatten(0, -2), None if whole.scales is None else whole.scales.flatten(0, -2)
-    return lambda i, j: whole._replace(values=values[i:j], scales=None if scales is None else scales[i:j])
-
-
-def _pack_quantised(check: Checker, values: Tensor, scale: Tensor, quant: str | None, group_size: int) -> PackedWeight:
-    *leading, n, k = values.shape
-    weight_format = QUANT_FORMATS[quant or ("fp8" if values.dtype == FP8 else "int8")]
-    allowed = [CPU_LAYOUTS[weight_format].dtype] if quant else [FP8, torch.int8]
-    check.dtype("weight, with a scale,", values.dtype, allowed)
-    check.dtype("scale", scale.dtype, FLOAT_DTYPES)
-    check.that(scale.device == values.device, f"scale must be on {values.device} like weight, got {scale.device}")
-    scales, rows = scale.float(), (*leading, n)
-    blocks = (*leading, ceil_div(n, SCALE_BLOCK), ceil_div(k, SCALE_BLOCK))
-
-    group, block_scales = SCALE_BLOCK, False
-    if weight_format == WeightFormat.INT4:
-        group = group_size
-        check.shape("scale", scale, [*rows, ceil_div(k, group)], "one for each group of inputs")
-        if torch.equal(scales.bfloat16().float(), scales):
-            scales = scales.bfloat16()
-    elif scale.shape in (rows, (*rows, 1)):
-        group, scales = 0, scales.reshape(*rows, 1)
-    elif scale.shape == blocks:
-        block_scales, scales = True, scales.repeat_interleave(SCALE_BLOCK, -2)[..., :n, :]
-    elif scale.shape != (*rows, blocks[-1]):
-        check.fail("scale must have shape ", rows, ", ", blocks, " or ", [*rows, blocks[-1]], ", got ", scale)
-    read_rows = _slicer(WeightRows(weight_format, values, scales, group))
-    return PackedWeight(rows, lambda i, j: checked_rows(check, "weight", read_rows(i, j)), block_scales=block_scales)
-
-
-def checked_rows(check: Checker, name: str, rows: WeightRows) -> WeightRows:
-    """Refuses already quantised values that the kernels would misread."""
-    if rows.format == WeightFormat.INT4:
-        bad = rows.values[rows.values != rows.values.clamp(-8, 7)]
-        if bad.numel():
-            check.fail(name, " must be from -8 to 7 for int4, got ", int(bad[0]))
-    elif rows.format == WeightFormat.FP8:
-        check.that(not (rows.values.view(torch.int8) & 0x7F == 0x7F).any(), name, " must be finite, got NaN")
-    return rows
+    flat = whole.map(lambda tensor: tensor.flatten(0, -2))
+    return lambda i, j: flat.map(lambda tensor: tensor[i:j])

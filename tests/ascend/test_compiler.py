@@ -14,7 +14,7 @@ from inputs import BF16, FP8, FP16, FP32
 import fusedops
 import kernels_ascend
 from fusedops.weights import layout
-from fusedops.weights.layout import WeightFormat
+from fusedops.weights.formats import FORMATS, WeightFormat
 from kernels_ascend import device, tiling
 
 from .toolchain import CompileError, compile_for_npu, specialise, to_linalg
@@ -46,6 +46,8 @@ OPERANDS = {
     "fp8": (WeightFormat.FP8, 0, BF16, None),
     "int8": (WeightFormat.INT8, 0, BF16, None),
     "int4": (WeightFormat.INT4, 32, BF16, None),
+    "uint4": (WeightFormat.UINT4, 128, BF16, None),
+    "mxfp4": (WeightFormat.MXFP4, 32, BF16, None),
     "int8 by int8": (WeightFormat.INT8, 0, torch.int8, 0),
     "fp8 blocks by fp8 groups": (WeightFormat.FP8, 128, FP8, 128),
 }
@@ -90,8 +92,9 @@ def operands(kind, rows, n, k, *experts):
     words = layout.for_device(weight_format, torch.device("cpu"))
     shape = (*experts, *words.shape(n, k))
     panels = words.arrange(empty(math.prod(shape), dtype=torch.int8), shape)
-    bits = torch.int16 if weight_format == WeightFormat.INT4 else torch.int32
-    scales = empty(*shape[:-2], math.ceil(k / (group or k)), 16, dtype=bits) if words.bits <= 8 else None
+    scales = None
+    if scale_dtypes := FORMATS[weight_format].scale_dtypes:
+        scales = empty(*shape[:-2], math.ceil(k / (group or k)), 16, dtype=layout.bits_dtype(scale_dtypes[0]))
     x_scale = None if x_group is None else empty(rows, math.ceil(k / (x_group or k)), dtype=FP32)
     return (empty(rows, k, dtype=x_dtype), x_scale), (panels, scales, int(weight_format), n, k, group, True)
 

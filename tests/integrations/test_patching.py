@@ -137,7 +137,7 @@ def test_what_is_unsupported_raises_before_any_change(spoil, quant, message):
     assert all(parameter.requires_grad for parameter in model.parameters())
 
 
-@pytest.mark.parametrize("other", [lambda: make_model("mistral"), lambda: torch.nn.Linear(2, 2), str])
+@pytest.mark.parametrize("other", [lambda: make_model("gemma"), lambda: torch.nn.Linear(2, 2), str])
 def test_another_kind_of_model(other):
     with pytest.raises(ValueError, match="must be transformers' Qwen3, Qwen2 or Llama"):
         fusedops.patch(other())

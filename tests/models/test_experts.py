@@ -35,7 +35,7 @@ def test_both_layouts_give_the_same_logits(published, tmp_path, quant):
     separate, stacked = (models.load(folder, quant=quant) for folder in (published, tmp_path / "stacked"))
     assert torch.equal(our_logits(separate, IDS, 20), our_logits(stacked, IDS, 20))
     experts = stacked._decoder.layers[0].mlp
-    assert (experts.router.quant, experts.gate_up.quant, experts.down.quant) == (None, quant, quant)
+    assert [part.weight.quant for part in (experts.router, *experts.gate_up, experts.down)] == [None, quant, quant]
 
 
 @pytest.mark.parametrize(("quant", "bound"), [("int8", 0.05), ("fp8", 0.15), ("int4", 0.3)])
@@ -51,7 +51,7 @@ def test_fp8_experts_keep_their_values_and_scales(tmp_path, stacked):
     theirs = make_model(**MOE | {"moe_intermediate_size": 256}, hidden_size=192, initializer_range=0.05)
     save_as_fp8(theirs, tmp_path, stacked)
     model = models.load(tmp_path)
-    assert model._decoder.layers[0].mlp.down.quant == "fp8"
+    assert model._decoder.layers[0].mlp.down.weight.quant == "fp8"
     assert relative_error(our_logits(model, IDS, 20), their_logits(theirs, IDS, 20)) < 1e-4
 
 
@@ -66,5 +66,5 @@ def test_bad_checkpoints(published):
     with pytest.raises(ValueError, match=f"missing tensor {EXPERT}"):
         models.load(published)
     edit_json(published / "config.json", num_experts_per_tok=9)
-    with pytest.raises(ValueError, match="unsupported num_experts_per_tok 9; it must be from 1 to 8"):
+    with pytest.raises(ValueError, match="unsupported num_experts_per_tok 9; it must be at most the 8 experts"):
         models.load(published)

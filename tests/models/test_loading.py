@@ -5,7 +5,17 @@ import shutil
 
 import pytest
 import torch
-from checkpoints import edit_json, edit_tensors, make_model, random_prompt, relative_error, save_as_fp8, their_logits
+from checkpoints import (
+    edit_json,
+    edit_tensors,
+    formats_of_projections,
+    make_model,
+    random_prompt,
+    relative_error,
+    save_as_fp8,
+    their_logits,
+)
+from inputs import QUANTS
 
 from fusedops import models
 
@@ -21,11 +31,6 @@ def folder(tmp_path):
 
 def logits_of(folder, **options):
     return models.load(folder, **options).prefill([PROMPT], 50)[0]
-
-
-def formats_of_projections(model):
-    blocks = ((layer.attention, layer.mlp) for layer in model._decoder.layers)
-    return {p.weight.quant for attention, mlp in blocks for p in (attention.qkv, attention.out, mlp.gate_up, mlp.down)}
 
 
 def refusal(folder, kind=ValueError, **options):
@@ -81,7 +86,7 @@ def test_tied_embeddings_are_held_once(tmp_path):
     for stored_head, shared in ((None, True), (embedding, True), (-embedding, False)):
         edit_tensors(tmp_path, {"lm_head.weight": stored_head})
         model = models.load(tmp_path)
-        assert (model._decoder.head is model._decoder.embedding) == shared
+        assert (model._decoder.head.weight is model._decoder.embedding) == shared
         expected = their_logits(theirs, PROMPT, 49) * (1 if shared else -1)
         assert relative_error(model.prefill([PROMPT], 50)[0], expected) < 1e-4
 
@@ -99,11 +104,11 @@ def test_an_fp8_checkpoint_keeps_its_values_and_scales(tmp_path):
     assert f"missing tensor {DOWN}_scale_inv" in refusal(tmp_path)
 
 
-@pytest.mark.parametrize("quant", ["fp8", "int8", "int4"])
+@pytest.mark.parametrize("quant", QUANTS)
 def test_quant_covers_the_projections_and_the_head_is_int8(folder, quant):
     model = models.load(folder, quant=quant)
     assert formats_of_projections(model) == {quant}
-    assert model._decoder.head.quant == model._decoder.embedding.quant == "int8"
+    assert model._decoder.head.weight.quant == model._decoder.embedding.quant == "int8"
     with torch.profiler.profile() as profile:
         model.prefill([PROMPT], 50)
     assert ("fusedops::swiglu_fp8_quant" in {event.name for event in profile.events()}) == (quant == "fp8")
@@ -138,13 +143,13 @@ def test_cut_off_file(folder, kept):
         ({"model_type": "gpt2"}, "unsupported model_type 'gpt2'"),
         ({"architectures": ["Qwen3ForSequenceClassification"]}, "unsupported architectures"),
         ({"hidden_act": "gelu"}, "unsupported hidden_act 'gelu'"),
-        ({"hidden_size": ...}, "unsupported hidden_size None"),
+        ({"hidden_size": "96"}, "unsupported hidden_size '96'"),
         ({"num_key_value_heads": 4}, "unsupported num_key_value_heads 4"),
         ({"head_dim": 512}, "unsupported head_dim 512"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "unsupported rope_type 'longrope'"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "factor"),
         ({"partial_rotary_factor": 0.5}, "unsupported partial_rotary_factor 0.5"),
-        ({"quantization_config": {"quant_method": "awq"}}, "unsupported quant_method 'awq'"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "unsupported quant_method 'hqq'"),
         ({"rms_norm_eps": "small"}, "rms_norm_eps"),
         ({"layer_types": ["linear_attention"] * 3}, "unsupported layer type 'linear_attention'"),
     ],

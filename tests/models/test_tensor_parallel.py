@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 from checkpoints import MOE, make_model, our_logits, random_prompt, save_as_fp8, save_stacked
+from low_bit_checkpoints import save_as_awq, save_as_compressed_tensors, save_as_gptq
 from torch import distributed, multiprocessing
 
 from fusedops import LLM, SamplingParams, models
 from fusedops.engine import assembly
-from fusedops.models.checkpoints.tensors import Checkpoint
+from fusedops.models.checkpoints.tensors import Tensors
 
 IDS = random_prompt(210)  # Two chunks, the first with no token that reaches the head.
 PROMPTS = [IDS, IDS[:100], IDS[5:9]]
@@ -28,11 +29,20 @@ CHECKPOINTS = {
     "experts": (None, MOE | {"mlp_only_layers": [1]}),
     "stacked": (save_stacked, MOE),
     "fp8": (save_as_fp8, MOE | WIDE | {"moe_intermediate_size": 256, "mlp_only_layers": [1]}),
+    "cut blocks": (save_as_fp8, WIDE | {"intermediate_size": 384}),
 }
+# A rank's share of the inputs cuts through these groups.
+LOW_BIT = {
+    "awq": (save_as_awq, {"group_size": 128}),
+    "gptq": (save_as_gptq, {"desc_act": True, "sym": False}),
+    "mxfp4": (save_as_compressed_tensors, {"scheme": "MXFP4"}),
+}
+LOW_BIT_MODEL = (
+    MOE | WIDE | {"hidden_size": 128, "moe_intermediate_size": 128, "mlp_only_layers": [1], "num_experts": 4}
+)
 REFUSED = {
     "odd heads": (None, {"num_key_value_heads": 3}, "the model's 3 KV heads do not divide among 2 ranks"),
     "odd experts": (None, MOE | {"moe_intermediate_size": 33}, "33 columns of each expert do not divide among 2"),
-    "cut blocks": (save_as_fp8, WIDE | {"intermediate_size": 384}, "192 inputs of model.layers.0.mlp.down_proj.weight"),
 }
 
 
@@ -44,7 +54,7 @@ def join(rank, folder):
 
 
 def layer_bytes_read(load):
-    read, total = Checkpoint.read, [0]
+    read, total = Tensors.read, [0]
 
     def counting(checkpoint, name, *index):
         values = read(checkpoint, name, *index)
@@ -52,7 +62,7 @@ def layer_bytes_read(load):
         return values
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Checkpoint, "read", counting)
+        patch.setattr(Tensors, "read", counting)
         return load(), total[0]
 
 
@@ -72,6 +82,8 @@ def run_rank(rank, root):
     found["llm"] = [completion.token_ids for completion in llm.generate(PROMPTS, PARAMS)]
     found["pool"] = LLM(root / "dense", process_group=group)._intake.cache_tokens
     found["int8"] = our_logits(models.load(root / "experts", quant="int8", process_group=group), IDS, 200)
+    for name in LOW_BIT:
+        found[name] = our_logits(models.load(root / name, process_group=group), IDS, 200)
     for name in REFUSED:
         try:
             models.load(root / name, process_group=group)
@@ -85,6 +97,9 @@ def test_two_ranks(tmp_path):
     for name, (save, fields, *_) in (CHECKPOINTS | REFUSED).items():
         model = make_model(**fields)
         save(model, tmp_path / name) if save else model.save_pretrained(tmp_path / name)
+    for name, (save, options) in LOW_BIT.items():
+        make_model(**LOW_BIT_MODEL).save_pretrained(tmp_path / name)
+        save(tmp_path / name, **options)
     multiprocessing.spawn(run_rank, (tmp_path,), nprocs=2)
     ranks = [torch.load(tmp_path / f"rank {rank}.pt") for rank in range(2)]
 
@@ -94,6 +109,9 @@ def test_two_ranks(tmp_path):
         assert torch.equal(ranks[0][name]["logits"], ranks[1][name]["logits"])
         torch.testing.assert_close(ranks[0][name]["logits"], expected, rtol=0, atol=2e-5 * float(expected.abs().max()))
         assert all(0.49 < rank[name]["read"] / read < 0.52 for rank in ranks), name
+    for name in LOW_BIT:
+        expected = our_logits(models.load(tmp_path / name), IDS, 200)
+        assert ((ranks[0][name] - expected).norm(dim=1) / expected.norm(dim=1)).median() < 2e-2, name
     assert ranks[0]["collectives"] == ["c10d::allreduce_"] * 2 * 3
     assert ranks[0]["sampled"] == ranks[1]["sampled"]
     assert len(set(ranks[0]["sampled"][0])) > 6

@@ -52,14 +52,15 @@ void emit(const std::string& name, const View& view) {
   std::fwrite(view.data, 1, buffer->size(), stdout);
 }
 
-void sample_gemm(WeightFormat format, Dtype dtype, int64_t bits, int64_t rows) {
+void sample_gemm(WeightFormat format, Dtype dtype, int64_t rows) {
+  const FormatTraits traits = traits_of(format);
   const int64_t panels = ceil_div(kOutputs, kPanelWidth), depth = round_up(kInputs, kDepthAlignment);
   GemmParams p = {.m = rows, .n = kOutputs, .k = kInputs, .x = random_view(kBFloat16, rows, kInputs), .format = format};
   p.weight = format == WeightFormat::kPlain ? random_view(dtype, kOutputs, kInputs)
-                                            : random_view(dtype, panels, depth * 2 * bits / size_of(dtype));
-  if (bits <= 8) {
+                                            : random_view(dtype, panels, depth * 2 * traits.bits / size_of(dtype));
+  if (traits.groups) {
     p.weight_group = 32;
-    p.weight_scale = random_view(bits == 4 ? kBFloat16 : kFloat32, panels, depth / 32, kPanelWidth);
+    p.weight_scale = random_view(traits.bf16_scales ? kBFloat16 : kFloat32, panels, depth / 32, kPanelWidth);
   }
   p.residual = random_view(kFloat16, rows, kOutputs);
   p.out = random_view(kFloat32, rows, kOutputs);
@@ -160,13 +161,15 @@ void sample_tokens() {
 int main() {
   using namespace fusedops;
   for (int64_t rows = 1; rows <= 14; ++rows) {
-    for (const Dtype dtype : {kFloat32, kBFloat16, kFloat16}) sample_gemm(WeightFormat::kPlain, dtype, 16, rows);
-    sample_gemm(WeightFormat::kBFloat16, kBFloat16, 16, rows);
-    sample_gemm(WeightFormat::kFloat16, kFloat16, 16, rows);
-    sample_gemm(WeightFormat::kFloat32, kFloat32, 32, rows);
-    sample_gemm(WeightFormat::kFloat8, kFloat8, 8, rows);
-    sample_gemm(WeightFormat::kInt8, kInt8, 8, rows);
-    sample_gemm(WeightFormat::kInt4, kInt8, 4, rows);
+    for (const Dtype dtype : {kFloat32, kBFloat16, kFloat16}) sample_gemm(WeightFormat::kPlain, dtype, rows);
+    sample_gemm(WeightFormat::kBFloat16, kBFloat16, rows);
+    sample_gemm(WeightFormat::kFloat16, kFloat16, rows);
+    sample_gemm(WeightFormat::kFloat32, kFloat32, rows);
+    sample_gemm(WeightFormat::kFloat8, kFloat8, rows);
+    sample_gemm(WeightFormat::kInt8, kInt8, rows);
+    sample_gemm(WeightFormat::kInt4, kInt8, rows);
+    sample_gemm(WeightFormat::kUint4, kInt8, rows);
+    sample_gemm(WeightFormat::kMxfp4, kInt8, rows);
   }
   for (const Dtype dtype : {kFloat32, kBFloat16, kFloat16, kFloat8}) sample_cache(dtype);
   for (const Dtype dtype : {kFloat32, kBFloat16, kFloat16}) {

@@ -207,3 +207,24 @@ def test_an_attention_row_is_the_same_bits_in_any_batch_on_any_threads(isa, set_
         set_threads(threads)
         alone = fusedops.flash_decode_attention(**{name: tensor[row : row + 1] for name, tensor in arguments.items()})
         assert torch.equal(alone[0], whole[row])
+
+
+@pytest.mark.parametrize("x_group", [256, 32])
+@pytest.mark.parametrize("quant", ["int8", "int4", "uint4", "mxfp4"])
+@pytest.mark.parametrize("rows", [1, 20])
+def test_int8_inputs_times_integer_weights_are_exact(backend, rows, quant, x_group):
+    """The first rows have the extreme codes, which would show a sum that overflows."""
+    x = torch.cat([torch.full((1, 256), -128), torch.full((1, 256), 127), torch.randint(-100, 100, (rows, 256))])
+    low, high = {"int8": (-128, 127), "int4": (-8, 7), "uint4": (0, 15), "mxfp4": (0x77, 0xFF)}[quant]
+    codes = torch.randint(low, high + 1, (24, 128 if quant == "mxfp4" else 256))
+    codes[0], codes[1] = low, high
+    given = {
+        "int8": {"scale": torch.ones(24)},
+        "int4": {"scale": torch.ones(24, 8)},
+        "uint4": {"scale": torch.ones(24, 8), "zero_point": torch.arange(24)[:, None].expand(-1, 8) * 15 % 16},
+        "mxfp4": {"scale": torch.full((24, 8), 127, dtype=torch.uint8)},
+    }[quant]
+    weight = fusedops.preshuffle(codes.to(torch.int8 if low < 0 else torch.uint8), quant=quant, **given)
+    x_scale = torch.full((len(x), 256 // x_group), 0.25)
+    result = fusedops.preshuffle_gemm(x.to(torch.int8), weight, x_scale=x_scale, out_dtype=torch.float32)
+    assert torch.equal(result.double(), x.double() / 4 @ weight.dequantize().double().T)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from inputs import BF16, FLOATS, FP8, WEIGHT_KINDS, make_weight, positive, randn
+from inputs import BF16, FLOATS, FP8, QUANTS, WEIGHT_KINDS, make_weight, positive, randn
 from oracles import same_bits
 
 import fusedops
@@ -20,6 +20,7 @@ every_kind = pytest.mark.parametrize("kind", WEIGHT_KINDS[1:])
 def assert_same_weight(a, b):
     assert (a.shape, a.quant) == (b.shape, b.quant)
     assert all(x is y is None or same_bits(x, y) for x, y in zip(a.unpack(), b.unpack(), strict=True))
+    assert a.zero_point is b.zero_point is None or same_bits(a.zero_point, b.zero_point)
     assert torch.equal(a.dequantize(), b.dequantize())
 
 
@@ -53,7 +54,42 @@ def test_given_values_and_scales_come_back_exactly(dtype, options, scale_shape, 
     assert torch.equal(packed.dequantize(), values.float() * full_scale)
 
 
-@pytest.mark.parametrize(("quant", "error", "bits"), [("fp8", 0.028, 8.1), ("int8", 0.009, 8.1), ("int4", 0.083, 4.5)])
+@given(n=st.integers(0, 40), k=st.integers(0, 300), group=st.sampled_from([32, 64, 128]), dtype=st.sampled_from(FLOATS))
+def test_given_uint4_comes_back_exactly(n, k, group, dtype):
+    codes, zero_point = (torch.randint(16, (n, width), dtype=torch.uint8) for width in (k, -(-k // group)))
+    scale = randn(*zero_point.shape, dtype=dtype)
+    packed = preshuffle(codes, quant="uint4", scale=scale, zero_point=zero_point, group_size=group)
+    assert all(map(same_bits, (*packed.unpack(), packed.zero_point), (codes, scale.float(), zero_point)))
+    groups = torch.arange(k) // group
+    assert torch.equal(packed.dequantize(), (codes.float() - zero_point[:, groups]) * scale[:, groups].float())
+    assert (packed._displaced_bits is None) == (dtype != torch.float32 or scale.numel() == 0) or scale.numel() < 4
+
+
+def test_every_mxfp4_code_and_scale():
+    codes, scale = torch.arange(256, dtype=torch.uint8).repeat(253, 1), torch.arange(253, dtype=torch.uint8)[:, None]
+    packed = preshuffle(codes, quant="mxfp4", scale=scale.expand(-1, 16))
+    e2m1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], dtype=torch.float64)
+    values = torch.stack([e2m1[codes.long() % 16], e2m1[codes.long() // 16]], -1).flatten(1)
+    assert torch.equal(packed.dequantize().double(), values * 2.0 ** (scale.double() - 127))
+    assert all(map(same_bits, packed.unpack(), (codes, scale.repeat(1, 16))))
+    typed = preshuffle(
+        codes.view(torch.float4_e2m1fn_x2), quant="mxfp4", scale=scale.repeat(1, 16).view(torch.float8_e8m0fnu)
+    )
+    assert_same_weight(typed, packed)
+
+
+@given(quant=st.sampled_from(QUANTS), k=st.integers(0, 70), size=st.sampled_from([0, 1e-42, 1e-30, 1, 1e37]))
+def test_any_finite_weight_quantises_to_a_finite_one_and_can_be_copied(quant, k, size):
+    weight = torch.cat([randn(3, k), torch.ones(1, k), -torch.rand(1, k)]) * size
+    packed = preshuffle(weight, quant=quant)
+    assert ((packed.dequantize() - weight).abs() <= 0.8 * size + 1e-37).all()
+    assert_same_weight(copy.deepcopy(packed), packed)
+
+
+@pytest.mark.parametrize(
+    ("quant", "error", "bits"),
+    [("fp8", 0.028, 8.1), ("int8", 0.009, 8.1), ("int4", 0.083, 4.5), ("uint4", 0.078, 5), ("mxfp4", 0.113, 4.5)],
+)
 def test_quantisation_error_and_size(quant, error, bits):
     # Rounding int4 to nearest with the plain absmax scale gives 0.097.
     weight = randn(256, 1024) * 10 ** (8 * torch.rand(256, 1) - 4)
@@ -72,6 +108,7 @@ def test_copies(kind):
     assert_same_weight(torch.load(file)["weight"], packed)
     assert_same_weight(copy.deepcopy(packed), packed)
     assert_same_weight(copy.deepcopy(packed).half().to("cpu"), packed)
+    assert_same_weight(copy.deepcopy(packed).type(BF16), packed)
     assert preshuffle(packed) is packed
     assert not packed.state_dict()
     assert packed.to("meta").device.type == "meta"
@@ -96,16 +133,48 @@ def test_rows(kind):
             packed.rows(torch.tensor([bad]))
 
 
-@pytest.mark.parametrize("dtype", [BF16, FP8, torch.int8])
-def test_from_aiter(dtype):
-    rows, columns, run = 32, 64, 16 // dtype.itemsize
-    plain, scale = randn(rows, columns, dtype=dtype), None if dtype == BF16 else positive(rows, 1)
+def aiter_shuffled(plain, height=16):
+    (rows, columns), word = plain.shape, 16 // plain.element_size()
     n, k = torch.meshgrid(torch.arange(rows), torch.arange(columns), indexing="ij")
-    shuffled = plain.new_empty(rows * columns)
-    shuffled[(((n // 16) * (columns // run) + k // run) * 16 + n % 16) * run + k % run] = plain
-    assert_same_weight(PackedWeight.from_aiter(shuffled.view(rows, columns), scale), preshuffle(plain, scale=scale))
-    with pytest.raises(ValueError, match="multiples of 16"):
-        PackedWeight.from_aiter(plain[:20], scale)
+    places = (((n // height) * (columns // word) + k // word) * height + n % height) * word + k % word
+    return plain.flatten()[places.flatten().argsort()].view(rows, columns)
+
+
+@pytest.mark.parametrize("layout", [(16, 16), (32, 16), (32, 32)])
+@pytest.mark.parametrize("dtype", [BF16, FP8, torch.int8])
+def test_from_aiter(dtype, layout):
+    plain, scale = randn(64, 128, dtype=dtype), None if dtype == BF16 else positive(64, 1)
+    packed = PackedWeight.from_aiter(aiter_shuffled(plain, layout[0]), scale, layout=layout)
+    assert_same_weight(packed, preshuffle(plain, scale=scale))
+    with pytest.raises(ValueError, match=f"multiples of {layout[0]}"):
+        PackedWeight.from_aiter(plain[: layout[0] * 3 // 2], scale, layout=layout)
+    with pytest.raises(ValueError, match="layout must be one of"):
+        PackedWeight.from_aiter(plain, scale, layout=(8, 8))
+
+
+@pytest.mark.parametrize("holds_240", [False, True])
+def test_from_aiter_in_e4m3fnuz(holds_240):
+    codes = torch.arange(256, dtype=torch.uint8).repeat(16, 1)
+    codes[:, [0x80] if holds_240 else [0x7F, 0x80, 0xFF]] = 0
+    plain, scale = codes.view(torch.float8_e4m3fnuz), positive(16, 1)
+    real = PackedWeight.from_aiter(aiter_shuffled(codes).view(plain.dtype), scale).dequantize()
+    exact = plain.float().abs() >= (2**-6 if holds_240 else 0)
+    assert torch.equal(real[exact], (plain.float() * scale)[exact])
+    assert ((real - plain.float() * scale).abs() <= 1.001 * 2**-10 * scale).all()
+
+
+@pytest.mark.parametrize(("groups", "padded_rows"), [(16, 64), (3, 256)])
+def test_from_flydsl_in_fp4(groups, padded_rows):
+    codes, scale = (torch.randint(200, (48, width), dtype=torch.uint8) for width in (16 * groups, groups))
+    n, g = torch.meshgrid(torch.arange(48), torch.arange(groups), indexing="ij")
+    tiles = -(-groups // 8)
+    shuffled = torch.full((padded_rows, 8 * tiles), 255, dtype=torch.uint8)
+    within = 64 * (g % 4) + 4 * (n % 16) + 2 * (g % 8 // 4) + n % 32 // 16
+    shuffled.view(-1)[(n // 32 * tiles + g // 8) * 256 + within] = scale
+    packed = PackedWeight.from_aiter(aiter_shuffled(codes), shuffled)
+    assert_same_weight(packed, preshuffle(codes, quant="mxfp4", scale=scale))
+    with pytest.raises(ValueError, match="whole tiles"):
+        PackedWeight.from_aiter(aiter_shuffled(codes), scale)
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP8, torch.int8])
@@ -134,26 +203,40 @@ def test_moving_to_another_type_of_device_and_back(kind, groups, device_type):
 @every_kind
 def test_a_grouped_weight_is_its_matrices(kind):
     grouped = make_weight(150, 200, kind, BF16, (3,))
-    (values, scale), options = grouped.unpack(), {"quant": grouped.quant, "group_size": 64 if "given" in kind else 32}
-    assert grouped.shape == values.shape == (3, 150, 200)
+    (values, scale), options = grouped.unpack(), {"quant": grouped.quant, "group_size": grouped._group_size}
+    assert grouped.shape == (3, 150, 200)
+    assert values.shape == (3, 150, 100 if grouped.quant == "mxfp4" else 200)
     for index, real in enumerate(grouped.dequantize()):
+        options["zero_point"] = None if grouped.zero_point is None else grouped.zero_point[index]
         matrix = preshuffle(values[index], scale=None if scale is None else scale[index], **options)
         assert torch.equal(matrix.dequantize(), real)
     with pytest.raises(ValueError, match=r"must have shape \[N, K\], got \[3, 150, 200\]"):
         grouped.rows(torch.tensor([0]))
 
 
-@pytest.mark.parametrize("name", ["packed_weights_format_1.pt", "grouped_weights_format_1.pt"])
-def test_files_in_format_1_still_open(name):
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [("packed_weights_format_1.pt", 7), ("grouped_weights_format_1.pt", 7), ("packed_weights_format_2.pt", 6)],
+)
+def test_saved_files_still_open(name, count):
     saved = torch.load(Path(__file__).parent / "data" / name)
-    assert len(saved) == 7
+    assert len(saved) == count
     for packed, real in saved.values():
         assert torch.equal(packed.dequantize(), real)
 
 
+@every_kind
+def test_a_weight_is_saved_in_the_oldest_format_that_holds_it(kind):
+    _, (version, *arguments) = make_weight(3, 8, kind, BF16).__reduce__()
+    assert (version, len(arguments)) == ((2, 6) if kind.startswith(("uint4", "mxfp4")) else (1, 4))
+
+
 def test_a_newer_format_is_refused():
-    with pytest.raises(ValueError, match="saved in format 2"):
-        packed_weight._rebuild(2, randn(2, 2), None, None, 32)
+    with pytest.raises(ValueError, match="saved in format 3"):
+        packed_weight._rebuild(3, randn(2, 2), None, None, 32)
+
+
+CODES, ONES = torch.ones(4, 4, dtype=torch.uint8), torch.ones(4, 1)
 
 
 @pytest.mark.parametrize(
@@ -174,6 +257,16 @@ def test_a_newer_format_is_refused():
             {"scale": torch.ones(4, 1), "quant": "int4"},
             "from -8 to 7 for int4, got 8",
         ),
+        (CODES, {"quant": "uint4", "scale": ONES}, "zero_point must be given"),
+        (CODES * 16, {"quant": "uint4", "scale": ONES, "zero_point": ONES.byte()}, "from 0 to 15 for uint4, got 16"),
+        (CODES, {"quant": "uint4", "scale": ONES, "zero_point": -ONES.long()}, "zero points .* from 0 to 15 .* got -1"),
+        (CODES, {"quant": "uint4", "scale": ONES, "zero_point": CODES}, r"zero_point must have shape \[4, 1\]"),
+        (torch.ones(4, 4), {"quant": "uint4", "zero_point": ONES.byte()}, "zero_point must be None unless"),
+        (CODES, {"quant": "mxfp4", "scale": ONES}, "scale must be uint8 or float8_e8m0fnu, got float32"),
+        (CODES, {"quant": "mxfp4", "scale": ONES.byte() * 255}, "scales of weight must be finite"),
+        (CODES.char(), {"scale": ONES * torch.nan}, "scales of weight must be finite"),
+        (CODES.char(), {"quant": "int4", "scale": ONES * torch.inf}, "scales of weight must be finite"),
+        (torch.ones(4, 4), {"quant": "mxfp4", "group_size": 64}, "group_size must be 32 for mxfp4, got 64"),
         (preshuffle(torch.ones(4, 4)), {"quant": "int8"}, "must be a plain tensor"),
     ],
 )

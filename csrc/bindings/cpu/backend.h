@@ -10,9 +10,7 @@ namespace fusedops {
 
 constexpr bool kChecksIndices = true;
 
-constexpr int64_t word_bytes(WeightFormat format) {
-  return format == WeightFormat::kFloat8 || format == WeightFormat::kFloat16 ? 2 : 4;
-}
+constexpr int64_t word_bytes(WeightFormat format) { return traits_of(format).cpu_word_bytes; }
 
 using cpu::kernels;
 

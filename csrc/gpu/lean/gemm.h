@@ -74,8 +74,8 @@ void launch_lean_gemm_tiles(const GemmParams& p, const Queue& queue) {
 template <typename T, Weights Kind, bool ScalesAlongK, int Height>
 void launch_lean_gemm_rows(const GemmParams& p, const Queue& queue) {
   // A low-bit weight has few bytes for each load of x, so gate and up, the widest, share those loads more widely. With
-  // 16 rows, int4 has no registers left for that.
-  if constexpr (Kind != Weights::k16Bit && (Kind != Weights::kInt4 || Height == 8)) {
+  // 16 rows, a 4-bit weight has no registers left for that.
+  if constexpr (constexpr int kBits = traits_of(Kind).bits; kBits == 8 || (kBits == 4 && Height == 8)) {
     if (p.swiglu) return launch_lean_gemm_tiles<T, Kind, ScalesAlongK, 32, Height>(p, queue);
   }
   // Tiles of 16 columns would leave half of the SMs idle.
@@ -93,18 +93,19 @@ void launch_lean_gemm(const GemmParams& p, const Queue& queue) {
            : launch_lean_gemm_rows<T, Kind, ScalesAlongK, 16>(p, queue);
 }
 
+template <typename T, Weights Kind>
+void launch_lean_gemm_scales(const GemmParams& p, const Queue& queue) {
+  constexpr int64_t kGroups = traits_of(Kind).groups;
+  if constexpr (kGroups > kWholeRow) {
+    if (p.weight_group) return launch_lean_gemm<T, Kind, true>(p, queue);
+  }
+  if constexpr (kGroups == 0 || kGroups & kWholeRow) launch_lean_gemm<T, Kind, false>(p, queue);
+}
+
 inline bool try_lean_gemm(const GemmParams& p, const Queue& queue) {
   if (!fits_lean_gemm(p)) return false;
   visit_16_bit(p.x.dtype, [&]<typename T>() {
-    const auto launch_8_bit = [&]<Weights Kind>() {
-      p.weight_group ? launch_lean_gemm<T, Kind, true>(p, queue) : launch_lean_gemm<T, Kind, false>(p, queue);
-    };
-    switch (p.format) {
-      case WeightFormat::kFloat8: return launch_8_bit.template operator()<Weights::kFloat8>();
-      case WeightFormat::kInt8: return launch_8_bit.template operator()<Weights::kInt8>();
-      case WeightFormat::kInt4: return launch_lean_gemm<T, Weights::kInt4, true>(p, queue);
-      default: return launch_lean_gemm<T, Weights::k16Bit, false>(p, queue);
-    }
+    visit_weights(p.format, [&](auto kind) { launch_lean_gemm_scales<T, kind.value>(p, queue); });
   });
   return true;
 }

@@ -162,7 +162,7 @@ struct LeanGemm : LeanGemmArguments {
     return loaded;
   }
 
-  FUSEDOPS_DEVICE bool has_bf16_scales() const { return Kind == Weights::kInt4 && bf16_scales; }
+  FUSEDOPS_DEVICE bool has_bf16_scales() const { return Words::has_bf16_scales(bf16_scales); }
 
   // The launcher gives tiles of 32 columns only to SwiGLU, and tiles of 8 only to a dense GEMM without it.
   FUSEDOPS_DEVICE bool is_grouped() const { return Width == 16 && grouped; }
@@ -188,19 +188,23 @@ struct LeanGemm : LeanGemmArguments {
                                      const Fragment (&inputs)[Words::kPieces], Tile& sums) const {
     FUSEDOPS_UNROLL
     for (int run = 0; run < Words::kRuns; ++run) {
+      GroupScale scales[kFragmentRows] = {};
+      if constexpr (ScalesAlongK) {
+        FUSEDOPS_UNROLL
+        for (int i = 0; i < kFragmentRows; ++i) {
+          // Every tile has rows of the same parities as the first.
+          const bool odd_row = weight_row(own_row(i), n, has_swiglu()) & 1;
+          scales[i] = Words::scale_of_run(Words::scale_from(scale_bits[i], has_bf16_scales(), odd_row), run);
+        }
+      }
       Tile product = ScalesAlongK ? Tile{} : sums;
       FUSEDOPS_UNROLL
       for (int piece = run * Words::kRunPieces; piece < (run + 1) * Words::kRunPieces; ++piece) {
-        multiply_add<T, kInputRows>(product, Words::widened(words, piece), inputs[piece]);
+        multiply_add<T, kInputRows>(product, Words::widened(words, piece, scales), inputs[piece]);
       }
       FUSEDOPS_UNROLL
       for (int i = 0; i < kFragmentRows; ++i) {
-        float scale = 1;
-        if constexpr (ScalesAlongK) {
-          // Every tile has rows of the same parities as the first.
-          const bool odd_row = weight_row(own_row(i), n, has_swiglu()) & 1;
-          scale = Words::scale_of_run(scale_from_bits(scale_bits[i], has_bf16_scales(), odd_row), run);
-        }
+        const float scale = Words::factor(scales[i]);
         FUSEDOPS_UNROLL
         for (int j = 0; j < 4; ++j) {
           sums.at[i][j] = ScalesAlongK ? sums.at[i][j] + product.at[i][j] * scale : product.at[i][j];

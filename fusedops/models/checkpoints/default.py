@@ -22,7 +22,7 @@ def default_checkpoint() -> Path:
     fallbacks = {_PREFERRED: _SUBSTITUTE, _SUBSTITUTE: "a small Qwen3 with RANDOM weights, whose output is noise"}
     for repository, fallback in fallbacks.items():
         try:
-            return hub.resolve(repository, hub.TOKENIZER_FILES)
+            return hub.resolve(repository, tokenizer=True)
         except OSError as error:
             print(f"fusedops: {error}; using {fallback}", file=sys.stderr)
 

@@ -1,38 +1,78 @@
-"""Reads the JSON files of a checkpoint's folder."""
+"""Finds the files of a checkpoint's folder, and reads those in JSON."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-SINGLE_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
+CONFIG_FILE, GENERATION_FILE = "config.json", "generation_config.json"
+SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+TOKENIZER_FILES = ("tokenizer*", "vocab.json", "merges.txt", "*_tokens*.json", "chat_template.*")
+GGUF_REFUSAL = "GGUF is not supported; use the model in safetensors, and pass quant if you want fewer bits"
+
+_WEIGHT_FILES = (SINGLE_FILE, INDEX_FILE, "pytorch_model.bin", "pytorch_model.bin.index.json")
+_MAX_JSON_BYTES = 256 << 20  # The index of the largest mixtures has about a tenth of this.
 
 
 def one_line(error: BaseException) -> str:
     return " ".join(str(error).split())
 
 
+@contextlib.contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Turns any error into a ValueError that names the file, since each reading library has exceptions of its own."""
+    try:
+        yield
+    except Exception as error:
+        raise ValueError(f"{path}: {one_line(error)}") from error
+
+
 def read_json(path: Path) -> dict[str, Any]:
     if not path.is_file():
-        raise FileNotFoundError(f"{path.parent} has no {path.name}")
+        raise missing_file(path.parent, path.name)
+    if path.stat().st_size > _MAX_JSON_BYTES:
+        raise ValueError(f"{path} is larger than the limit of {_MAX_JSON_BYTES >> 20} MiB")
     try:
         content = json.loads(path.read_bytes())  # From bytes, json copes with a BOM and with UTF-16.
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(content, dict):
         raise ValueError(f"{path} must hold a JSON object, got a {type(content).__name__}")
     return content
 
 
-def shard_names(folder: Path) -> list[str]:
-    """The weight files of a checkpoint: those that its index names, if it has one."""
-    index = folder / INDEX_FILE
-    if not index.exists():
-        return [SINGLE_FILE]
-    weight_map = read_json(index).get("weight_map")
-    if not isinstance(weight_map, dict) or not weight_map:
+def missing_file(folder: Path, name: str) -> Exception:
+    if any(folder.glob("*.gguf")):
+        return ValueError(f"{folder}: {GGUF_REFUSAL}")
+    return FileNotFoundError(f"{folder} has no {name}")
+
+
+def weight_candidates(folder: Path) -> tuple[str, ...]:
+    """The files that may hold or index the weights. As in transformers, the first that exists is the one."""
+    named = read_json(folder / CONFIG_FILE).get("transformers_weights")
+    return _WEIGHT_FILES if named is None else (_in_own_folder(named, folder / CONFIG_FILE),)
+
+
+def weight_map(index: Path) -> dict[str, str]:
+    """The file of each tensor."""
+    files = read_json(index).get("weight_map")
+    if not isinstance(files, dict) or not files:
         raise ValueError(f"{index} has no weight_map")
-    for name in weight_map.values():
-        if not isinstance(name, str) or Path(name).name != name:
-            raise ValueError(f"{index} must name files in its own folder, got {name!r}")
-    return sorted(set(weight_map.values()))
+    return {tensor: _in_own_folder(name, index) for tensor, name in files.items()}
+
+
+def weight_files(folder: Path) -> tuple[list[str], dict[str, str]]:
+    """Their names, and if there is an index, the file of each tensor."""
+    candidates = weight_candidates(folder)
+    for name in candidates:
+        if (folder / name).is_file():
+            files = weight_map(folder / name) if name.endswith(".json") else {}
+            return sorted(set(files.values())) or [name], files
+    raise missing_file(folder, candidates[0])
+
+
+def _in_own_folder(name: Any, source: Path) -> str:
+    if not isinstance(name, str) or Path(name).name != name or "\0" in name:
+        raise ValueError(f"{source} must name files in its own folder, got {name!r:.80}")
+    return name

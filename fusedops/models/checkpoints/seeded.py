@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from fusedops.models.checkpoints.files import SINGLE_FILE
-from fusedops.models.checkpoints.tensors import HEAD
+from fusedops.models.checkpoints.names import HEAD, tensor_shapes
 from fusedops.models.config import parse_config
 
 QWEN3_0_6B: dict[str, Any] = {
@@ -30,10 +30,10 @@ QWEN3_0_6B: dict[str, Any] = {
 
 def write_seeded_checkpoint(folder: Path, fields: dict[str, Any]) -> None:
     """Matrices keep their input's magnitude; with smaller ones, the model repeats one token."""
-    config, generator = parse_config(fields, None), torch.Generator().manual_seed(0)
+    config, generator = parse_config(fields), torch.Generator().manual_seed(0)
     tensors = {}
-    for name, shape in config.tensor_shapes().items():
-        if name != HEAD or not config.tied:
+    for name, shape in tensor_shapes(config):
+        if name != f"{HEAD}.weight" or not config.tied:
             values = torch.randn(shape, generator=generator)
             tensors[name] = (values.mul_(shape[1] ** -0.5) if len(shape) == 2 else 1 + values / 10).bfloat16()
     save_file(tensors, folder / SINGLE_FILE, {"format": "pt"})

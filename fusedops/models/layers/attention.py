@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from fusedops.models.batch import Batch
-from fusedops.models.layers.projection import Projection
+from fusedops.models.layers.projection import Joined, Projection
 from fusedops.models.state import LayerState, PerToken
 from fusedops.ops.attention_step import qk_norm_rope_attention
 from fusedops.ops.cache_write import qk_norm_rope_cache
-from fusedops.ops.gemm import out_proj_residual, preshuffle_gemm
+from fusedops.ops.gemm import out_proj_residual
 from fusedops.ops.varlen_attention import flash_varlen_attention
 
 
@@ -24,7 +24,7 @@ class Rotations(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Attention:
-    qkv: Projection
+    qkv: Joined
     q_norm: Tensor | None
     k_norm: Tensor | None
     out: Projection
@@ -39,13 +39,12 @@ class Attention:
         return (PerToken(self.kv_heads, self.head_dim, cache_dtype),) * 2
 
     def weight_bytes(self) -> int:
-        return self.qkv.weight.nbytes + self.out.weight.nbytes
+        return self.qkv.nbytes + self.out.weight.nbytes
 
     def __call__(self, x: Tensor, residual: Tensor, batch: Batch, rotations: Rotations, state: LayerState) -> Tensor:
         """Takes the normalised tokens, and returns the fp32 residual with their result added."""
         (k_cache, v_cache), (cos, sin) = state, rotations
-        qkv = preshuffle_gemm(x, self.qkv.weight, bias=self.qkv.bias, out_dtype=torch.float32)
-        qkv = qkv.view(x.shape[0], -1, self.head_dim)
+        qkv = self.qkv(x).view(x.shape[0], -1, self.head_dim)
         if batch.q_starts is None:
             assert batch.arrivals is not None
             attended = qk_norm_rope_attention(
@@ -63,4 +62,4 @@ class Attention:
                 q, k_cache, v_cache, batch.q_starts, batch.seq_lens,
                 block_table=batch.block_table, window=self.window, max_keys=batch.max_keys,
             )  # fmt: skip
-        return out_proj_residual(attended.flatten(1), self.out.weight, residual, bias=self.out.bias)
+        return out_proj_residual(self.out.inputs(attended.flatten(1)), self.out.weight, residual, bias=self.out.bias)

@@ -1,0 +1,15 @@
+"""`fusedops quantize`: loads a model in a low-bit format, and saves it."""
+
+import argparse
+from pathlib import Path
+
+from fusedops import models
+from fusedops.commands.session import say
+from fusedops.models.checkpoints.saving import check_free
+
+
+def run(args: argparse.Namespace) -> None:
+    output = Path(args.output).expanduser()
+    check_free(output)
+    models.load(args.model, revision=args.revision, dtype=args.dtype, quant=args.quant, progress=True).save(output)
+    say(f"saved {sum(path.stat().st_size for path in output.iterdir()) / 1e6:,.0f} MB in {output}")

@@ -1,0 +1,38 @@
+"""What sets one family of models apart from another, and what several have in common."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from fusedops.models.checkpoints.fields import require
+
+QKV = ("q_proj", "k_proj", "v_proj")
+
+
+class Family(NamedTuple):
+    architecture: str  # The name of transformers' class for it.
+    configure: Callable[[Any], dict[str, Any]]  # From transformers' config to the fields of Config that differ.
+
+
+def attention_biases(hf: Any) -> tuple[str, ...]:
+    return (*QKV, "o_proj") if hf.attention_bias else ()
+
+
+def windows_by_layer_type(hf: Any) -> tuple[int | None, ...]:
+    for kind in hf.layer_types:
+        require("layer type", kind, kind in ("full_attention", "sliding_attention"), "full or sliding attention")
+    return tuple(hf.sliding_window if kind == "sliding_attention" else None for kind in hf.layer_types)
+
+
+def expert_fields(hf: Any) -> dict[str, Any]:
+    if hf.num_experts == 0:
+        return {}
+    top_k = hf.num_experts_per_tok
+    require("num_experts_per_tok", top_k, top_k <= hf.num_experts, f"at most the {hf.num_experts} experts")
+    dense, step = getattr(hf, "mlp_only_layers", None) or (), getattr(hf, "decoder_sparse_step", 1)
+    return {
+        "sparse": tuple(i not in dense and (i + 1) % step == 0 for i in range(hf.num_hidden_layers)),
+        "experts": hf.num_experts,
+        "expert_intermediate": hf.moe_intermediate_size,
+        "top_k": top_k,
+        "normalise_top_k": getattr(hf, "norm_topk_prob", True),
+    }
