@@ -1,4 +1,4 @@
-"""llama.cpp as a rival: writes a Qwen3 checkpoint as GGUF, and drives the library through its C API."""
+"""llama.cpp as a rival: writes a Qwen3 or Qwen3.5 checkpoint as GGUF, and drives the library through its C API."""
 
 import ctypes
 import json
@@ -12,16 +12,43 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from fusedops.bench.engines import STEPS
+from fusedops.bench.engines import MOST_ROUNDS, STEPS
+from fusedops.models.config import read_config
 
 _SILENCE = llama_cpp.llama_log_callback(lambda *_: None)
 llama_cpp.llama_log_set(_SILENCE, None)
 llama_cpp.llama_backend_init()
 
 
+def _describe_delta_layers(writer: Any, folder: Path) -> None:
+    config = read_config(folder)
+    sizes, pairs = config.delta, len(config.rope_frequencies)
+    assert sizes.heads == sizes.key_heads, "llama.cpp wants grouped value heads in another order"
+    writer.add_ssm_conv_kernel(sizes.taps)
+    writer.add_ssm_state_size(sizes.key_dim)
+    writer.add_ssm_group_count(sizes.key_heads)
+    writer.add_ssm_time_step_rank(sizes.heads)
+    writer.add_ssm_inner_size(sizes.values)
+    writer.add_rope_dimension_count(2 * pairs)
+    writer.add_rope_dimension_sections([pairs - 2 * (pairs // 3), pairs // 3, pairs // 3, 0])
+
+
+def _hybrid_tensor(name: str, tensor: torch.Tensor) -> tuple[str, torch.Tensor]:
+    """llama.cpp stores the decay rates rather than their logarithms, and norm weights with their 1 added."""
+    if name.endswith("A_log"):
+        return name, -tensor.float().exp()
+    if name.endswith("conv1d.weight"):
+        return name, tensor.float().flatten(1)
+    if name.endswith("norm.weight") and "linear_attn" not in name:
+        return name, 1 + tensor.float()
+    return name.replace("dt_bias", "dt_proj.bias"), tensor
+
+
 def _write_gguf(folder: Path, path: Path, kind: str) -> None:
     config = json.loads((folder / "config.json").read_text())
-    writer = gguf.GGUFWriter(path, "qwen3")
+    is_hybrid = "linear_num_key_heads" in config
+    architecture = gguf.MODEL_ARCH.QWEN35 if is_hybrid else gguf.MODEL_ARCH.QWEN3
+    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -30,16 +57,21 @@ def _write_gguf(folder: Path, path: Path, kind: str) -> None:
     writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_key_length(config["head_dim"])
     writer.add_value_length(config["head_dim"])
-    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
     writer.add_layer_norm_rms_eps(config.get("rms_norm_eps", 1e-6))
     writer.add_vocab_size(config["vocab_size"])
     writer.add_tokenizer_model("no_vocab")
+    if is_hybrid:
+        _describe_delta_layers(writer, folder)
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, config["num_hidden_layers"])
+    names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
     for name, tensor in load_file(folder / "model.safetensors").items():
-        name = names.get_name(name, try_suffixes=(".weight",))
-        if tensor.dim() == 1 or kind == "F16":
-            writer.add_tensor(name, (tensor.float() if tensor.dim() == 1 else tensor.half()).numpy())
+        name, tensor = _hybrid_tensor(name, tensor) if is_hybrid else (name, tensor)
+        name = names.get_name(name, try_suffixes=(".weight", ".bias"))
+        if tensor.dim() == 1 or tensor.dtype == torch.float32:
+            writer.add_tensor(name, tensor.float().numpy())
+        elif kind == "F16":
+            writer.add_tensor(name, tensor.half().numpy())
         else:
             writer.add_tensor(name, tensor.view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16)
     writer.write_header_to_file()
@@ -65,12 +97,12 @@ def load(folder: Path, kind: str) -> Any:
 
 
 class LlamaCpp:
-    def __init__(self, model: Any, prompts: list[list[int]], flash_attention: bool) -> None:
-        self._prompts, self._length = prompts, len(prompts[0])
+    def __init__(self, model: Any, prompts: list[list[int]], flash_attention: bool, rewinds: bool = True) -> None:
+        self._prompts, self._length, self._rewinds, self._end = prompts, len(prompts[0]), rewinds, 0
         self._vocab = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
         params = llama_cpp.llama_context_default_params()
         params.n_seq_max = len(prompts)
-        params.n_ctx = params.n_batch = len(prompts) * (self._length + STEPS)
+        params.n_ctx = params.n_batch = len(prompts) * (self._length + STEPS * (1 if rewinds else MOST_ROUNDS))
         params.n_threads = params.n_threads_batch = torch.get_num_threads()
         params.flash_attn_type = int(flash_attention)
         self._context = llama_cpp.llama_init_from_model(model, params)
@@ -82,12 +114,13 @@ class LlamaCpp:
 
     def decode(self) -> None:
         tokens = [prompt[-1:] for prompt in self._prompts]
+        start = self._length - 1 if self._rewinds else self._end
         for step in range(STEPS):
-            tokens = self._run(tokens, self._length - 1 + step).argmax(-1, keepdims=True).tolist()
+            tokens = self._run(tokens, start + step).argmax(-1, keepdims=True).tolist()
 
     def _run(self, rows: list[list[int]], start: int) -> np.ndarray:
         """Replaces whatever each row holds from `start` on."""
-        batch = self._batch
+        batch, self._end = self._batch, start + len(rows[0])
         llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self._context), -1, start, -1)
         entries = [(row, i, token) for row, tokens in enumerate(rows) for i, token in enumerate(tokens)]
         for at, (row, i, token) in enumerate(entries):

@@ -1,10 +1,13 @@
-"""fusedops, llama.cpp and transformers in turn, on the same seeded weights of Qwen3-0.6B's shape and the same threads.
+"""fusedops, llama.cpp and transformers in turn, on the same seeded weights and the same threads.
+
+The weights have Qwen3-0.6B's shape, or Qwen3.5-0.8B's for the work of that name.
 
 Needs the `peers` extra. llama.cpp is credited with its fastest format and attention setting for each piece of work.
 """
 
 import argparse
 import functools
+import math
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,6 +30,7 @@ class Work(NamedTuple):
     batch: int
     context: int
     times_prefill: bool = False
+    model: str = "Qwen3"
 
 
 WORKS = {
@@ -35,7 +39,9 @@ WORKS = {
     "int8": Work("int8", 1, 128),
     "int4": Work("int4", 1, 128),
     "long": Work(None, 1, 4096, times_prefill=True),
+    "qwen3_5": Work(None, 1, 512, times_prefill=True, model="Qwen3.5"),
 }
+SHAPES = {"Qwen3": seeded.QWEN3_0_6B, "Qwen3.5": seeded.QWEN3_5_0_8B}
 GGUF_KINDS = {None: ("F16", "BF16"), "int8": ("Q8_0",), "int4": ("Q4_0",)}
 ROW = "{:36}{:>10}{:>14}{:>11}{:>8}{:>14}  {}".format
 
@@ -50,10 +56,11 @@ class Result(NamedTuple):
 
 def flops(config: Config, batch: int, tokens: int, mean_keys: float) -> int:
     """For `tokens` new tokens in each row, with logits for the last."""
-    matrices = [shape for name, shape in tensor_shapes(config) if name.endswith("proj.weight")]
-    per_token = (
-        2 * sum(n * k for n, k in matrices) + 4 * len(config.windows) * config.heads * config.head_dim * mean_keys
-    )
+    weights = sum(math.prod(shape) for name, shape in tensor_shapes(config) if "proj" in name)
+    delta_layers, delta = sum(config.recurrent), config.delta
+    attention = 4 * (len(config.windows) - delta_layers) * config.heads * config.head_dim * mean_keys
+    # The recurrence takes three products with the state. A chunked form does more, and gets no credit for it.
+    per_token = 2 * weights + attention + 6 * delta_layers * delta.values * delta.key_dim
     return int(batch * (tokens * per_token + 2 * config.vocab * config.hidden))
 
 
@@ -70,12 +77,13 @@ def report(work: str, tokens: int, timings: Timings, moved_bytes: int, operation
 def run(work: Work, folder: Path, machine: Machine, args: argparse.Namespace) -> Iterator[Result]:
     model, config, long = models.load(folder, quant=work.quant), read_config(folder), work.context > 1000
     prompts = engines.random_prompts(model.vocab_size, work.batch, work.context)
-    rivals: dict[str, engines.Engine] = {"fusedops": engines.Fused(model, prompts)}
+    rewinds = not any(config.recurrent)
+    rivals: dict[str, engines.Engine] = {"fusedops": engines.Fused(model, prompts, rewinds)}
     for kind in GGUF_KINDS[work.quant]:
         weights = llama_cpp_engine.load(folder, kind)
         for flash in (False, True):
-            rivals[kind + ", flash attention" * flash] = llama_cpp_engine.LlamaCpp(weights, prompts, flash)
-    if work.quant is None and (args.slow or not long):
+            rivals[kind + ", flash attention" * flash] = llama_cpp_engine.LlamaCpp(weights, prompts, flash, rewinds)
+    if work.quant is None and rewinds and (args.slow or not long):
         rivals["transformers"] = engines.Transformers(engines.load_transformers(folder), prompts)
 
     logits: dict[str, torch.Tensor] = {}
@@ -87,7 +95,7 @@ def run(work: Work, folder: Path, machine: Machine, args: argparse.Namespace) ->
     timings = machine.time({name: functools.partial(prefill, name) for name in rivals}, rounds)
     for name in rivals:
         check_agreement(f"fusedops and {name}", logits["fusedops"], logits[name], engines.TOLERANCES[work.quant])
-    precision = work.quant or "16-bit"
+    precision = work.quant or ("16-bit" if rewinds else work.model)
     if work.times_prefill:
         operations = flops(config, work.batch, work.context, work.context / 2)
         yield report(f"prefill, {precision}, {work.context} tokens", work.context, timings, 0, operations)
@@ -124,9 +132,12 @@ def main() -> None:
     machine = Machine()
     print(f"{processor_name()}, {torch.get_num_threads()} threads; tokens a second")
     print(ROW("", "fusedops", "limit", "llama.cpp", "ratio", "transformers", "llama.cpp's fastest setting"))
-    with tempfile.TemporaryDirectory() as scratch:
-        seeded.write_seeded_checkpoint(Path(scratch), seeded.QWEN3_0_6B)
-        results = [result for name in args.only for result in run(WORKS[name], Path(scratch), machine, args)]
+    results: list[Result] = []
+    for model, fields in SHAPES.items():
+        if works := [WORKS[name] for name in args.only if WORKS[name].model == model]:
+            with tempfile.TemporaryDirectory() as scratch:
+                seeded.write_seeded_checkpoint(Path(scratch), fields)
+                results += [result for work in works for result in run(work, Path(scratch), machine, args)]
     if args.chart:
         draw(results, args.chart)
 

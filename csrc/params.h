@@ -1,6 +1,7 @@
 // What a binding hands to a kernel: checked sizes and raw pointers, with no torch types.
 #pragma once
 
+#include "delta_params.h"
 #include "views.h"
 #include "weight_formats.h"
 
@@ -55,11 +56,6 @@ struct KvCache {
 // Consecutive positions of a sequence.
 struct KeyRange {
   int64_t begin, end;
-};
-
-// Consecutive rows of q.
-struct QuerySpan {
-  int64_t first, count;
 };
 
 // A row of the batch is one sequence, and its queries are its last positions. In decode it has one.
@@ -235,6 +231,11 @@ struct KernelTable {
   void (*fp8_quant)(const Fp8QuantParams&, Context...);
   void (*route)(const RouteParams&, Context...);
   void (*combine)(const CombineParams&, Context...);
+  void (*delta_rule)(const DeltaRuleParams&, Context...);
+  void (*delta_rule_backward)(const DeltaRuleBackwardParams&, Context...);
+  void (*delta_net)(const DeltaNetParams&, Context...);
+  void (*causal_conv)(const CausalConvParams&, Context...);
+  void (*gate)(const GateParams&, Context...);
 };
 
 }  // namespace fusedops

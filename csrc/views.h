@@ -80,4 +80,9 @@ struct View {
   FUSEDOPS_HOST_DEVICE float scalar_or(float absent) const { return data ? get<float>() : absent; }
 };
 
+// Consecutive tokens of a batch.
+struct QuerySpan {
+  int64_t first, count;
+};
+
 }  // namespace fusedops

@@ -13,6 +13,7 @@ from fusedops.engine.params import Completion, SamplingParams
 from fusedops.integrations.patching import patch
 from fusedops.ops.attention import flash_decode_attention
 from fusedops.ops.cache_write import qk_norm_rope_cache
+from fusedops.ops.delta_rule import gated_delta_rule
 from fusedops.ops.fp8 import fp8_quant
 from fusedops.ops.gemm import down_proj_writeback, out_proj_residual, preshuffle_gemm, swiglu_gemm
 from fusedops.ops.grouped_gemm import grouped_gemm, grouped_gemm_wgrad
@@ -39,6 +40,7 @@ __all__ = [
     "flash_decode_attention",
     "flash_varlen_attention",
     "fp8_quant",
+    "gated_delta_rule",
     "grouped_gemm",
     "grouped_gemm_wgrad",
     "models",

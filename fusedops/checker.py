@@ -83,6 +83,13 @@ class Checker:
                 name, " must be ", one_sided if None in (low, high) else f"from {low} to {high}", ", got ", int(bad[0])
             )
 
+    def starts(self, name: str, offsets: Tensor, tokens: int) -> None:
+        """That the offsets of sequences rise from 0 to at most `tokens`."""
+        if offsets.is_cpu:
+            self.that(offsets[0] == 0, name, " must begin with 0, got ", int(offsets[0]))
+            for bad in offsets[1:][(offsets.diff() < 0) | (offsets[1:] > tokens)].tolist():
+                self.fail(name, " must not decrease and must be from 0 to ", tokens, ", got ", bad)
+
     def writable(self, name: str, tensor: Tensor) -> None:
         rest = _address_array(tensor)
         while rest.size and rest.ndim:

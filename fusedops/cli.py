@@ -40,7 +40,7 @@ def make_parser() -> argparse.ArgumentParser:
         subparser.set_defaults(run=run, threads=None)
         return subparser
 
-    generating = command("generate", generate.run, "answer prompts, or chat, with a Qwen3, Qwen2 or Llama model")
+    generating = command("generate", generate.run, "answer prompts, or chat, with a Qwen, Llama or Mistral model")
     _add_model_arguments(generating)
     _add_generate_inputs(generating.add_argument_group("input"))
     _add_sampling_arguments(generating)

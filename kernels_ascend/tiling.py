@@ -49,6 +49,10 @@ PREFILL_ELEMENTS = 8192  # Of the scores, and of the weighted values.
 ATTENTION_KV_BYTES = 64 << 10
 ATTENTION_STAGED_ELEMENTS = 8192  # Of a K or V tile that the vector unit decodes or masks.
 
+DELTA_CHUNK = FRACTAL
+DELTA_ELEMENTS = 4096  # Of a state's tile.
+DELTA_BACKWARD_ELEMENTS = 2048  # The backward pass holds the state's gradient too.
+
 
 class Tile(NamedTuple):
     ROWS: int
@@ -117,3 +121,9 @@ def decode_splits(unsplit_tasks: int, capacity: int) -> int:
 
 def prefill_tokens(kv_tile: Tile) -> int:
     return PREFILL_ELEMENTS // max(kv_tile.COLUMNS, PREFILL_POSITIONS)
+
+
+def delta_tile(key_dim: int, value_dim: int, elements: int = DELTA_ELEMENTS) -> Tile:
+    """All of a state's rows, and some of its columns."""
+    rows = covering(key_dim, 32, 256)
+    return Tile(rows, covering(value_dim, FRACTAL, max(elements // rows, FRACTAL)))

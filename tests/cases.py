@@ -3,6 +3,7 @@
 import functools
 from typing import NamedTuple
 
+import delta_oracles
 import inputs
 import pytest
 import torch
@@ -28,6 +29,7 @@ _MAKERS = {
     "flash_decode_attention": inputs.decode,
     "flash_varlen_attention": inputs.varlen,
     "qk_norm_rope_attention": inputs.attention_step,
+    "gated_delta_rule": delta_oracles.rule_inputs,
     "rope_repeat": inputs.rope,
     "qk_norm_rope_cache": inputs.cache_write,
     "rms_norm": inputs.norm,
@@ -143,6 +145,20 @@ def attention_step_cases():
     yield case(op, [], 4, 2, 64)
 
 
+def delta_cases():
+    op, normalised = "gated_delta_rule", {"use_qk_l2norm_in_kernel": True}
+    for dtype in FLOATS:
+        yield case(op, [1, 1, 1], 2, 4, 128, 128, dtype, state=True, **normalised)
+        yield case(op, [71, 71], 2, 4, 24, 40, dtype, state=True, scale=0.7)
+    yield case(op, [100, 0, 1, 37, 5], 1, 3, 20, 9, FP32, packed=True, padding=3, state=True, **normalised)
+    yield case(op, [130], 1, 1, 128, 128, FP32, decay=1e-3, output_final_state=True, **normalised)
+    yield case(op, [40], 1, 1, 256, 256, FP32, decay=30, state=True)
+    yield case(op, [1], 1, 2, 256, 7, FP32)
+    yield case(op, [9] * 40, 1, 1, 1, 1, FP32)
+    for lengths, packed in (([0, 0], False), ([], False), ([], True)):
+        yield case(op, lengths, 1, 2, 8, 8, packed=packed, padding=2, state=True)
+
+
 def rope_cases():
     for dtype in FLOATS:
         for interleaved in (False, True):
@@ -203,6 +219,7 @@ CASES = [
     *attention_cases(),
     *varlen_cases(),
     *attention_step_cases(),
+    *delta_cases(),
     *rope_cases(),
     *row_cases(),
 ]
@@ -232,6 +249,7 @@ def traced_cases(rows):
             window=rows + 1,
             bounded=True,
         ),
+        case("gated_delta_rule", [rows, 30], 2, 6, 16, 24, packed=True, state=True),
         case("rope_repeat", 2, 12, 4, rows, 16),
         case("rope_repeat", rows, 12, 4, 9, 16, rotary_dim=8, per_pair=True, repeat=False),
         case("qk_norm_rope_cache", rows, 12, 4, 16, positions=True),

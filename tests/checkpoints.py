@@ -29,6 +29,17 @@ MOE = {
     "moe_intermediate_size": 64,
     "norm_topk_prob": True,
 }
+HYBRID = {
+    "model_type": "qwen3_5_text",
+    "head_dim": 32,
+    "num_hidden_layers": 4,
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
+HYBRID_MOE = MOE | HYBRID | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 32}
 
 
 def make_model(model_type="qwen3", **fields):
@@ -39,7 +50,10 @@ def make_model(model_type="qwen3", **fields):
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if parameter.dim() == 1:
-                parameter.normal_(mean=1.0 if "norm" in name else 0.0, std=0.3)
+                is_centred = "linear_key_head_dim" in fields and "linear_attn" not in name
+                parameter.normal_(mean=1.0 if "norm" in name and not is_centred else 0.0, std=0.3)
+            if name.endswith("dt_bias"):
+                parameter.uniform_(-6, 0)  # Some heads remember hundreds of tokens, and some only a few.
             parameter.copy_(parameter.bfloat16())  # So that every dtype holds the same weights.
     return model.eval()
 

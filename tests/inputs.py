@@ -32,7 +32,7 @@ def make_weight(n, k, kind, dtype, groups=()):
         return fusedops.preshuffle(values, quant="int4", scale=randn(*groups, n, math.ceil(k / 64)), group_size=64)
     if kind == "uint4 given":
         values, zero_point = (torch.randint(16, (*groups, n, width), dtype=torch.uint8) for width in (k, -(-k // 128)))
-        scale = randn(*zero_point.shape)
+        scale = randn(*zero_point.shape) / 4
         return fusedops.preshuffle(values, quant="uint4", scale=scale, zero_point=zero_point, group_size=128)
     if kind == "transposed":
         return randn(*groups, k, n, dtype=dtype).mT

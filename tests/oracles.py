@@ -7,6 +7,7 @@ the result's dtype, plus fp32's error on the magnitudes that went into that elem
 import math
 
 import torch
+from delta_oracles import gated_delta_rule  # noqa: F401 (verify finds it by name)
 from inputs import BF16, FP8, FP16, FP32, owned_rows, randn
 
 import fusedops

@@ -26,3 +26,7 @@ def test_gpu_peers():
 def test_throughput():
     out = run_benchmark("throughput.py", "--workload=tiny", "--dtypes=bfloat16")
     assert re.findall(r"^\w+[. ](generate\w*),.*x$", out, re.MULTILINE) == ["generate", "generate", "generate_batch"]
+
+
+def test_delta_rule():
+    assert re.search(r"^fusedops .*x +[\d.]+x$", run_benchmark("delta_rule.py", "--tokens=200"), re.MULTILINE)

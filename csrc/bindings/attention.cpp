@@ -59,15 +59,6 @@ KvCache check_query_and_cache(const Checker& check, const Tensor& q, const char*
   return cache;
 }
 
-void check_q_starts(const Checker& check, const AttentionParams& p) {
-  check.that(p.q_starts.index(0) == 0, "q_starts must begin with 0, got ", p.q_starts.index(0));
-  for (int64_t row = 0; row < p.batch; ++row) {
-    const int64_t end = p.q_starts.index(row + 1);
-    check.that(end >= p.q_starts.index(row) && end <= p.tokens, "q_starts must not decrease and must be from 0 to ",
-               p.tokens, ", got ", end);
-  }
-}
-
 // The results are the attended values, and the log-sum-exp or an empty tensor.
 using Attended = std::tuple<Tensor, Tensor>;
 
@@ -127,7 +118,7 @@ Attended flash_varlen_attention(const Tensor& q, const Tensor& k_cache, const Te
   p.q_starts = view_of(q_starts);
   p.seq_lens = view_of(seq_lens);
   if (kChecksIndices) {
-    check_q_starts(check, p);
+    check.starts("q_starts", p.q_starts, p.batch, p.tokens);
     check_ranges(check, p);
   }
   return attend(p, q, scale, return_lse, max_keys.has_value());

@@ -38,11 +38,20 @@ void qk_norm_rope_cache(const Tensor& q_out, const Tensor& k_cache, const Tensor
   check.that(shape_of(q_out) == shape_of(q) && q_out.is_contiguous(), "q_out must be contiguous with the shape of q");
   for (const auto& [name, cache] : {std::pair{"k_cache", &k_cache}, std::pair{"v_cache", &v_cache}}) {
     check.writable(name, *cache);
-    check.apart(name, *cache, "q", q);
-    check.apart(name, *cache, "k", k);
-    check.apart(name, *cache, "v", v);
+    check.apart(name, *cache,
+                {{"q", q},
+                 {"k", k},
+                 {"v", v},
+                 {"cos", cos},
+                 {"sin", sin},
+                 {"slots", slots},
+                 {"positions", positions},
+                 {"q_weight", q_weight},
+                 {"k_weight", k_weight},
+                 {"k_scale", k_scale},
+                 {"v_scale", v_scale}});
   }
-  check.apart("k_cache", k_cache, "v_cache", v_cache);
+  check.apart("k_cache", k_cache, {{"v_cache", v_cache}});
   p.slots = view_of(slots);
   p.positions = view_of(positions);
   if (kChecksIndices) check_slots_and_positions(check, p);

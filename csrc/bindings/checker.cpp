@@ -53,8 +53,19 @@ void Checker::writable(const char* name, const Tensor& tensor) const {
   fail(name, " must not overlap itself, got shape ", tensor, " with strides ", tensor.strides().vec());
 }
 
-void Checker::apart(const char* name, const Tensor& tensor, const char* other_name, const OptionalTensor& other) const {
-  that(!other || !overlaps(tensor, *other), name, " must not overlap ", other_name, ", but they share memory");
+void Checker::apart(const char* name, const Tensor& tensor, NamedTensors others) const {
+  for (const auto& [other_name, other] : others) {
+    that(!other || !overlaps(tensor, *other), name, " must not overlap ", other_name, ", but they share memory");
+  }
+}
+
+void Checker::starts(const char* name, const View& offsets, int64_t rows, int64_t tokens) const {
+  that(offsets.index(0) == 0, name, " must begin with 0, got ", offsets.index(0));
+  for (int64_t row = 0; row < rows; ++row) {
+    const int64_t end = offsets.index(row + 1);
+    that(end >= offsets.index(row) && end <= tokens, name, " must not decrease and must be from 0 to ", tokens,
+         ", got ", end);
+  }
 }
 
 }  // namespace fusedops

@@ -11,6 +11,7 @@
 namespace fusedops {
 
 using Dtypes = std::initializer_list<Dtype>;
+using NamedTensors = std::initializer_list<std::pair<const char*, OptionalTensor>>;
 
 inline constexpr Dtypes kFloatDtypes = {Dtype::kBFloat16, Dtype::kFloat16, Dtype::kFloat32};
 inline constexpr Dtypes kIndexDtypes = {Dtype::kInt32, Dtype::kInt64};
@@ -54,7 +55,10 @@ class Checker {
 
   // That a tensor about to be written overlaps neither itself nor another.
   void writable(const char* name, const Tensor& tensor) const;
-  void apart(const char* name, const Tensor& tensor, const char* other_name, const OptionalTensor& other) const;
+  void apart(const char* name, const Tensor& tensor, NamedTensors others) const;
+
+  // That the offsets of `rows` sequences, on the CPU, rise from 0 to at most `tokens`.
+  void starts(const char* name, const View& offsets, int64_t rows, int64_t tokens) const;
 
  private:
   template <typename... Parts>

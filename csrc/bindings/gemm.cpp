@@ -60,8 +60,7 @@ void down_proj_writeback(Tensor out, const OptionalTensor& residual, const Tenso
   check.tensor("residual", residual, shape, kOutputShape, kFloatDtypes);
   check.tensor(out_name, out, shape, kOutputShape, kFloatDtypes);
   check.writable(out_name, out);
-  check.apart(out_name, out, "x", x);
-  check.apart(out_name, out, "weight", weight);
+  check.apart(out_name, out, {{"x", x}, {"weight", weight}, {"weight", weight_scale}});
 
   // The epilogue may overwrite the very residual element that it has just read, but no other input.
   const auto clobbers = [&](const OptionalTensor& input) { return input && overlaps(out, *input); };

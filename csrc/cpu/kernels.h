@@ -26,6 +26,12 @@
 #include "cpu/sampling.h"
 #include "cpu/probes.h"
 
+#include "cpu/team.h"
+#include "delta_chunk.h"
+#include "delta_backward.h"
+#include "cpu/delta_rule.h"
+#include "cpu/delta_net.h"
+
 extern const Kernels kKernels = {
     {
         .gemm = gemm,
@@ -41,6 +47,11 @@ extern const Kernels kKernels = {
         .fp8_quant = fp8_quant,
         .route = route,
         .combine = combine,
+        .delta_rule = delta_rule,
+        .delta_rule_backward = delta_rule_backward,
+        .delta_net = delta_net,
+        .causal_conv = causal_conv,
+        .gate = gate,
     },
     sample,
     kIsa,

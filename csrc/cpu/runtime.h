@@ -22,6 +22,8 @@
 #define FUSEDOPS_INLINE inline __attribute__((always_inline))
 #define FUSEDOPS_INLINE_LAMBDA __attribute__((always_inline))
 #define FUSEDOPS_UNROLL _Pragma("GCC unroll 16")
+#define FUSEDOPS_NO_UNROLL _Pragma("GCC unroll 1")
+#define FUSEDOPS_TEAM inline
 
 namespace fusedops::cpu {
 

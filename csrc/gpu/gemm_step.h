@@ -106,6 +106,8 @@ struct MatrixStep : WeightWords<T, Kind> {
     const int passes = GroupedX && kRunPieces == 2 && p.x_group == kFragmentDepth ? 2 : 1;
     FUSEDOPS_UNROLL
     for (int run = 0; run < kRuns; ++run) {
+      // Left alone, the compiler widens all four runs at once, and has no registers left for their zero points.
+      if constexpr (Words::kHasZeroPoints && Tiles > 1) pin_loads();
       Fragment weights[Panels][kRunPieces];
       GroupScale scales[Panels][kFragmentRows];
       FUSEDOPS_UNROLL

@@ -3,6 +3,7 @@
 
 #include "gpu/attention.h"
 #include "gpu/cache_write.h"
+#include "gpu/delta_net.h"
 #include "gpu/gemm.h"
 #include "gpu/routing.h"
 #include "gpu/swiglu.h"
@@ -27,6 +28,11 @@ const Kernels& kernels() {
           .fp8_quant = fp8_quant,
           .route = route,
           .combine = combine,
+          .delta_rule = delta_rule,
+          .delta_rule_backward = delta_rule_backward,
+          .delta_net = delta_net,
+          .causal_conv = causal_conv,
+          .gate = gate,
       },
       expand_inputs,
       expand_weights,

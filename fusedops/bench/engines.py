@@ -10,6 +10,7 @@ from torch import Tensor
 from fusedops import models
 
 STEPS = 8
+MOST_ROUNDS = 16  # Of decoding, by an engine that does not rewind.
 
 # The relative error of the logits above which a weight format must be broken, and not merely coarse.
 TOLERANCES = {None: 0.1, "int8": 0.2, "fp8": 0.4, "int4": 0.8, "uint4": 0.8, "mxfp4": 1.0}
@@ -24,21 +25,25 @@ class Engine(Protocol):
         """Runs the prompts from an empty cache, and returns the logits that follow them."""
 
     def decode(self) -> None:
-        """After a prefill, takes STEPS greedy steps that start by repeating the prompts' last tokens."""
+        """After a prefill, takes STEPS greedy steps that start by repeating the prompts' last tokens.
+
+        Each call rewinds to the end of the prompts first, except with a recurrent model, for which that is not free.
+        """
 
 
 class Fused:
-    def __init__(self, model: models.Model, prompts: list[list[int]]) -> None:
+    def __init__(self, model: models.Model, prompts: list[list[int]], rewinds: bool = True) -> None:
         model.eos_token_ids = frozenset()  # Every round must decode the same number of tokens.
-        self._model, self._prompts = model, prompts
-        self._cache = model.new_cache(len(prompts), len(prompts[0]) + STEPS)
+        self._model, self._prompts, self._rewinds = model, prompts, rewinds
+        self._cache = model.new_cache(len(prompts), len(prompts[0]) + STEPS * (1 if rewinds else MOST_ROUNDS))
 
     def prefill(self) -> Tensor:
         self._cache.truncate(0)
         return self._model.extend(self._prompts, self._cache)
 
     def decode(self) -> None:
-        self._cache.truncate(len(self._prompts[0]) - 1)
+        if self._rewinds:
+            self._cache.truncate(len(self._prompts[0]) - 1)
         self._model.generate([prompt[-1:] for prompt in self._prompts], STEPS, cache=self._cache)
 
     def decoded_logits(self) -> Tensor:

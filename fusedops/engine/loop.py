@@ -96,7 +96,10 @@ class Loop:
         if self._guesser is not None:
             pieces = self._with_guesses(pieces, self._guesser)
         requests = [self._requests[piece.sequence] for piece in pieces]
-        spans = [Span(piece.start, piece.tokens, piece.sequence.pages, piece.logits) for piece in pieces]
+        spans = [
+            Span(piece.start, piece.tokens, piece.sequence.pages, piece.logits, piece.state, piece.saves)
+            for piece in pieces
+        ]
         draws = [draw for piece, request in zip(pieces, requests, strict=True) for draw in request.draws(piece)]
         return _Started(pieces, requests, self._runner.start(spans, draws))
 
@@ -114,9 +117,7 @@ class Loop:
                     counts[piece.sequence] = count
         guesses = guesser.guess(counts)
         return [
-            Piece(piece.sequence, piece.start, piece.tokens + own, 1 + len(own), len(own))
-            if (own := guesses.get(piece.sequence))
-            else piece
+            self.scheduler.with_guesses(piece, own) if (own := guesses.get(piece.sequence)) else piece
             for piece in pieces
         ]
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fusedops.engine.pages import PagePool, digest_of
+from fusedops.engine.states import Saves, SequenceStates, StatePool
 
 
 @dataclass(eq=False)
@@ -23,6 +24,7 @@ class Sequence:
     cached_tokens: int | None = None  # What it found in the cache when it first ran.
     pages: "array[int]" = field(default_factory=lambda: array("i"))
     digests: list[bytes] = field(default_factory=list)  # Of its leading full pages.
+    states: SequenceStates | None = None  # While it runs, if the model is recurrent.
 
     @property
     def computable(self) -> int:
@@ -38,12 +40,17 @@ class Piece(NamedTuple):
     tokens: list[int]  # `~i` stands for choice `i` of the step before.
     logits: int  # So many of the last tokens need theirs.
     guesses: int = 0  # So many of the last tokens are speculative.
+    state: int = -1  # These two are as in a Span.
+    saves: Saves | tuple[()] = ()
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, max_batch: int, step_tokens: int, step_logits: int) -> None:
+    def __init__(
+        self, pool: PagePool, max_batch: int, step_tokens: int, step_logits: int, states: StatePool | None = None
+    ) -> None:
         """`step_tokens` and `step_logits` limit a step, and are at least `max_batch`."""
         self.pool, self._max_batch, self._step_tokens, self._step_logits = pool, max_batch, step_tokens, step_logits
+        self.states = states
         self.running: list[Sequence] = []
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
 
@@ -63,6 +70,11 @@ class Scheduler:
         pieces: list[Piece] = []
         tokens = logits = index = 0
         preempted = False
+        if self.states is not None:
+            self.states.start_step()
+            for sequence in self.running:
+                assert sequence.states is not None
+                self.states.settle_guesses(sequence.states, sequence.computed)
         while tokens < self._step_tokens and logits < self._step_logits:
             if index == len(self.running) and (preempted or not self._admit_next()):
                 break
@@ -89,6 +101,14 @@ class Scheduler:
         end = min(sequence.computed + count, sequence.max_length - 1, room)
         self._grow(sequence, end)
         return end - sequence.computed
+
+    def with_guesses(self, piece: Piece, guesses: list[int]) -> Piece:
+        """Adds reserved guesses to a piece of one token, or as many of them as there are slots for."""
+        states, saves = piece.sequence.states, piece.saves
+        if self.states is not None and states is not None:
+            earlier = self.states.before_guesses(states, piece.start + 1, len(guesses))
+            guesses, saves = guesses[: len(earlier)], [*earlier, (piece.start + 1 + len(earlier), states.own)]
+        return piece._replace(tokens=piece.tokens + guesses, logits=1 + len(guesses), guesses=len(guesses), saves=saves)
 
     def append(self, sequence: Sequence, token: int, *, was_guessed: bool = False) -> None:
         """Takes a token that a step chose. If that step guessed it too, it has been computed already."""
@@ -117,7 +137,13 @@ class Scheduler:
         # decode step does both in one kernel, and there they cannot.
         if len(tokens) > 1:
             self._publish_full_pages(sequence)
-        return Piece(sequence, start, tokens, logits)
+        if self.states is None or sequence.states is None:
+            return Piece(sequence, start, tokens, logits)
+        size = self.pool.page_size
+        lengths = [length for length in (sequence.states.branch, (end - 1) // size * size) if start < length < end]
+        snapshots = self.states.snapshots({length: sequence.digests[length // size - 1] for length in lengths})
+        source = self.states.take_source(sequence.states)
+        return Piece(sequence, start, tokens, logits, 0, source, [*snapshots, (end, sequence.states.own)])
 
     def _admit_next(self) -> bool:
         """Starts the first waiting sequence, if all its tokens fit and leave a page for each running one."""
@@ -125,9 +151,17 @@ class Scheduler:
             return False
         sequence = next(iter(self.waiting))
         pages, digests, computed = self._cached_prefix(sequence)
+        branch = len(digests) * self.pool.page_size
+        if self.states is not None:
+            kept = self.states.usable_pages(digests)
+            pages, digests, computed = pages[:kept], digests[:kept], kept * self.pool.page_size
         needed = self._pages_for(sequence.computable) - sum(map(self.pool.is_held, pages))
         if needed + len(self.running) > self.pool.available:
             return False
+        if self.states is not None:
+            sequence.states = self.states.admit(digests[-1] if digests else None, branch)
+            if sequence.states is None:
+                return False
         for page in pages:
             self.pool.hold(page)
         if len(pages) > len(digests):
@@ -175,7 +209,9 @@ class Scheduler:
             self.pool.publish(sequence.pages[len(sequence.digests)], self._digest_after(sequence, known))
         for page in reversed(sequence.pages):  # A later page is of no use without the earlier ones, so it goes first.
             self.pool.release(page)
-        sequence.pages, sequence.digests, sequence.computed = array("i"), [], 0
+        if self.states is not None and sequence.states is not None:
+            self.states.release(sequence.states)
+        sequence.pages, sequence.digests, sequence.computed, sequence.states = array("i"), [], 0, None
 
     def _preempt_youngest(self) -> None:
         sequence = self.running.pop()

@@ -79,6 +79,9 @@ class Draft:
         self._runner, self._vocab = runner, vocab
         # For each sequence: the pages that it had, how far the draft computed in them, and its guesses from there on.
         self._progress: weakref.WeakKeyDictionary[Sequence, tuple[object, int, list[int]]] = weakref.WeakKeyDictionary()
+        # For a recurrent draft: who has each pair of slots, least recently used first. The first of a pair holds the
+        # state after the sequence's own tokens, and the second the state after its guesses.
+        self._owners: dict[int, weakref.ref[Sequence] | None] = dict.fromkeys(range(0, runner.cheap_tokens, 2))
 
     def guess(self, counts: dict[Sequence, int]) -> dict[Sequence, list[int]]:
         guesses: dict[Sequence, list[int]] = {sequence: [] for sequence in counts}
@@ -88,13 +91,33 @@ class Draft:
             for sequence, choice in zip(spans, (choice for part in started for choice in part.wait()), strict=True):
                 guesses[sequence].append(self._shared_id(choice.token))
             spans = {
-                sequence: Span(span.end, guesses[sequence][-1:], span.pages)
+                sequence: self._after(span, guesses[sequence][-1])
                 for sequence, span in spans.items()
                 if len(guesses[sequence]) < counts[sequence]
             }
         for sequence, own in guesses.items():
-            self._progress[sequence] = sequence.pages, len(sequence.tokens), own[:-1]
+            self._progress[sequence] = (
+                sequence.pages,
+                len(sequence.tokens),
+                [] if self._runner.is_recurrent else own[:-1],
+            )
         return guesses
+
+    @staticmethod
+    def _after(span: Span, guess: int) -> Span:
+        following = Span(span.end, [guess], span.pages)
+        if not span.saves:
+            return following
+        slot = span.saves[-1][1]
+        return following._replace(state=slot, saves=[(following.end, slot | 1)])
+
+    def _slot_of(self, sequence: Sequence) -> tuple[int, bool]:
+        """Also says whether the sequence had it already."""
+        own = next((slot for slot, owner in self._owners.items() if owner and owner() is sequence), None)
+        slot = next(iter(self._owners)) if own is None else own
+        del self._owners[slot]
+        self._owners[slot] = weakref.ref(sequence)
+        return slot, own is not None
 
     def _shared_id(self, token: int) -> int:
         """Models of one family pad their vocabularies differently. A wrong id can only spoil a guess."""
@@ -103,10 +126,12 @@ class Draft:
     def _catch_up(self, sequence: Sequence) -> Span:
         """The tokens that the draft has not computed. A preempted sequence has new pages, and starts again."""
         pages, done, guesses = self._progress.get(sequence, (None, 0, []))
-        if pages is not sequence.pages:
+        slot, had_slot = self._slot_of(sequence) if self._runner.is_recurrent else (-1, True)
+        if pages is not sequence.pages or not had_slot:
             done, guesses = 0, []
         for guess in guesses:
             if done + 1 >= len(sequence.tokens) or sequence.tokens[done] != guess:
                 break
             done += 1
-        return Span(done, [self._shared_id(token) for token in sequence.tokens[done:]], sequence.pages)
+        span = Span(done, [self._shared_id(token) for token in sequence.tokens[done:]], sequence.pages)
+        return span._replace(state=slot if done else -1, saves=[(span.end, slot)]) if slot >= 0 else span

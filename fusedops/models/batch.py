@@ -17,6 +17,11 @@ class Span(NamedTuple):
     tokens: Sequence[int]  # The token `~i` stands for the one that row `i` of the previous step's logits chose.
     pages: Sequence[int]  # The sequence's, at least as far as these tokens.
     logits: int = 1  # So many of the last tokens need their logits.
+    # For a recurrent model: the slot that it starts from, or -1 for zeros; and after so many of the sequence's tokens,
+    # the slot that gets its state. The last of those is for its end, and only that one may be the slot that it starts
+    # from.
+    state: int = -1
+    saves: Sequence[tuple[int, int]] = ()
 
     @property
     def end(self) -> int:
@@ -38,6 +43,8 @@ class Batch(NamedTuple):
     q_starts: Tensor | None = None  # [B + 1]. Without it this is a decode step, in which each row has one token.
     arrivals: Tensor | None = None  # The zeros that a decode step's attention counts with.
     wanted: Tensor | None = None  # The tokens that need logits; by default all.
+    state_reads: Tensor | None = None  # [B]. See Recurrence in ops/delta_net.py.
+    state_writes: Tensor | None = None  # [T]
 
 
 class BatchShape(NamedTuple):
@@ -75,6 +82,12 @@ def batch_arrays(spans: Sequence[Span], shape: BatchShape, page_size: int, heads
         arrays["arrivals"] = np.zeros(shape.rows * heads, np.int32)
     else:
         arrays["q_starts"] = padded(q_starts, shape.rows + 1, q_starts[-1])
+    if spans[0].saves:
+        arrays["state_reads"] = padded([span.state for span in spans], shape.rows, -1)
+        writes = arrays["state_writes"] = np.full(shape.tokens, -1, np.int32)
+        for span, first in zip(spans, q_starts, strict=False):
+            for length, slot in span.saves:
+                writes[first + length - span.start - 1] = slot
     wanted = [i for span, end in zip(spans, q_starts[1:], strict=True) for i in range(end - span.logits, end)]
     if len(wanted) < q_starts[-1]:
         arrays["wanted"] = np.array(wanted, np.int32)
@@ -93,10 +106,19 @@ def in_chunks(spans: Sequence[Span], limit: int) -> list[list[Span]]:
             if room == 0:
                 chunks.append([])
                 room = size
-            tokens = span.tokens[done : done + room]
-            later = len(span.tokens) - done - len(tokens)
-            chunks[-1].append(
-                Span(span.start + done, tokens, span.pages, min(max(span.logits - later, 0), len(tokens)))
-            )
-            done, room = done + len(tokens), room - len(tokens)
+            count = min(room, len(span.tokens) - done)
+            chunks[-1].append(_part_of(span, done, count))
+            done, room = done + count, room - count
     return chunks
+
+
+def _part_of(span: Span, first: int, count: int) -> Span:
+    """Between the parts, a recurrent state waits in the span's last slot. A span that is cut may save no other."""
+    later, start = len(span.tokens) - first - count, span.start + first
+    part = span._replace(
+        start=start, tokens=span.tokens[first : first + count], logits=min(max(span.logits - later, 0), count)
+    )
+    if not span.saves or count == len(span.tokens):
+        return part
+    ((_, slot),) = span.saves
+    return part._replace(state=slot if first else span.state, saves=[(part.end, slot)])

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from fusedops.models import state
+from fusedops.models.batch import Span
 from fusedops.models.decoder import Decoder
+from fusedops.models.history import History
 
 
 class KVCache:
@@ -27,17 +29,17 @@ class KVCache:
             raise ValueError(
                 f"max_len must be at most {decoder.config.context} with dynamic RoPE scaling, got {max_len}"
             )
+        self._room = state.Room(int(batch), int(max_len), 2 * int(batch))  # A page and two slots for each row.
         try:
-            self._layers = state.allocate(
-                decoder.declarations(), batch, max_len, decoder.device
-            )  # A page for each row.
+            self._layers = state.allocate(decoder.declarations(), self._room, decoder.device)
         except MemoryError as error:
             raise ValueError(f"a cache of {batch} rows of {max_len} tokens does not fit in memory") from error
         self._lengths = [0] * batch
+        self._histories = [History([2 * row, 2 * row + 1]) for row in range(batch if decoder.is_recurrent else 0)]
 
     @property
     def max_len(self) -> int:
-        return self._layers[0][0].shape[2]
+        return self._room.page_size
 
     @property
     def lengths(self) -> Tensor:
@@ -45,7 +47,10 @@ class KVCache:
         return torch.tensor(self._lengths)
 
     def truncate(self, lengths: Sequence[int] | Tensor | int) -> None:
-        """Forgets all but the first `lengths[b]` tokens of each row. One integer serves every row."""
+        """Forgets all but the first `lengths[b]` tokens of each row. One integer serves every row.
+
+        A model with recurrent layers then computes the tokens since its last snapshot again, in its next call.
+        """
         given = lengths.tolist() if isinstance(lengths, (Tensor, np.integer)) else lengths
         kept = [given] * len(self._lengths) if isinstance(given, int) else [operator.index(n) for n in given]
         if len(kept) != len(self._lengths):
@@ -58,10 +63,23 @@ class KVCache:
     def __getstate__(self) -> dict[str, Any]:
         """Copies. A multiprocessing queue moves what it is given to shared memory, even while a step is reading it."""
         layers = [tuple(tensor.clone() for tensor in layer) for layer in self._layers]
-        return {"_layers": layers, "_lengths": list(self._lengths)}
+        return {
+            "_layers": layers,
+            **copy.deepcopy({name: getattr(self, name) for name in ("_room", "_lengths", "_histories")}),
+        }
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "KVCache":
         return copy.copy(self)  # That has copied the tensors already.
+
+    def _span(self, row: int, start: int, tokens: list[int], logits: int = 1) -> Span:
+        """What to run so that a row has those tokens from `start` on. A row is one page."""
+        span = Span(start, tokens, [row], logits)
+        return self._histories[row].span(span) if self._histories else span
+
+    def _note_choice(self, row: int, position: int, token: int) -> None:
+        """For a token that the device took before the host knew it."""
+        if self._histories:
+            self._histories[row].note(position, [token])
 
     def _check_room(self, row: int, tokens: int) -> None:
         if self._lengths[row] + tokens > self.max_len:

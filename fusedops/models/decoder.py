@@ -1,6 +1,5 @@
 """The forward pass, for prefill, decode and both at once. It does no work on the host, and knows no generation."""
 
-import collections
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,17 +10,18 @@ from torch import Tensor
 from fusedops.models.batch import Batch
 from fusedops.models.config import Config
 from fusedops.models.layers.attention import Attention, Rotations
+from fusedops.models.layers.delta_net import DeltaNet
 from fusedops.models.layers.experts import Experts
 from fusedops.models.layers.mlp import MLP
 from fusedops.models.layers.projection import Matrix, Projection
 from fusedops.models.parallel import Ranks
-from fusedops.models.state import Declarations, State, token_bytes
+from fusedops.models.state import Declarations, State, sequence_bytes, token_bytes
 from fusedops.ops.norm import rms_norm
 
 
 class Layer(NamedTuple):
     attention_norm: Tensor
-    attention: Attention
+    attention: Attention | DeltaNet
     mlp_norm: Tensor
     mlp: MLP | Experts
 
@@ -45,7 +45,8 @@ class Decoder:
     dtype: torch.dtype
     cache_dtype: torch.dtype
     embedding: Matrix
-    rope_frequencies: Tensor
+    rope_frequencies: Tensor  # For every pair of features: zero for those that do not rotate.
+    rope_gains: Tensor | None  # Factors on cos and sin.
     layers: list[Layer]
     final_norm: Tensor
     head: Projection
@@ -55,26 +56,27 @@ class Decoder:
     def device(self) -> torch.device:
         return self.final_norm.device
 
+    @property
+    def is_recurrent(self) -> bool:
+        return any(self.config.recurrent)
+
     def declarations(self) -> Declarations:
         return [layer.attention.state(self.cache_dtype) for layer in self.layers]
 
     def bytes_per_step(self, lengths: Sequence[int]) -> int:
-        layer_bytes = token_bytes([self.layers[0].attention.state(self.cache_dtype)])
-        windows = collections.Counter(self.config.windows).items()
-        slots = sum(layers * min(length, window or length) for window, layers in windows for length in lengths)
-        return (
-            slots * layer_bytes
-            + self.head.weight.nbytes
-            + sum(layer.weight_bytes(len(lengths)) for layer in self.layers)
-        )
+        total = self.head.weight.nbytes + sum(layer.weight_bytes(len(lengths)) for layer in self.layers)
+        for declared, window in zip(self.declarations(), self.config.windows, strict=True):
+            keys = sum(min(length, window or length) for length in lengths)
+            total += keys * token_bytes([declared]) + 2 * len(lengths) * sequence_bytes([declared])
+        return total
 
     def forward(self, batch: Batch, state: State) -> Tensor:
         """Adds the batch's tokens to the state, and returns the fp32 logits of the wanted ones."""
         return self.run_layers(self.embed(batch), batch, state)
 
     def embed(self, batch: Batch) -> Embedded:
-        angles, gain = torch.outer(batch.positions, self.rope_frequencies), self.config.rope_gain
-        cos, sin = (angles.cos(), angles.sin()) if gain == 1 else (angles.cos() * gain, angles.sin() * gain)
+        angles, gains = torch.outer(batch.positions, self.rope_frequencies), self.rope_gains
+        cos, sin = (angles.cos(), angles.sin()) if gains is None else (angles.cos() * gains, angles.sin() * gains)
         return Embedded(self.embedding._look_up(batch.tokens), cos, sin)
 
     def run_layers(self, embedded: Embedded, batch: Batch, state: State) -> Tensor:

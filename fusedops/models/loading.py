@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 
 from fusedops import native
 from fusedops.checker import FLOAT_DTYPES, FP8, Checker
@@ -44,7 +45,8 @@ def load(
     revision: str | None = None,
     optimize: str = "latency",
 ) -> Model:
-    """Loads a Qwen3, Qwen3-MoE, Qwen2, Llama or Mistral checkpoint: in float, FP8, AWQ, GPTQ or compressed-tensors.
+    """Loads a checkpoint of Qwen3, Qwen3.5, Qwen3-Next, Qwen2, Llama or Mistral, dense or a mixture:
+    in float, FP8, AWQ, GPTQ or compressed-tensors.
 
     Args:
         source: a folder, or the id of a model on the Hugging Face hub.
@@ -93,15 +95,18 @@ def load(
             layers.append(reader.layer(index))
             release_freed_memory()
             bar.update()
+    frequencies, unrotated = config.rope_frequencies, (0, config.head_dim // 2 - len(config.rope_frequencies))
+    gains = pad(torch.full_like(frequencies, config.rope_gain), unrotated, value=1).to(device)
     decoder = Decoder(
         config=own_config,
         ranks=ranks,
         dtype=dtype,
         cache_dtype=cache_dtype,
         embedding=embedding.weight,
-        rope_frequencies=config.rope_frequencies.to(device),
+        rope_frequencies=pad(frequencies, unrotated).to(device),
+        rope_gains=None if config.rope_gain == 1 else gains,
         layers=layers,
-        final_norm=reader.vector(FINAL_NORM),
+        final_norm=reader.norm(FINAL_NORM),
         head=head,
         chunk_tokens=_chunk_tokens(own_config, ranks, device),
     )
@@ -124,7 +129,8 @@ def _chunk_tokens(config: Config, ranks: Ranks, device: torch.device) -> int:
         return least
     # The widest moment of a layer holds about four fp32 copies of a token's largest activation.
     routed = config.top_k * max(2 * config.expert_intermediate, config.hidden)
-    token_bytes = 16 * max(2 * config.intermediate, (config.heads + 2 * config.kv_heads) * config.head_dim, routed)
+    mixed = max((config.heads + 2 * config.kv_heads) * config.head_dim, config.delta.channels)
+    token_bytes = 16 * max(2 * config.intermediate, mixed, routed)
     fitting = min(free_bytes(device) // 8 // token_bytes, MAX_ROUTES // max(config.top_k, 1))
     return ranks.least(min(max(fitting, least), most), device)
 

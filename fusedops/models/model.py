@@ -49,6 +49,8 @@ class Model:
     def bytes_per_step(self, lengths: Sequence[int]) -> int:
         """What a decode step reads when its rows hold `lengths` tokens: the weights once, and each row's cache.
 
+        A recurrent state counts twice, since it is written too.
+
         Experts count as often as even routing would choose them. Among several ranks, this is one rank's share.
         """
         return self._decoder.bytes_per_step(lengths)
@@ -157,7 +159,7 @@ class Model:
             # Only the choices of a step that was not cut into chunks stay on the device.
             ahead = steps_left > 0 and runner.runs_ahead and len(choices) == 1
             if ahead:  # A row that turns out to have ended wastes this token.
-                following = [Span(s.end, [~i], s.pages) for i, s in enumerate(spans) if s.pages[0] in live]
+                following = [cache._span(s.pages[0], s.end, [~i]) for i, s in enumerate(spans) if s.pages[0] in live]
                 upcoming = runner.start_in_chunks(following, draws(len(following)))
             chosen = [choice.token for part in choices for choice in part.wait()]
             kept = [(span, token) for span, token in zip(spans, chosen, strict=True) if span.pages[0] in live]
@@ -166,25 +168,25 @@ class Model:
             for span, token in kept:
                 row = span.pages[0]
                 cache._lengths[row] = span.end
+                cache._note_choice(row, span.end, token)
                 yield row, token
                 if token in self.eos_token_ids:
                     live.remove(row)
             if not (live and steps_left):
                 return
             if not ahead:
-                following = [Span(span.end, [token], span.pages) for span, token in kept if span.pages[0] in live]
+                following = [cache._span(s.pages[0], s.end, [token]) for s, token in kept if s.pages[0] in live]
                 upcoming = runner.start_in_chunks(following, draws(len(following)))
             spans, choices = following, upcoming
 
     def _runner(self, cache: KVCache) -> Runner:
         if cache not in self._runners:
-            self._runners[cache] = Runner(self._decoder, cache._layers)
+            self._runners[cache] = Runner(self._decoder, cache._layers, cache._room)
         return self._runners[cache]
 
     def _span(self, cache: KVCache, row: int, tokens: list[int], logits: int = 1) -> Span:
-        """A row of the cache is one page."""
         cache._check_room(row, len(tokens))
-        return Span(cache._lengths[row], tokens, [row], logits)
+        return cache._span(row, cache._lengths[row], tokens, logits)
 
     def _warn_past_context(self, longest_before: int, longest: int) -> None:
         if longest_before <= self.context_length < longest:
@@ -207,7 +209,7 @@ class Model:
         if (
             cache is not None
             and cache not in self._runners
-            and not state.matches(cache._layers, self._decoder.declarations(), self.device)
+            and not state.matches(cache._layers, self._decoder.declarations(), cache._room, self.device)
         ):
             raise ValueError("the cache was made by a model of another shape, dtype or device")
         if cache is not None and len(checked) != len(cache._lengths):

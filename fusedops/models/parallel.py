@@ -24,12 +24,18 @@ class Ranks:
             sizes["intermediate"] = "MLP columns"
         if any(config.sparse):
             sizes["expert_intermediate"] = "columns of each expert"
-        for field, name in sizes.items():
-            if getattr(config, field) % self.count:
-                raise ValueError(
-                    f"load: the model's {getattr(config, field)} {name} do not divide among {self.count} ranks"
-                )
-        return dataclasses.replace(config, **{field: getattr(config, field) // self.count for field in sizes})
+        if config.shared_intermediate:
+            sizes["shared_intermediate"] = "columns of the shared expert"
+
+        def share(count: int, name: str) -> int:
+            if count % self.count:
+                raise ValueError(f"load: the model's {count} {name} do not divide among {self.count} ranks")
+            return count // self.count
+
+        shares: dict[str, Any] = {field: share(getattr(config, field), name) for field, name in sizes.items()}
+        key_heads = share(config.delta.key_heads, "key heads of a delta net")
+        delta = config.delta._replace(key_heads=key_heads, heads=config.delta.heads // self.count)
+        return dataclasses.replace(config, delta=delta, **shares)
 
     def part(self, size: int, offset: int = 0) -> range:
         return range(offset + size * self.rank // self.count, offset + size * (self.rank + 1) // self.count)

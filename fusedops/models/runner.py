@@ -14,7 +14,7 @@ from fusedops.models.batch import Batch, BatchShape, Span, batch_arrays, in_chun
 from fusedops.models.decoder import Decoder
 from fusedops.models.devices import traits_of
 from fusedops.models.sampling import Draw, Plan, Sampled
-from fusedops.models.state import State
+from fusedops.models.state import Room, State
 from fusedops.models.transfers import Download, Upload
 from fusedops.native import recording
 
@@ -42,9 +42,9 @@ class Choices:
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, state: State) -> None:
+    def __init__(self, decoder: Decoder, state: State, room: Room) -> None:
         self._decoder, self._state, self._traits = decoder, state, traits_of(decoder.device)
-        self._page_size, self._capacity = state[0][0].shape[2], state[0][0].shape[0] * state[0][0].shape[2]
+        self._page_size, self._capacity = room.page_size, room.pages * room.page_size
         self._can_record = decoder.ranks.can_be_recorded(decoder.device) and not native.why_no_kernels(
             decoder.device.type
         )
@@ -58,6 +58,10 @@ class Runner:
     def runs_ahead(self) -> bool:
         """Whether it pays to start a step before the choices of the last one have reached the host."""
         return self._traits.is_gpu
+
+    @property
+    def is_recurrent(self) -> bool:
+        return self._decoder.is_recurrent
 
     @property
     def cheap_tokens(self) -> int:

@@ -1,5 +1,6 @@
 """What the layers keep from one step to the next. Each declares its own, and this allocates it."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,6 +9,14 @@ from torch import Tensor
 
 LayerState = tuple[Tensor, ...]
 State = list[LayerState]
+
+
+class Room(NamedTuple):
+    """How much a state holds."""
+
+    pages: int
+    page_size: int
+    slots: int = 0
 
 
 class PerToken(NamedTuple):
@@ -21,29 +30,48 @@ class PerToken(NamedTuple):
     def token_bytes(self) -> int:
         return self.heads * self.width * self.dtype.itemsize
 
-    def shape(self, pages: int, page_size: int) -> tuple[int, ...]:
-        return pages, self.heads, page_size, self.width
+    def shape(self, room: Room) -> tuple[int, ...]:
+        return room.pages, self.heads, room.page_size, self.width
 
 
-Declarations = Sequence[Sequence[PerToken]]  # For each layer.
+class PerSequence(NamedTuple):
+    """An fp32 tensor that sums up all of a sequence so far, such as a delta net's state. It lies in slots."""
+
+    sizes: tuple[int, ...]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32
+
+    def shape(self, room: Room) -> tuple[int, ...]:
+        return room.slots, *self.sizes
+
+
+Declarations = Sequence[Sequence[PerToken | PerSequence]]  # For each layer.
 
 
 def token_bytes(declarations: Declarations) -> int:
-    return sum(tensor.token_bytes for layer in declarations for tensor in layer)
+    return sum(tensor.token_bytes for layer in declarations for tensor in layer if isinstance(tensor, PerToken))
 
 
-def allocate(declarations: Declarations, pages: int, page_size: int, device: torch.device) -> State:
+def sequence_bytes(declarations: Declarations) -> int:
+    return sum(
+        4 * math.prod(tensor.sizes) for layer in declarations for tensor in layer if isinstance(tensor, PerSequence)
+    )
+
+
+def allocate(declarations: Declarations, room: Room, device: torch.device) -> State:
     """Uninitialised, so on the CPU a page takes memory only once it is written. Raises MemoryError."""
     try:
         # An allocation each: torch.compile mishandles writes to views of a shared one.
         return [
-            tuple(torch.empty(tensor.shape(pages, page_size), dtype=tensor.dtype, device=device) for tensor in layer)
+            tuple(torch.empty(tensor.shape(room), dtype=tensor.dtype, device=device) for tensor in layer)
             for layer in declarations
         ]
     except (RuntimeError, TypeError) as error:  # The second is for a size past 64 bits.
         raise MemoryError from error
 
 
-def matches(state: State, declarations: Declarations, device: torch.device) -> bool:
-    held = [[PerToken(tensor.shape[1], tensor.shape[3], tensor.dtype) for tensor in layer] for layer in state]
-    return state[0][0].device == device and held == [list(layer) for layer in declarations]
+def matches(state: State, declarations: Declarations, room: Room, device: torch.device) -> bool:
+    held = [[(tensor.shape, tensor.dtype, tensor.device) for tensor in layer] for layer in state]
+    return held == [[(tensor.shape(room), tensor.dtype, device) for tensor in layer] for layer in declarations]

@@ -108,8 +108,9 @@ def _check_memory(q_out: Tensor, *args: Any) -> None:
     check, cache, new = Checker(_NAME), CacheArguments(*args[:4]), _Tokens(*args[4:])
     for name, stored in (("k_cache", cache.k), ("v_cache", cache.v)):
         check.writable(name, stored)
-        for other in ("q", "k", "v"):
-            check.apart(name, stored, other, getattr(new, other))
+        for other, tensor in (new._asdict() | {"k_scale": args[2], "v_scale": args[3]}).items():
+            if isinstance(tensor, Tensor):
+                check.apart(name, stored, other, tensor)
     check.apart("k_cache", cache.k, "v_cache", cache.v)
 
 

@@ -82,12 +82,9 @@ def _fake(q: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
 
 
 def _check_indices(check: Checker, rows: Sequences, tokens: int, capacity: int) -> None:
-    starts, counts = rows.q_starts, rows.q_starts.diff()
-    check.that(starts[0] == 0, "q_starts must begin with 0, got ", int(starts[0]))
-    for bad in starts[1:][(counts < 0) | (starts[1:] > tokens)].tolist():
-        check.fail("q_starts must not decrease and must be from 0 to ", tokens, ", got ", bad)
+    check.starts("q_starts", rows.q_starts, tokens)
     check.indices("seq_lens", rows.seq_lens, 0, capacity)
-    for length, count in zip(rows.seq_lens.tolist(), counts.tolist(), strict=True):
+    for length, count in zip(rows.seq_lens.tolist(), rows.q_starts.diff().tolist(), strict=True):
         check.that(count <= length, "seq_lens must count a row's queries too, got ", length, " for ", count, " queries")
 
 

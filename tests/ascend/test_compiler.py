@@ -179,6 +179,20 @@ def test_rope(compiled, interleaved):
     assert len(compiled) == 4
 
 
+@pytest.mark.parametrize("dim", [128, 256])
+def test_gated_delta_rule(compiled, dim):
+    for rows in ((1, PREFILL), (4, DECODE)):
+        q, v, g, state = (
+            empty(*rows, 16, dim),
+            empty(*rows, 32, dim),
+            empty(*rows, 32),
+            empty(rows[0], 32, dim, dim, dtype=FP32),
+        )
+        ops.gated_delta_rule(q, q, v, g, g, state, None, None, True, True)
+    ops.gated_delta_rule_backward(q, q, v, g, g, state, None, None, True, v, state)
+    assert len(compiled) == 4
+
+
 def test_norms(compiled):
     for model in MODELS.values():
         fusedops.rms_norm(empty(PREFILL, model.hidden, dtype=FP32), empty(model.hidden), out_dtype=BF16)

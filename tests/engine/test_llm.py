@@ -6,7 +6,7 @@ from unittest import mock
 import backends
 import pytest
 import torch
-from checkpoints import MOE, edit_json, make_model, random_prompt
+from checkpoints import HYBRID, MOE, edit_json, make_model, random_prompt
 from traced_graph import TracedGraph
 
 from fusedops import LLM, SamplingParams, models
@@ -29,16 +29,24 @@ PARAMS = [SamplingParams(**SETTINGS[i % 5], seed=i, max_tokens=20 + 7 * i, logpr
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("qwen3")
-    make_model(head_dim=32).save_pretrained(folder)
+def fields(request):
+    return {"attention": {"head_dim": 32}, "recurrent": HYBRID}[getattr(request, "param", "attention")]
+
+
+also_recurrent = pytest.mark.parametrize("fields", ["attention", "recurrent"], indirect=True)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, fields):
+    folder = tmp_path_factory.mktemp("model")
+    make_model(**fields).save_pretrained(folder)
     return folder
 
 
 @pytest.fixture(scope="module")
-def draft(tmp_path_factory):
+def draft(tmp_path_factory, fields):
     """Near enough to the model to be right about half of the time, and with a larger vocabulary."""
-    folder, model = tmp_path_factory.mktemp("draft"), make_model(head_dim=32)
+    folder, model = tmp_path_factory.mktemp("draft"), make_model(**fields)
     with torch.no_grad():
         model.model.layers[-1].mlp.down_proj.weight.mul_(0.5)
     model.resize_token_embeddings(310)
@@ -68,12 +76,14 @@ def assert_no_page_is_held(llm):
     assert llm.step() == {}
     pool = llm._loop.scheduler.pool
     assert pool.available == pool.count
+    assert (states := llm._loop.scheduler.states) is None or states.slots.available == states.slots.count
 
 
 def spy_on(owner, name):
     return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
 
 
+@also_recurrent
 def test_greedy_is_what_the_model_generates(folder):
     completions = LLM(folder).generate(PROMPTS, SamplingParams(max_tokens=12))
     assert [c.token_ids for c in completions] == models.load(folder).generate(PROMPTS, 12)
@@ -89,9 +99,11 @@ def runner_for(request, monkeypatch):
     return request.param
 
 
+@also_recurrent
 @pytest.mark.parametrize("speculate", [None, "lookup", "draft"])
 @pytest.mark.parametrize(("max_batch", "cache_tokens"), [(None, None), (3, None), (8, 288)])
-def test_every_way_of_scheduling(runner_for, folder, draft, alone, max_batch, cache_tokens, speculate):
+def test_every_way_of_scheduling(runner_for, folder, draft, alone, max_batch, cache_tokens, speculate, monkeypatch):
+    monkeypatch.setattr(speculation, "_MATCHED_TOKENS", 1)  # A seeded model seldom repeats more.
     llm = LLM(
         folder, max_batch=max_batch, cache_tokens=cache_tokens, speculate=draft if speculate == "draft" else speculate
     )
@@ -107,6 +119,7 @@ def test_every_way_of_scheduling(runner_for, folder, draft, alone, max_batch, ca
     assert_no_page_is_held(llm)
 
 
+@also_recurrent
 def test_a_callers_own_loop_with_late_and_cancelled_requests(runner_for, folder, alone):
     llm, ids, latest = LLM(folder, max_batch=3, cache_tokens=320), [], {}
     for step in range(600):
@@ -132,6 +145,7 @@ def test_generate_keeps_what_it_advances_of_added_requests(folder, alone):
     assert_same([llm.step()[request]], alone[:1])
 
 
+@also_recurrent
 def test_an_interrupted_step_loses_no_request(runner_for, folder, alone):
     llm, latest = LLM(folder), {}
     for prompt, params in zip(PROMPTS, PARAMS, strict=True):

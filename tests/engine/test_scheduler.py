@@ -9,6 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from fusedops.engine.pages import PagePool
 from fusedops.engine.scheduler import Scheduler, Sequence
+from fusedops.engine.states import StatePool
 
 
 def next_token(prefix):
@@ -19,15 +20,18 @@ def next_token(prefix):
 class Engine(RuleBasedStateMachine):
     @initialize(
         pages=st.integers(2, 12), page_size=st.integers(1, 4), max_batch=st.integers(1, 4), spare=st.integers(0, 8),
-        runs_ahead=st.booleans(), idle_limit=st.none() | st.just(0),
+        runs_ahead=st.booleans(), idle_limit=st.none() | st.just(0), states=st.none() | st.integers(2, 7),
     )  # fmt: skip
-    def start(self, pages, page_size, max_batch, spare, runs_ahead, idle_limit):
+    def start(self, pages, page_size, max_batch, spare, runs_ahead, idle_limit, states):
         self.pool, self.max_batch, self.step_tokens = (
             PagePool(pages, page_size, idle_limit),
             max_batch,
             max_batch + spare,
         )
-        self.scheduler = Scheduler(self.pool, max_batch, self.step_tokens, max_batch)
+        self.scheduler = Scheduler(
+            self.pool, max_batch, self.step_tokens, max_batch, states and StatePool(states, idle_limit)
+        )
+        self.states = {-1: ()}  # By slot, the tokens that led to it.
         self.runs_ahead, self.slots, self.live, self.started, self.chosen = runs_ahead, {}, [], [], []
 
     # With two kinds of token, prompts often share a prefix.
@@ -62,14 +66,31 @@ class Engine(RuleBasedStateMachine):
         work = []
         for piece in pieces:
             tokens = [self.chosen[~token] if token < 0 else token for token in piece.tokens]
-            own = guesses[: self.scheduler.reserve_guesses(piece.sequence, len(guesses))] if piece.logits else []
+            own = []
+            if piece.logits and len(tokens) == 1:
+                piece = self.scheduler.with_guesses(
+                    piece, guesses[: self.scheduler.reserve_guesses(piece.sequence, len(guesses))]
+                )
+                own = piece.tokens[1:]
             work.append((piece, (*piece.sequence.tokens[: piece.start], *tokens, *own), own))
+        if self.scheduler.states is not None:
+            self.compute_states(work)
         results = self.compute(work)
         self.chosen = [token for _, _, tokens in results for token in tokens]
         if self.runs_ahead:
             results, self.started = self.started, results
         for sequence, own, tokens in results:
             self.deliver(sequence, own, tokens)
+
+    def compute_states(self, work):
+        """Rows run at the same time, so none may write what another reads."""
+        saved = [(slot, tokens[:length]) for piece, tokens, _ in work for length, slot in piece.saves]
+        assert len(dict(saved)) == len(saved)
+        for piece, tokens, _ in work:
+            assert self.states[piece.state] == tokens[: piece.start]
+            assert piece.saves[-1][0] == len(tokens)
+            assert piece.state == piece.saves[-1][1] or piece.state not in dict(saved)
+        self.states.update(saved)
 
     def compute(self, work):
         def slot(sequence, position):
@@ -91,7 +112,7 @@ class Engine(RuleBasedStateMachine):
             (
                 piece.sequence,
                 own,
-                [next_token(tokens[: len(tokens) - i]) for i in reversed(range(piece.logits + len(own)))],
+                [next_token(tokens[: len(tokens) - i]) for i in reversed(range(piece.logits))],
             )
             for piece, tokens, own in work
         ]
@@ -125,6 +146,8 @@ class Engine(RuleBasedStateMachine):
                 self.step([])
         assert not self.live
         assert self.pool.available == self.pool.count
+        self.scheduler.schedule()
+        assert (states := self.scheduler.states) is None or states.slots.available == states.slots.count
 
 
 TestScheduler = Engine.TestCase

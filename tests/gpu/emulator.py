@@ -131,6 +131,8 @@ def _readable_early(op, arguments):
     """The arguments that an op's caller promises to have written well before."""
     if op.name == "qk_norm_rope_attention":
         return {"k_cache", "v_cache", "seq_lens", "block_table"}
+    if op.name in ("causal_conv", "delta_net"):
+        return {"state", "reads", "writes", "weight", "a_log", "dt_bias", "norm_weight"}
     return {"weight", "weight_scale"} if arguments.get("frozen") else set()
 
 

@@ -8,6 +8,7 @@ import inputs
 import pytest
 import torch
 from cases import case
+from delta_oracles import check_conv, check_gate, check_net
 from inputs import BF16, FP8, FP16, FP32, WEIGHT_KINDS
 from oracles import verify
 
@@ -94,6 +95,23 @@ def test_every_variant_matches_float64(backend, launches, family):
         assert launch.family == family
         ran.add(launch.kernel)
     assert ran == compiled_variants(backend, family)
+
+
+DECODE_ROWS = [1] * 5, True, 2
+DELTA_CHECKS = {
+    "LeanConvStep": [(check_conv, *DECODE_ROWS, channels, 4) for channels in (8, 1096)],
+    "LeanDeltaStep": [(check_net, *DECODE_ROWS, 128, 128, dtype) for dtype in SIXTEEN_BIT],
+    "LeanSigmoidGate": [(check_gate, 3, 1096, gates, dtype) for gates in (1, 1096) for dtype in SIXTEEN_BIT],
+}
+
+
+@pytest.mark.parametrize("family", DELTA_CHECKS)
+def test_so_does_every_variant_of_a_delta_layer(backend, launches, family):
+    for check, *arguments in DELTA_CHECKS[family]:
+        check(*arguments)
+    ran = launches()
+    assert len(ran) == len(DELTA_CHECKS[family])
+    assert {launch.kernel for launch in ran} == compiled_variants(backend, family)
 
 
 # Hidden size, MLP or expert width, heads, KV heads and head size.

@@ -12,7 +12,15 @@ from .toolchains import find, run
 
 MATRIX_KERNELS = ("StreamingGemm", "TiledGemm", "MatrixWgrad", "MatrixAttention", "LeanGemm")
 ROW_KERNELS = ("RmsNorm", "RopeRepeat", "CacheWrite", "Swiglu", "SwigluBackward", "Fp8Quant", "PlaceRoutes", "Combine")
-LEAN_ROW_KERNELS = ("LeanAttention", "LeanRmsNorm", "LeanRopeRepeat", "LeanSwiglu")
+LEAN_ROW_KERNELS = (
+    "LeanAttention",
+    "LeanConvStep",
+    "LeanDeltaStep",
+    "LeanSigmoidGate",
+    "LeanRmsNorm",
+    "LeanRopeRepeat",
+    "LeanSwiglu",
+)
 STRIDED = "Weights)1"  # The GEMMs that gather their weights.
 
 
@@ -42,7 +50,9 @@ def lean_kernels(kernels):
 def most_instructions(name):
     if "LeanGemm" in name:
         return 900 if "Weights)0" in name else 1800
-    return 3000 if "LeanAttention" in name else 400 if "LeanRmsNorm" in name else 600
+    return (
+        3000 if "LeanAttention" in name else 1200 if "LeanDeltaStep" in name else 400 if "LeanRmsNorm" in name else 600
+    )
 
 
 def check_lean_sass(kernels, overlaps):
@@ -55,7 +65,7 @@ def check_lean_sass(kernels, overlaps):
         if overlaps:
             early = code[: code.index("ACQBULK")]
             assert not re.search(r"\b(STG|ATOMG|REDG?)\b", early), name
-            assert "LeanAttention" in name or "LeanGemm" in name or "LDG" not in early, name
+            assert re.search("Lean(Attention|Gemm|ConvStep|DeltaStep)", name) or "LDG" not in early, name
 
 
 def check_no_64_bit_division(kernels, division):

@@ -5,7 +5,7 @@ import copy
 import backends
 import pytest
 from checkpoints import MOE, make_model, our_logits, random_prompt, relative_error
-from inputs import BF16, FP8, FP16
+from inputs import BF16, FP8, FP16, QUANTS
 
 from fusedops import LLM, SamplingParams, models
 from fusedops.models.checkpoints import seeded
@@ -20,11 +20,10 @@ WIDTHS = {"0.6B": {}, "8B": {"hidden_size": 4096, "intermediate_size": 12288, "n
 def decode_step(backend, launches, folder, **options):
     """The launches of a step, whose logits are checked against the CPU's."""
     model, ids = models.load(folder, **options), random_prompt(3)
-    cache = model.new_cache(1, 3)
     with backends.cpu_kernels():
         reference = models.load(folder, **options)
         _, prefilled = reference.prefill([ids[:2]], 3)
-        cache._layers, cache._lengths = copy.deepcopy(prefilled)._layers, [2]
+        cache = copy.deepcopy(prefilled)
         expected = reference.decode(ids[2:], prefilled)
     launches()
     with emulator.as_one_stream(backend):
@@ -46,7 +45,7 @@ def test_a_qwen3_layer_is_seven_lean_launches(backend, launches, real_chip, tmp_
 @pytest.mark.parametrize(
     ("fields", "options"),
     [
-        *(({}, {"quant": quant, "dtype": BF16}) for quant in ("fp8", "int8", "int4")),
+        *(({}, {"quant": quant, "dtype": BF16}) for quant in QUANTS),
         ({}, {"dtype": FP16, "optimize": "throughput", "cache_dtype": FP8}),
         ({"head_dim": 256, "use_sliding_window": True, "sliding_window": 2, "max_window_layers": 1}, {"dtype": BF16}),
         ({"model_type": "llama", "attention_bias": True, "mlp_bias": True}, {"dtype": BF16}),
@@ -56,6 +55,25 @@ def test_a_qwen3_layer_is_seven_lean_launches(backend, launches, real_chip, tmp_
 def test_so_is_a_layer_in_every_format(backend, launches, tmp_path, fields, options):
     make_model(**{"head_dim": 64, "num_hidden_layers": 2, "initializer_range": 0.05} | fields).save_pretrained(tmp_path)
     assert [launch.family for launch in decode_step(backend, launches, tmp_path, **options)] == LAYER * 2 + HEAD
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_a_delta_net_takes_two_lean_launches_between_its_projections(backend, launches, real_chip, tmp_path, dtype):
+    sizes = {
+        "num_hidden_layers": 2,
+        "full_attention_interval": 2,
+        "vocab_size": 300,
+        "hidden_size": 128,
+        "intermediate_size": 128,
+    }
+    seeded.write_seeded_checkpoint(tmp_path, seeded.QWEN3_5_0_8B | sizes)
+    step = decode_step(backend, launches, tmp_path, dtype=dtype)
+    delta, gated = (
+        [*LAYER[:2], "LeanConvStep", "LeanDeltaStep", *LAYER[3:]],
+        [*LAYER[:3], "LeanSigmoidGate", *LAYER[3:]],
+    )
+    assert [launch.family for launch in step] == delta + gated + HEAD
+    assert all(launch.overlaps == (backend == "cuda") for launch in step)
 
 
 def test_a_mixtures_step_is_lean_but_for_its_routing(backend, launches, tmp_path):

@@ -35,7 +35,11 @@ def test_both_layouts_give_the_same_logits(published, tmp_path, quant):
     separate, stacked = (models.load(folder, quant=quant) for folder in (published, tmp_path / "stacked"))
     assert torch.equal(our_logits(separate, IDS, 20), our_logits(stacked, IDS, 20))
     experts = stacked._decoder.layers[0].mlp
-    assert [part.weight.quant for part in (experts.router, *experts.gate_up, experts.down)] == [None, quant, quant]
+    assert [part.weight.quant for part in (*experts.router.parts, *experts.gate_up, experts.down)] == [
+        None,
+        quant,
+        quant,
+    ]
 
 
 @pytest.mark.parametrize(("quant", "bound"), [("int8", 0.05), ("fp8", 0.15), ("int4", 0.3)])

@@ -3,12 +3,24 @@
 import pytest
 import torch
 import transformers
-from checkpoints import MOE, SMOLLM2, make_model, our_logits, random_prompt, relative_error, their_logits
+from checkpoints import (
+    HYBRID,
+    HYBRID_MOE,
+    MOE,
+    SMOLLM2,
+    make_model,
+    our_logits,
+    random_prompt,
+    relative_error,
+    their_logits,
+)
 
 from fusedops import models
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "rope_theta": 1e4}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+PARTIAL_YARN = YARN | {"partial_rotary_factor": 0.5}
+NEXT = HYBRID_MOE | {"model_type": "qwen3_next"}
 SLIDING = {"use_sliding_window": True, "sliding_window": 10, "max_window_layers": 1}
 
 VARIANTS = {
@@ -22,6 +34,10 @@ VARIANTS = {
     "qwen3_moe": MOE | {"initializer_range": 0.2},
     "qwen3_moe with dense layers": MOE | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
     "qwen3_moe unnormalised, with a window": MOE | SLIDING | {"norm_topk_prob": False},
+    "qwen3_5": HYBRID,
+    "qwen3_5 tied, with yarn": HYBRID | {"tie_word_embeddings": True, "rope_parameters": PARTIAL_YARN},
+    "qwen3_5_moe": HYBRID_MOE,
+    "qwen3_next, a moe with a dense layer": NEXT | {"mlp_only_layers": [2], "norm_topk_prob": False},
     "qwen2": {},
     "qwen2 with a sliding window": SLIDING,
     "mistral with a sliding window": {"sliding_window": 10, "head_dim": 24},

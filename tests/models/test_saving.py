@@ -45,7 +45,8 @@ def check_round_trip(model, folder, in_transformers=True):
     their_logits(theirs, IDS)  # The first call decompresses the weights.
     their_weights = theirs.state_dict()
     compared = [torch.equal(their_weights[name], weight) for name, weight in held.items() if name in their_weights]
-    assert all(compared) and len(compared) >= 8
+    assert len(compared) >= 8
+    assert all(compared)
     errors = [
         relative_error(*pair) for pair in zip(our_logits(again, IDS, 14), their_logits(theirs, IDS, 14), strict=True)
     ]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from checkpoints import MOE, make_model, our_logits, random_prompt, save_as_fp8, save_stacked
+from checkpoints import HYBRID, HYBRID_MOE, MOE, make_model, our_logits, random_prompt, save_as_fp8, save_stacked
 from low_bit_checkpoints import save_as_awq, save_as_compressed_tensors, save_as_gptq
 from torch import distributed, multiprocessing
 
@@ -27,6 +27,8 @@ CHECKPOINTS = {
     "dense": (None, {"head_dim": 32, "tie_word_embeddings": True}),
     "biased": (None, {"model_type": "llama", "attention_bias": True, "mlp_bias": True}),
     "experts": (None, MOE | {"mlp_only_layers": [1]}),
+    "hybrid": (None, HYBRID),
+    "next": (None, HYBRID_MOE | {"model_type": "qwen3_next"}),
     "stacked": (save_stacked, MOE),
     "fp8": (save_as_fp8, MOE | WIDE | {"moe_intermediate_size": 256, "mlp_only_layers": [1]}),
     "cut blocks": (save_as_fp8, WIDE | {"intermediate_size": 384}),

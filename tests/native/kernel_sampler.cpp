@@ -144,6 +144,17 @@ void sample_experts(Dtype dtype) {
   emit("wgrad", weight_grad);
 }
 
+void sample_delta_rule(Dtype dtype, int64_t tokens) {
+  const auto heads = [&] { return random_view(dtype, tokens, 2, kDim); };
+  const View out = random_view(kFloat32, tokens, 2, kDim), g = random_view(kFloat32, tokens, 2),
+             beta = random_view(kFloat32, tokens, 2);
+  for (int64_t i = 0; i < 2 * tokens; ++i) g.get<float>(i / 2, i % 2) = -0.1f, beta.get<float>(i / 2, i % 2) = 0.5f;
+  const DeltaRuleParams p = {
+      {1, tokens, {}, tokens, 1}, 2, 2, kDim, kDim, heads(), heads(), heads(), out, g, beta, {}, {}, {}, {}, 1, true};
+  cpu::kernels().delta_rule(p);
+  emit("delta_rule", out);
+}
+
 void sample_tokens() {
   std::vector<cpu::SampleFilters> filters;
   for (int64_t row = 0; row < kRows; ++row)
@@ -175,6 +186,7 @@ int main() {
   for (const Dtype dtype : {kFloat32, kBFloat16, kFloat16}) {
     sample_rows(dtype);
     sample_experts(dtype);
+    sample_delta_rule(dtype, 35);
   }
   sample_tokens();
 }

@@ -37,7 +37,7 @@ def test_neon_matches_this_processor(tmp_path):
     assert [build.wait() for build in builds] == [0, 0]
 
     pairs = list(zip(samples(EMULATOR, tmp_path / "arm"), samples(tmp_path / "host"), strict=True))
-    assert len({name for (name, _), _ in pairs}) == 14
+    assert len({name for (name, _), _ in pairs}) == 15
     for (name, arm), (_, host) in pairs:
         # NEON's FMA rounds once, so a rare value falls on the other side of a tie.
         close = 1e-5 * host.float().abs().mean()

@@ -33,6 +33,7 @@ SWIGLU = case("swiglu", (4,), 16, counts=True, clamp=1.0)
 QUANT = case("swiglu_fp8_quant", (2, 4), 16, counts=True, clamp=1.0)
 BACKWARD = case("swiglu_backward", (4,), 16, grad=BF16)
 QUANT_BACKWARD = case("swiglu_fp8_quant_backward", (4,), 64, 32)
+DELTA = case("gated_delta_rule", [3, 2], 2, 4, 8, 16, packed=True, state=True)
 FLOAT_NAMES = "bfloat16 or float16 or float32"
 OUTPUT = "(the rows of x, the outputs of weight)"
 
@@ -56,6 +57,14 @@ BAD_CALLS = [
     (RESIDUAL, {"residual": zeros(24)}, f"residual must have shape [4, 24] {OUTPUT}, got [24]"),
     (WRITEBACK, {"residual": zeros(4, 64).long()}, f"residual must be {FLOAT_NAMES}, got int64"),
     (WRITEBACK, {"out": zeros(5, 64)}, f"out must have shape [4, 64] {OUTPUT}, got [5, 64]"),
+    (DELTA, {"q": zeros(5, 2, 8)}, "q must have shape [B, T, H, K], got [5, 2, 8]"),
+    (DELTA, {"q": zeros(1, 5, 2, 257)}, "q must have K from 1 to 256, got 257"),
+    (DELTA, {"v": zeros(1, 5, 3, 16)}, "v must have a positive multiple of the 2 heads of q, got 3"),
+    (DELTA, {"g": zeros(1, 5, 2)}, "g must have shape [1, 5, 4] (one for each head of v), got [1, 5, 2]"),
+    (DELTA, {"initial_state": zeros(2, 4, 16, 8)}, "initial_state must have shape [2, 4, 8, 16] (a [K, V] for each sequence and head of v), got [2, 4, 16, 8]"),
+    (DELTA, {"cu_seqlens": ints()}, "cu_seqlens must have shape [N + 1], got [0]"),
+    (WRITE, {"slots": lambda a: a["k_cache"].view(-1).view(torch.int32)[:3]}, "k_cache must not overlap slots, but they share memory"),
+    (WRITE, {"cos": lambda a: a["v_cache"].view(-1).view(a["cos"].dtype)[: a["cos"].numel()].view_as(a["cos"])}, "v_cache must not overlap cos, but they share memory"),
     (WRITEBACK, {"out": zeros(64).expand(4, 64)}, "out must not overlap itself, got shape [4, 64] with strides [0, 1]"),
     (WRITEBACK, {"residual": lambda a: a["x"]}, "residual must not overlap x, but they share memory"),
     (WRITEBACK, {"out": lambda a: a["weight"][60:]}, "out must not overlap weight, but they share memory"),
@@ -136,6 +145,7 @@ BAD_INDICES = [
     (SWIGLU, {"expert_ends": ints(5)}, "expert_ends must not decrease and must be from 0 to 4, got 5"),
     (GROUPED, {"group_sizes": ints(2, -1, 2)}, "group_sizes must be from 0 to 4, got -1"),
     (GROUPED, {"group_sizes": ints(2, 1, 2)}, "group_sizes must sum to at most 4, got 5"),
+    (DELTA, {"cu_seqlens": ints(0, 3, 6)}, "cu_seqlens must not decrease and must be from 0 to 5, got 6"),
     (WGRAD, {"group_sizes": ints(3, 3)}, "group_sizes must sum to at most 4, got 6"),
 ]  # fmt: skip
 

@@ -1,6 +1,7 @@
 """An input that requires grad gets its gradient, or a clear error."""
 
 import cases
+import delta_oracles
 import oracles
 import pytest
 import torch
@@ -45,6 +46,7 @@ FORMULAS = {
     "out_proj_residual": gemm,
     "grouped_gemm": grouped,
     "grouped_gemm_wgrad": wgrad,
+    "gated_delta_rule": delta_oracles.rule,
     "rope_repeat": rope,
     "swiglu": swiglu,
     "rms_norm": lambda x, weight, **_: oracles.normalise(x, torch.ones(1) if weight is None else weight, 1e-6),
@@ -65,6 +67,7 @@ DIFFERENTIABLE = [
     case("grouped_gemm", [3, 0, 20], 20, 40, "int8", FP32),
     case("grouped_gemm", [3, 0, 20], 20, 40, "plain", FP32, x_dtype=FP8),
     case("grouped_gemm_wgrad", [3, 0, 20], 20, 40, FP32, spare_rows=2),
+    case("gated_delta_rule", [9, 9], 1, 2, 8, 8, FP32, state=True),
     case("rms_norm", (2, 3), 40, FP32, FP32),
     case("rms_norm", (), 40, FP32, FP32),
     case("rms_norm", (5,), 40, BF16, None, out_dtype=FP32),

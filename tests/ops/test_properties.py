@@ -6,6 +6,7 @@ import random
 import inputs
 import pytest
 import torch
+from delta_oracles import rule_inputs
 from hypothesis import given
 from hypothesis import strategies as st
 from inputs import FLOATS, FP8, WEIGHT_KINDS
@@ -201,3 +202,12 @@ def test_overlap_is_refused_exactly_when_elements_coincide(backend, x_layout, ou
             fusedops.down_proj_writeback(**arguments)
     else:
         verify("down_proj_writeback", arguments)
+
+
+@given(
+    seed=seeds, lengths=st.lists(st.integers(0, 70), max_size=3), key_heads=st.integers(1, 2), group=st.integers(1, 3),
+    key_dim=st.integers(1, 40), value_dim=st.integers(1, 40), dtype=dtypes, packed=flags, state=flags,
+    use_qk_l2norm_in_kernel=flags,
+)  # fmt: skip
+def test_gated_delta_rule(backend, seed, key_heads, group, **arguments):
+    verify_scattered("gated_delta_rule", seed, rule_inputs, key_heads=key_heads, heads=key_heads * group, **arguments)

@@ -188,15 +188,15 @@ struct LeanGemm : LeanGemmArguments {
                                      const Fragment (&inputs)[Words::kPieces], Tile& sums) const {
     FUSEDOPS_UNROLL
     for (int run = 0; run < Words::kRuns; ++run) {
+      const auto scale_of = [&](int i) {
+        // Every tile has rows of the same parities as the first.
+        const bool odd_row = weight_row(own_row(i), n, has_swiglu()) & 1;
+        return Words::scale_of_run(Words::scale_from(scale_bits[i], has_bf16_scales(), odd_row), run);
+      };
+      // Only a zero point is needed before the product. Other scales would take registers for nothing.
       GroupScale scales[kFragmentRows] = {};
-      if constexpr (ScalesAlongK) {
-        FUSEDOPS_UNROLL
-        for (int i = 0; i < kFragmentRows; ++i) {
-          // Every tile has rows of the same parities as the first.
-          const bool odd_row = weight_row(own_row(i), n, has_swiglu()) & 1;
-          scales[i] = Words::scale_of_run(Words::scale_from(scale_bits[i], has_bf16_scales(), odd_row), run);
-        }
-      }
+      FUSEDOPS_UNROLL
+      for (int i = 0; i < kFragmentRows * Words::kHasZeroPoints; ++i) scales[i] = scale_of(i);
       Tile product = ScalesAlongK ? Tile{} : sums;
       FUSEDOPS_UNROLL
       for (int piece = run * Words::kRunPieces; piece < (run + 1) * Words::kRunPieces; ++piece) {
@@ -204,6 +204,7 @@ struct LeanGemm : LeanGemmArguments {
       }
       FUSEDOPS_UNROLL
       for (int i = 0; i < kFragmentRows; ++i) {
+        if constexpr (ScalesAlongK && !Words::kHasZeroPoints) scales[i] = scale_of(i);
         const float scale = Words::factor(scales[i]);
         FUSEDOPS_UNROLL
         for (int j = 0; j < 4; ++j) {

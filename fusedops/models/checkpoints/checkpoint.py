@@ -26,7 +26,7 @@ class Checkpoint:
         layers = {name.rpartition(".")[0] for name in tensors}
         absent = next((n for n in (_HEAD, _EMBEDDING) if config.tied and n.removesuffix(".weight") not in layers), None)
         for name, shape in names.tensor_shapes(config, stacked_experts=self.stacks_experts):
-            if len(shape) == 1:
+            if len(shape) == 1 or name.endswith("conv1d.weight"):
                 tensors.claim(name, shape, FLOATS)
                 self.vectors.add(name)
             elif name != absent:

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from fusedops.ops.attention import MAX_HEAD_DIM
+from fusedops.ops.delta_rule import MAX_DELTA_DIM
 
 MAX_CONTEXT = 2**31 - 1
 
@@ -24,6 +25,13 @@ _INTEGERS = {
     "num_experts_per_tok": (1, 32),
     "moe_intermediate_size": (1, 2**20),
     "decoder_sparse_step": (1, MAX_CONTEXT),
+    "shared_expert_intermediate_size": (1, 2**20),
+    "full_attention_interval": (1, MAX_CONTEXT),
+    "linear_num_key_heads": (1, 4096),
+    "linear_num_value_heads": (1, 4096),
+    "linear_key_head_dim": (1, MAX_DELTA_DIM),
+    "linear_value_head_dim": (1, MAX_DELTA_DIM),
+    "linear_conv_kernel_dim": (1, 64),
     "num_labels": (0, 2**16),
 }
 _POSITIVE_NUMBERS = ("rope_theta", "factor", "partial_rotary_factor", "low_freq_factor", "high_freq_factor")

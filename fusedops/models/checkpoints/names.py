@@ -34,9 +34,9 @@ def canonical(name: str) -> str | None:
 def tensor_shapes(config: Config, *, stacked_experts: bool = False) -> Shapes:
     """Every tensor of an untied, unquantised checkpoint."""
     yield f"{EMBEDDING}.weight", (config.vocab, config.hidden)
-    for index, is_sparse in enumerate(config.sparse):
+    for index, (is_sparse, is_recurrent) in enumerate(zip(config.sparse, config.recurrent, strict=True)):
         mlp = _experts(config, stacked_experts) if is_sparse else _mlp(config, "mlp", config.intermediate)
-        for part in (_attention(config), mlp, _norms(config)):
+        for part in (_delta_net(config) if is_recurrent else _attention(config), mlp, _norms(config)):
             yield from ((f"model.layers.{index}.{name}", shape) for name, shape in part)
     yield FINAL_NORM, (config.hidden,)
     yield f"{HEAD}.weight", (config.vocab, config.hidden)
@@ -55,11 +55,25 @@ def _norms(config: Config) -> Shapes:
 
 def _attention(config: Config) -> Shapes:
     queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
-    for part, outputs in (("q", queries), ("k", keys), ("v", keys)):
+    for part, outputs in (("q", queries * (1 + config.gated_attention)), ("k", keys), ("v", keys)):
         yield from _linear(config, f"self_attn.{part}_proj", outputs, config.hidden)
     yield from _linear(config, "self_attn.o_proj", config.hidden, queries)
     for part in "qk" if config.qk_norm else "":
         yield f"self_attn.{part}_norm.weight", (config.head_dim,)
+
+
+def _delta_net(config: Config) -> Shapes:
+    sizes = config.delta
+    outputs = {"qkv": sizes.channels, "z": sizes.values, "b": sizes.heads, "a": sizes.heads}
+    if config.delta_by_key_head:
+        outputs = {"qkvz": sizes.channels + sizes.values, "ba": 2 * sizes.heads}
+    for part, count in outputs.items():
+        yield f"linear_attn.in_proj_{part}.weight", (count, config.hidden)
+    yield "linear_attn.conv1d.weight", (sizes.channels, 1, sizes.taps)
+    yield "linear_attn.A_log", (sizes.heads,)
+    yield "linear_attn.dt_bias", (sizes.heads,)
+    yield "linear_attn.norm.weight", (sizes.value_dim,)
+    yield "linear_attn.out_proj.weight", (config.hidden, sizes.values)
 
 
 def _mlp(config: Config, prefix: str, width: int) -> Shapes:
@@ -71,6 +85,9 @@ def _mlp(config: Config, prefix: str, width: int) -> Shapes:
 def _experts(config: Config, stacked: bool) -> Shapes:
     width = config.expert_intermediate
     yield "mlp.gate.weight", (config.experts, config.hidden)
+    if config.shared_intermediate:
+        yield "mlp.shared_expert_gate.weight", (1, config.hidden)
+        yield from _mlp(config, "mlp.shared_expert", config.shared_intermediate)
     if stacked:
         yield "mlp.experts.gate_up_proj", (config.experts, 2 * width, config.hidden)
         yield "mlp.experts.down_proj", (config.experts, config.hidden, width)

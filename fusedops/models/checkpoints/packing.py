@@ -32,10 +32,17 @@ class Block(NamedTuple):
     layer: str
     first_row: int
     expert: tuple[int, ...] = ()  # Which one, if the tensor stacks them.
+    is_sensitive: bool = False  # A few rows on which much depends, which `quant` leaves alone.
+
+    def own_quant(self, quant: str | None) -> str | None:
+        return None if self.is_sensitive else quant
 
     def kept_format(self, quant: str | None) -> WeightFormat | None:
         """That of its stored codes, unless it has none or another is asked for."""
-        if isinstance(self.matrix, QuantisedMatrix) and quant in (None, FORMATS[self.matrix.format].quant):
+        if isinstance(self.matrix, QuantisedMatrix) and self.own_quant(quant) in (
+            None,
+            FORMATS[self.matrix.format].quant,
+        ):
             return self.matrix.format
         return None
 
@@ -44,7 +51,7 @@ class Block(NamedTuple):
         if self.kept_format(quant) != other.kept_format(quant):
             return False
         if self.kept_format(quant) is None:
-            return True
+            return self.own_quant(quant) == other.own_quant(quant)
         own, others = (_quantised(block).group_of_each_input() for block in (self, other))
         return own is others or torch.equal(own.long(), others.long())
 
@@ -66,6 +73,7 @@ class Packer:
 
         A matrix's blocks must join. Experts that differ in format are widened to the model's dtype.
         """
+        quant = blocks[0].own_quant(quant)
         formats, order = {block.kept_format(quant) for block in blocks}, None
         read_block: Callable[[int, range], WeightRows]
         kind: type[Matrix]

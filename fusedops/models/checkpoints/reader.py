@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from fusedops.models.checkpoints import row_orders
 from fusedops.models.checkpoints.checkpoint import Checkpoint
 from fusedops.models.checkpoints.packing import Block, Packer
 from fusedops.models.config import Config
 from fusedops.models.decoder import Layer
 from fusedops.models.devices import traits_of
 from fusedops.models.layers.attention import Attention
+from fusedops.models.layers.delta_net import DeltaNet
 from fusedops.models.layers.experts import Experts
 from fusedops.models.layers.mlp import MLP
 from fusedops.models.layers.projection import Joined, Projection
@@ -31,9 +33,11 @@ class Reader:
     def layer(self, index: int) -> Layer:
         prefix = f"model.layers.{index}."
         return Layer(
-            attention_norm=self.vector(prefix + "input_layernorm.weight"),
-            attention=self._attention(prefix + "self_attn.", self.config.windows[index]),
-            mlp_norm=self.vector(prefix + "post_attention_layernorm.weight"),
+            attention_norm=self.norm(prefix + "input_layernorm.weight"),
+            attention=self._delta_net(prefix + "linear_attn.")
+            if self.config.recurrent[index]
+            else self._attention(prefix + "self_attn.", self.config.windows[index]),
+            mlp_norm=self.norm(prefix + "post_attention_layernorm.weight"),
             mlp=(self._experts if self.config.sparse[index] else self._mlp)(prefix + "mlp."),
         )
 
@@ -45,11 +49,30 @@ class Reader:
     def whole(self, layer: str, quant: str | None) -> Projection:
         return self.packer.pack([self._block(layer)], quant)
 
+    def norm(self, name: str) -> Tensor:
+        """In fp32, which holds 1 + weight without losing its low bits."""
+        return self.vector(name) + 1 if self.config.zero_centred_norms else self.vector(name)
+
     def _attention(self, prefix: str, window: int | None) -> Attention:
-        config = self.config
-        q_norm, k_norm = (self.vector(f"{prefix}{part}_norm.weight") if config.qk_norm else None for part in "qk")
+        config, features, dim = self.config, row_orders.head_features(self.config), self.config.head_dim
+        heads, kv_heads, stride = (
+            self.ranks.part(config.heads),
+            self.ranks.part(config.kv_heads),
+            dim * (1 + config.gated_attention),
+        )
+        rows = [
+            ("q", row_orders.of_heads(heads, stride, features)),
+            ("k", row_orders.of_heads(kv_heads, dim, features)),
+            ("v", row_orders.of_heads(kv_heads, dim, [range(dim)])),
+            ("q", row_orders.of_heads(heads, stride, [range(dim)], dim) if config.gated_attention else []),
+        ]
+        q_norm, k_norm = (
+            _taken(self.norm(f"{prefix}{part}_norm.weight"), features) if config.qk_norm else None for part in "qk"
+        )
         return Attention(
-            qkv=self._column_parallel([self._own_rows(f"{prefix}{part}_proj") for part in "qkv"]),
+            qkv=self._column_parallel(
+                [self._block(f"{prefix}{part}_proj", own) for part, each in rows for own in each]
+            ),
             q_norm=q_norm,
             k_norm=k_norm,
             out=self._row_parallel(prefix + "o_proj"),
@@ -57,6 +80,26 @@ class Reader:
             kv_heads=config.kv_heads // self.ranks.count,
             head_dim=config.head_dim,
             window=window,
+            eps=config.eps,
+            is_gated=config.gated_attention,
+        )
+
+    def _delta_net(self, prefix: str) -> DeltaNet:
+        config, (wide, narrow) = self.config, row_orders.delta_inputs(self.config, self.ranks)
+        blocks = [self._block(prefix + layer, rows) for layer, rows in wide]
+        blocks += [self._block(prefix + layer, rows)._replace(is_sensitive=True) for layer, rows in narrow]
+        conv_weight = _taken(self.vector(prefix + "conv1d.weight"), row_orders.conv_channels(config, self.ranks))
+        a_log, dt_bias = (
+            _taken(self.vector(prefix + name), [self.ranks.part(config.delta.heads)]) for name in ("A_log", "dt_bias")
+        )
+        return DeltaNet(
+            inputs=self._column_parallel(blocks),
+            conv_weight=conv_weight[:, 0].T.contiguous(),
+            a_log=a_log,
+            dt_bias=dt_bias,
+            norm=self.vector(prefix + "norm.weight"),
+            out=self._row_parallel(prefix + "out_proj"),
+            sizes=self.ranks.share_of(config).delta,
             eps=config.eps,
         )
 
@@ -72,8 +115,10 @@ class Reader:
         is_joined = all(gate.joins(up, self.quant) for gate, up in pairs)
         parts = [[block for pair in pairs for block in pair]] if is_joined else [list(gates), list(ups)]
         down = pack(downs, self.quant, count)
+        routers = ["gate", "shared_expert_gate"] if self.config.shared_intermediate else ["gate"]
         return Experts(
-            router=self.whole(prefix + "gate", None),  # It is small, and a wrong choice costs much.
+            router=self._column_parallel([self._block(prefix + name)._replace(is_sensitive=True) for name in routers]),
+            shared=self._mlp(prefix + "shared_expert.") if self.config.shared_intermediate else None,
             gate_up=tuple(pack(part, self.quant, count) for part in parts),
             down=down,
             top_k=self.config.top_k,
@@ -140,3 +185,7 @@ class Reader:
         return dataclasses.replace(
             self.packer.pack([block], self.quant), bias=self._bias(block) if self.ranks.rank == 0 else None
         )
+
+
+def _taken(tensor: Tensor, rows: Sequence[range]) -> Tensor:
+    return torch.cat([tensor[part.start : part.stop] for part in rows])

@@ -27,6 +27,26 @@ QWEN3_0_6B: dict[str, Any] = {
     "tie_word_embeddings": True,
 }
 
+QWEN3_5_0_8B: dict[str, Any] = {
+    "model_type": "qwen3_5_text",
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "dtype": "bfloat16",
+    "vocab_size": 248320,
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "max_position_embeddings": 262144,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+    "tie_word_embeddings": True,
+}
+
 
 def write_seeded_checkpoint(folder: Path, fields: dict[str, Any]) -> None:
     """Matrices keep their input's magnitude; with smaller ones, the model repeats one token."""
@@ -35,7 +55,9 @@ def write_seeded_checkpoint(folder: Path, fields: dict[str, Any]) -> None:
     for name, shape in tensor_shapes(config):
         if name != f"{HEAD}.weight" or not config.tied:
             values = torch.randn(shape, generator=generator)
-            tensors[name] = (values.mul_(shape[1] ** -0.5) if len(shape) == 2 else 1 + values / 10).bfloat16()
+            is_centred = config.zero_centred_norms and "linear_attn" not in name
+            centre = -3 if name.endswith("dt_bias") else 0 if is_centred else 1
+            tensors[name] = (values.mul_(shape[-1] ** -0.5) if len(shape) > 1 else centre + values / 10).bfloat16()
     save_file(tensors, folder / SINGLE_FILE, {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(fields, indent=2))
 

@@ -71,7 +71,7 @@ def stored_tensors(rows: WeightRows, dtype: torch.dtype) -> tuple[Scheme, dict[s
 def _words(fields: Tensor, bits: int) -> Tensor:
     """uint8 fields as int32 words along the last dimension, lowest first."""
     as_bytes = join_nibbles(fields) if bits == 4 else fields
-    return pad(as_bytes, (0, -as_bytes.shape[1] % 4)).contiguous().view(torch.int32)
+    return pad(as_bytes, (0, -as_bytes.shape[1] % 4)).flatten().view(torch.int32).view(len(fields), -1)
 
 
 def quantization_config(schemes: Mapping[str, Scheme | None]) -> dict[str, Any]:

@@ -11,6 +11,30 @@ QKV = ("q_proj", "k_proj", "v_proj")
 class Family(NamedTuple):
     architecture: str  # The name of transformers' class for it.
     configure: Callable[[Any], dict[str, Any]]  # From transformers' config to the fields of Config that differ.
+    nested_in: str | None = None  # The model_type of a multimodal config that has this one as its text_config.
+
+
+class DeltaSizes(NamedTuple):
+    """Of a gated delta net."""
+
+    key_heads: int = 0
+    heads: int = 0
+    key_dim: int = 0
+    value_dim: int = 0
+    taps: int = 0  # The tokens that its convolution spans.
+
+    @property
+    def keys(self) -> int:
+        return self.key_heads * self.key_dim
+
+    @property
+    def values(self) -> int:
+        return self.heads * self.value_dim
+
+    @property
+    def channels(self) -> int:
+        """Of q, k and v together."""
+        return 2 * self.keys + self.values
 
 
 def attention_biases(hf: Any) -> tuple[str, ...]:

@@ -11,6 +11,7 @@ from fusedops.models.layers.projection import Joined, Projection
 from fusedops.models.state import LayerState, PerToken
 from fusedops.ops.attention_step import qk_norm_rope_attention
 from fusedops.ops.cache_write import qk_norm_rope_cache
+from fusedops.ops.delta_net import sigmoid_gate
 from fusedops.ops.gemm import out_proj_residual
 from fusedops.ops.varlen_attention import flash_varlen_attention
 
@@ -24,7 +25,7 @@ class Rotations(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Attention:
-    qkv: Joined
+    qkv: Joined  # And then the gates, if it has them.
     q_norm: Tensor | None
     k_norm: Tensor | None
     out: Projection
@@ -33,6 +34,7 @@ class Attention:
     head_dim: int
     window: int | None
     eps: float
+    is_gated: bool
 
     def state(self, cache_dtype: torch.dtype) -> tuple[PerToken, ...]:
         """The keys and the values."""
@@ -44,7 +46,8 @@ class Attention:
     def __call__(self, x: Tensor, residual: Tensor, batch: Batch, rotations: Rotations, state: LayerState) -> Tensor:
         """Takes the normalised tokens, and returns the fp32 residual with their result added."""
         (k_cache, v_cache), (cos, sin) = state, rotations
-        qkv = self.qkv(x).view(x.shape[0], -1, self.head_dim)
+        projected, width = self.qkv(x), (self.heads + 2 * self.kv_heads) * self.head_dim
+        qkv = projected[:, :width].unflatten(1, (-1, self.head_dim))
         if batch.q_starts is None:
             assert batch.arrivals is not None
             attended = qk_norm_rope_attention(
@@ -62,4 +65,5 @@ class Attention:
                 q, k_cache, v_cache, batch.q_starts, batch.seq_lens,
                 block_table=batch.block_table, window=self.window, max_keys=batch.max_keys,
             )  # fmt: skip
-        return out_proj_residual(self.out.inputs(attended.flatten(1)), self.out.weight, residual, bias=self.out.bias)
+        y = sigmoid_gate(attended.flatten(1), projected[:, width:]) if self.is_gated else attended.flatten(1)
+        return out_proj_residual(self.out.inputs(y), self.out.weight, residual, bias=self.out.bias)

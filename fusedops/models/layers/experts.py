@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fusedops.models.layers.projection import Projection
+from fusedops.models.layers.mlp import MLP
+from fusedops.models.layers.projection import Joined, Projection
 from fusedops.ops.grouped_gemm import grouped_gemm
 from fusedops.ops.routing import combine_routes, route_tokens
 from fusedops.ops.swiglu import swiglu, swiglu_fp8_quant
@@ -16,21 +17,26 @@ _VENDOR_ROWS_PER_EXPERT = 64  # From here on the vendor's grouped product is the
 
 @dataclass(frozen=True, slots=True)
 class Experts:
-    router: Projection
+    router: Joined  # And then the shared expert's gate, if there is one.
     gate_up: tuple[Projection, ...]  # Joined, or apart if a checkpoint stores them in different formats.
     down: Projection
     top_k: int
     normalise: bool
     fp8_activations: bool
+    shared: MLP | None = None
 
     def weight_bytes(self, tokens: int | None) -> int:
         """What so many tokens are expected to read if they choose evenly, or with None all of them."""
-        share = 1 if tokens is None else 1 - (1 - self.top_k / self.router.weight.shape[0]) ** tokens
-        return self.router.weight.nbytes + round(share * sum(part.weight.nbytes for part in (*self.gate_up, self.down)))
+        share = 1 if tokens is None else 1 - (1 - self.top_k / self.down.weight.shape[0]) ** tokens
+        always = self.router.nbytes + (0 if self.shared is None else self.shared.weight_bytes(tokens))
+        return always + round(share * sum(part.weight.nbytes for part in (*self.gate_up, self.down)))
 
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
         """Takes the normalised tokens, and returns the fp32 residual with their result added."""
-        rows, weights, sizes, places = route_tokens(x, self.router(x), self.top_k, normalize=self.normalise)
+        logits, count = self.router(x), self.down.weight.shape[0]
+        if self.shared is not None:
+            residual = self.shared(x, residual, logits[:, count:])
+        rows, weights, sizes, places = route_tokens(x, logits[:, :count], self.top_k, normalize=self.normalise)
         many_rows = isinstance(self.down.weight, FrozenRows) and len(rows) >= _VENDOR_ROWS_PER_EXPERT * len(sizes)
         sums_dtype = torch.bfloat16 if many_rows and x.dtype == torch.bfloat16 else torch.float32
 

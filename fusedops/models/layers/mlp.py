@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fusedops.models.layers.projection import Joined, Projection
+from fusedops.ops.delta_net import sigmoid_gate
 from fusedops.ops.gemm import down_proj_writeback, swiglu_gemm
 from fusedops.ops.swiglu import swiglu, swiglu_fp8_quant
 
@@ -18,8 +19,9 @@ class MLP:
     def weight_bytes(self, tokens: int | None) -> int:
         return self.gate_up.nbytes + self.down.weight.nbytes
 
-    def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
-        """Takes the normalised tokens, and adds their result to the fp32 residual in place."""
+    def __call__(self, x: Tensor, residual: Tensor, gate: Tensor | None = None) -> Tensor:
+        """Takes the normalised tokens, and adds their result to the fp32 residual in place, times any
+        `sigmoid(gate)`."""
         first, *others = self.gate_up.parts
         if self.fp8_activations:
             y, scales = swiglu_fp8_quant(self.gate_up(x))
@@ -27,4 +29,6 @@ class MLP:
             y, scales = swiglu(self.gate_up(x), out_dtype=x.dtype), None
         else:
             y, scales = swiglu_gemm(first.inputs(x), first.weight, bias=first.bias), None
+        if gate is not None:
+            y, scales = (sigmoid_gate(y, gate), None) if scales is None else (y, sigmoid_gate(scales, gate))
         return down_proj_writeback(self.down.inputs(y), self.down.weight, residual, x_scale=scales, bias=self.down.bias)
