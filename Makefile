@@ -10,7 +10,7 @@ CUDA_TOOLS := nvidia-cuda-cuobjdump==13.5.76 nvidia-cuda-nvdisasm==13.5.76 nvidi
 NVCC := nvidia-cuda-nvcc==13.0.88 nvidia-cuda-crt==13.0.88 nvidia-nvvm==13.0.88 nvidia-cuda-runtime==13.0.96 \
 	nvidia-cuda-cccl==13.0.85
 
-.PHONY: run test test-slow check-cuda check-hip check-ascend bench lint format
+.PHONY: run test test-slow check-cpu check-cuda check-hip check-ascend bench lint format
 
 run: $(READY)
 	$(BIN)/fusedops generate $(ARGS)
@@ -19,12 +19,15 @@ test: $(READY)
 	$(BIN)/fusedops build
 	$(call PYTEST,.venv) -m "not slow" $(ARGS)
 
-# Installs, Arm, whole compiled models, lm-eval, a long batch job, and the benchmarks at a tiny size.
+# Installs, whole compiled models, lm-eval, a long batch job, and the benchmarks at a tiny size.
 test-slow: .venv/eval-ready
 	$(BIN)/fusedops build
 	$(call PYTEST,.venv) -m slow $(ARGS)
 
 # Each compiles a backend's kernels for its device and runs them in an emulator. None needs the device.
+check-cpu: $(READY)
+	$(call PYTEST,.venv) --emulate=cpu tests/cpu $(addprefix tests/ops/test_,cases.py exact_values.py routing.py) $(ARGS)
+
 check-cuda: .venv/cuda-tools/ready
 	$(call PYTEST,.venv) --emulate=cuda $(ARGS)
 

@@ -5,11 +5,10 @@ import functools
 import multiprocessing
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import torch
-from memory import peak_bytes
+from memory import peak_bytes, reset_peak
 from torch import Tensor
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 
@@ -41,8 +40,7 @@ def added_peak_bytes(name: str, tokens: int) -> int:
     """By how much a step raises a fresh process's peak, results and a kernel's own scratch memory included."""
     train(RIVALS[name], make_inputs(8))  # Loads the libraries.
     inputs = make_inputs(tokens)
-    Path("/proc/self/clear_refs").write_text("5")  # Lowers the peak to the present size.
-    before = peak_bytes()
+    before = reset_peak()
     train(RIVALS[name], inputs)
     return peak_bytes() - before
 

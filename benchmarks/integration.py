@@ -38,8 +38,12 @@ def time_patch(folder: Path) -> None:
         for name, model in models.items()
         for count in (1, 1 + NEW_TOKENS)
     }
+    decoder = fusedops.models.load(folder)
+    decoder.eos_token_ids = frozenset()
+    runs |= {("decoder", n): functools.partial(decoder.generate, prompt.tolist(), n) for n in (1, 1 + NEW_TOKENS)}
     times = dict(zip(runs, median_seconds({str(key): run for key, run in runs.items()}).values(), strict=True))
-    report("generate, batch 1", NEW_TOKENS, {name: times[name, 1 + NEW_TOKENS] - times[name, 1] for name in models})
+    for pair in (("unpatched", "patched"), ("decoder", "patched")):
+        report("generate, batch 1", NEW_TOKENS, {name: times[name, 1 + NEW_TOKENS] - times[name, 1] for name in pair})
 
 
 def make_step(model: Any, backend: str, batch: int, tokens: int) -> Callable[[], torch.Tensor]:

@@ -24,6 +24,12 @@ def peak_bytes() -> int:
     return int(kibibytes) * 1024
 
 
+def reset_peak() -> int:
+    """Lowers the peak to the present size, and returns that."""
+    Path("/proc/self/clear_refs").write_text("5")
+    return peak_bytes()
+
+
 def measure(folder: Path, quant: str | None, batch: int, tokens: int) -> tuple[int, int, int]:
     """The bytes that the imports take, the peak, and the bytes of the cache."""
     read_config(folder)  # Imports transformers.

@@ -90,6 +90,16 @@ class Checker:
             for bad in offsets[1:][(offsets.diff() < 0) | (offsets[1:] > tokens)].tolist():
                 self.fail(name, " must not decrease and must be from 0 to ", tokens, ", got ", bad)
 
+    def storage(self, name: str, tensor: Tensor) -> None:
+        """That it still has its memory, which FSDP and offloading take away by resizing the storage to 0."""
+        if tensor.numel():
+            last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+            needed = (tensor.storage_offset() + last + 1) * tensor.element_size()
+            held = tensor.untyped_storage().nbytes()
+            self.that(
+                held >= needed, f"{name} must have {needed} bytes of storage, got {held}; it was freed or resized"
+            )
+
     def writable(self, name: str, tensor: Tensor) -> None:
         rest = _address_array(tensor)
         while rest.size and rest.ndim:

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.checker import Checker, ceil_div
-from fusedops.ops.gemm import out_proj_residual, preshuffle_gemm
+from fusedops.checker import Checker
+from fusedops.ops.gemm import out_proj_residual, preshuffle_gemm, swiglu_gemm
 from fusedops.ops.norm import rms_norm
 from fusedops.ops.swiglu import swiglu
-from fusedops.weights.packed_weight import PackedWeight, pack, preshuffle
+from fusedops.weights.packed_weight import preshuffle
 
 __all__ = ["Linear", "RMSNorm", "SwiGLUMLP"]
 
@@ -105,26 +105,13 @@ class Linear(torch.nn.Module):
             missing_keys.append(prefix + "weight")
         else:
             try:
-                self.weight = self._repacked(values, scale, zero_point)
+                self.weight = self.weight._like(values, scale, zero_point, self._group_size)
             except ValueError as error:
                 error_msgs.append(f"{prefix}weight: {error}")
+        state_dict[prefix + "weight.values"] = self.weight  # This tells the weight that it has been seen to.
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
-
-    def _repacked(self, values: Tensor, scale: Tensor | None, zero_point: Tensor | None) -> PackedWeight:
-        check, current = Checker("Linear"), self.weight
-        n, k = current.shape
-        stored_k = ceil_div(k, 2) if current.quant == "mxfp4" and scale is not None else k
-        check.shape("weight", values, (n, stored_k), "out_features, in_features")
-        if current.quant is None:
-            check.that(scale is None, "quant must be given to load a quantised weight, got None")
-            if values.dtype.itemsize > 1:
-                values = values.to(current.dtype)
-        # A layer made on the meta device takes its device from the state.
-        device = values.device if current.device.type == "meta" else current.device
-        scale, zero_point = (None if each is None else each.to(device) for each in (scale, zero_point))
-        return pack(values.to(device), scale, current.quant, self._group_size, zero_point, k)
 
 
 class RMSNorm(torch.nn.Module):
@@ -150,7 +137,7 @@ class RMSNorm(torch.nn.Module):
 
 
 class SwiGLUMLP(torch.nn.Module):
-    """`down(silu(gate(x)) * up(x))`, plus a residual if one is given, in three kernel calls."""
+    """`down(silu(gate(x)) * up(x))`, plus a residual if one is given, in two kernel calls."""
 
     def __init__(self, hidden: int, intermediate: int, bias: bool = False, **options: Any) -> None:
         """The options are those of `Linear`."""
@@ -179,4 +166,7 @@ class SwiGLUMLP(torch.nn.Module):
         return mlp
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self.down_proj(swiglu(self.gate_up_proj(x)), residual)
+        joined = self.gate_up_proj
+        if type(joined) is not Linear or joined._forward_hooks or joined._forward_pre_hooks:
+            return self.down_proj(swiglu(joined(x)), residual)
+        return self.down_proj(swiglu_gemm(x, joined.weight, bias=joined.bias), residual)

@@ -17,7 +17,7 @@ from fusedops.ops.delta_rule import DeltaArguments
 from . import tiling
 from .delta_chunk import CHUNK, decays_of, load_keys, solve, tokens_of, triangle
 from .delta_rule import Rule, blocks_between, first_state
-from .device import Unit, dense, kernel, launch, strided
+from .device import Unit, kernel, launch, strided
 from .tiles import const, i64, load_run, load_tile, store_run, store_tile
 
 
@@ -25,16 +25,18 @@ from .tiles import const, i64, load_run, load_tile, store_run, store_tile
 def _delta_backward(
     tasks: i64, q_grad, k_grad, v_grad, g_grad, beta_grad, initial_grad, final_grad, chunk_states,
     out_grad, out_token: i64, out_head: i64, q, q_token: i64, q_head: i64, k, k_token: i64, k_head: i64,
-    v, v_token: i64, v_head: i64, g, beta, blocks, starts, scale,
-    length: i64, tokens: i64, heads: i64, group: i64, key_dim: i64, value_dim: i64,
-    KEYS: const, VALUES: const, NORMALISES: const,
+    v, v_token: i64, v_head: i64, g, beta, blocks, starts, scale, normalises,
+    tokens: i64, final_slots: i64, heads: i64, group: i64, key_dim: i64, value_dim: i64,
+    KEYS: const, VALUES: const,
 ):  # fmt: skip
     parts, slot_size = tl.cdiv(value_dim, VALUES), heads * key_dim * value_dim
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         row, head, column = task // parts // heads, task // parts % heads, task % parts * VALUES
         columns, within = value_dim - column, head * key_dim * value_dim + column
-        begin, end = tokens_of(row, starts, length, tokens)
-        state_grad = first_state(final_grad, None, row, 0, slot_size, within, key_dim, value_dim, columns, KEYS, VALUES)
+        begin, end = tokens_of(row, starts, tokens)
+        state_grad = first_state(
+            final_grad, None, row, final_slots, slot_size, within, key_dim, value_dim, columns, KEYS, VALUES
+        )
         chunks = tl.cdiv(end - begin, CHUNK)
         for done in range(chunks):
             first = begin + (chunks - 1 - done) * CHUNK
@@ -43,7 +45,7 @@ def _delta_backward(
                 chunk_states + (first // CHUNK + row) * slot_size + within, value_dim, key_dim, columns, KEYS, VALUES
             )
             keys = load_keys(
-                k + first * k_token + head // group * k_head, k_token, count, key_dim, CHUNK, KEYS, NORMALISES
+                k + first * k_token + head // group * k_head, k_token, count, key_dim, normalises, CHUNK, KEYS
             )
             values = load_tile(v + first * v_token + head * v_head + column, v_token, count, columns, CHUNK, VALUES)
             strengths = load_run(beta + head * tokens + first, count, CHUNK)
@@ -52,7 +54,7 @@ def _delta_backward(
             updates = strengths[:, None] * errors
 
             queries = load_keys(
-                q + first * q_token + head // group * q_head, q_token, count, key_dim, CHUNK, KEYS, NORMALISES
+                q + first * q_token + head // group * q_head, q_token, count, key_dim, normalises, CHUNK, KEYS
             )
             y = load_tile(
                 out_grad + first * out_token + head * out_head + column, out_token, count, columns, CHUNK, VALUES
@@ -85,8 +87,7 @@ def _delta_backward(
             total = tl.dot(to_end[:, None] * updates, tl.trans(state_grad), total)
             store_tile(k_grad + own * key_dim, key_dim, count, key_dim, total)
             state_grad = state_grad * whole[:, None] + tl.dot(tl.trans(keys), error_grad, tl.dot(tl.trans(queries), y))
-        if initial_grad is not None:
-            store_tile(initial_grad + row * slot_size + within, value_dim, key_dim, columns, state_grad)
+        store_tile(initial_grad + row * slot_size + within, value_dim, key_dim, columns, state_grad)
 
 
 def gated_delta_rule_backward(results: tuple[Tensor, ...], *args: Any) -> None:
@@ -103,12 +104,13 @@ def gated_delta_rule_backward(results: tuple[Tensor, ...], *args: Any) -> None:
     q_grad, k_grad = (chunk_states.new_zeros(parts, heads, tokens, key_dim) for _ in range(2))
     g_grad, beta_grad = (chunk_states.new_zeros(parts, heads, tokens) for _ in range(2))
     v_grad = chunk_states.new_zeros(rule.v.shape)
+    initial_grad = chunk_states.new_empty(given.state_shape) if given.initial_state is None else results[5]
+    final_grad, final_slots = rule.states_or_none(final_grad)
     launch(
-        _delta_backward, Unit.CUBE, rule.tasks(tile), q_grad, k_grad, v_grad, g_grad, beta_grad,
-        None if given.initial_state is None else results[5], dense(final_grad), chunk_states,
-        *strided(out_grad.flatten(0, 1)), *rule.vectors(), *rule.gates(), blocks_between(out_grad.device),
-        dense(rule.starts), rule.scale, rule.length, tokens, *rule.sizes,
-        KEYS=tile.ROWS, VALUES=tile.COLUMNS, NORMALISES=rule.normalises,
+        _delta_backward, Unit.CUBE, rule.tasks(tile), q_grad, k_grad, v_grad, g_grad, beta_grad, initial_grad,
+        final_grad, chunk_states, *strided(out_grad.flatten(0, 1)), *rule.vectors(), *rule.gates(),
+        blocks_between(out_grad.device), rule.offsets(), rule.scale, float(rule.normalises), tokens, final_slots,
+        *rule.sizes, KEYS=tile.ROWS, VALUES=tile.COLUMNS,
     )  # fmt: skip
     q_grad, k_grad, g_grad, beta_grad = (grad.sum(0).transpose(0, 1) for grad in (q_grad, k_grad, g_grad, beta_grad))
     grads = formula.Tokens(q_grad, k_grad, v_grad, g_grad, beta_grad)

@@ -16,21 +16,17 @@ LOWEST_G = const(-1e4)  # Its decay is zero, and unlike -inf it can be multiplie
 
 
 @triton.jit
-def tokens_of(row, starts, length, tokens):
+def tokens_of(row, starts, tokens):
     """A row's first token, and the end of its last."""
-    if starts is None:
-        return row * length, (row + 1) * length
     first = load_index(starts + row, 0, tokens)
     return first, load_index(starts + row + 1, first, tokens)
 
 
 @triton.jit
-def load_keys(first, stride, count, dim, ROWS: const, KEYS: const, NORMALISES: const):
-    """Queries or keys, in fp32."""
+def load_keys(first, stride, count, dim, normalises, ROWS: const, KEYS: const):
+    """Queries or keys, in fp32. `normalises` is 1.0 or 0.0; a constant would double the slow compilations."""
     x = load_tile(first, stride, count, dim, ROWS, KEYS).to(tl.float32)
-    if NORMALISES:
-        x = x / tl.sqrt(tl.sum(x * x, 1) + L2_NORM_EPS)[:, None]
-    return x
+    return x / tl.sqrt(tl.sum(x * x * normalises, 1) + (L2_NORM_EPS * normalises + (1 - normalises)))[:, None]
 
 
 @triton.jit

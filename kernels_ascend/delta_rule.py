@@ -22,9 +22,8 @@ from .tiles import at_least, const, counting, i64, load_index, load_run, load_ti
 
 @triton.jit
 def first_state(initial, reads, row, slots, slot_size, within, key_dim, value_dim, columns, KEYS: const, VALUES: const):
-    if initial is None:
-        return tl.zeros((KEYS, VALUES), tl.float32)
-    slot = row if reads is None else load_index(reads + row, -1, slots - 1)
+    """Zeros for a negative slot, or if there are no `slots`."""
+    slot = tl.minimum(row, slots - 1) if reads is None else load_index(reads + row, -1, slots - 1)
     rows = tl.where(slot < 0, 0, key_dim)
     return load_tile(initial + tl.maximum(slot, 0) * slot_size + within, value_dim, rows, columns, KEYS, VALUES)
 
@@ -32,16 +31,18 @@ def first_state(initial, reads, row, slots, slot_size, within, key_dim, value_di
 @kernel
 def _delta_chunks(
     tasks: i64, out, initial, final, chunk_states, q, q_token: i64, q_head: i64, k, k_token: i64, k_head: i64,
-    v, v_token: i64, v_head: i64, g, beta, blocks, starts, reads, writes, scale,
-    length: i64, tokens: i64, slots: i64, heads: i64, group: i64, key_dim: i64, value_dim: i64,
-    KEYS: const, VALUES: const, NORMALISES: const,
+    v, v_token: i64, v_head: i64, g, beta, blocks, starts, reads, writes, scale, normalises,
+    tokens: i64, initial_slots: i64, slots: i64, heads: i64, group: i64, key_dim: i64, value_dim: i64,
+    KEYS: const, VALUES: const,
 ):  # fmt: skip
     parts, slot_size = tl.cdiv(value_dim, VALUES), heads * key_dim * value_dim
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         row, head, column = task // parts // heads, task // parts % heads, task % parts * VALUES
         columns, within = value_dim - column, head * key_dim * value_dim + column
-        begin, end = tokens_of(row, starts, length, tokens)
-        state = first_state(initial, reads, row, slots, slot_size, within, key_dim, value_dim, columns, KEYS, VALUES)
+        begin, end = tokens_of(row, starts, tokens)
+        state = first_state(
+            initial, reads, row, initial_slots, slot_size, within, key_dim, value_dim, columns, KEYS, VALUES
+        )
         for first in range(begin, end, CHUNK):
             count = end - first
             if chunk_states is not None:
@@ -49,7 +50,7 @@ def _delta_chunks(
                     chunk_states + (first // CHUNK + row) * slot_size + within, value_dim, key_dim, columns, state
                 )
             keys = load_keys(
-                k + first * k_token + head // group * k_head, k_token, count, key_dim, CHUNK, KEYS, NORMALISES
+                k + first * k_token + head // group * k_head, k_token, count, key_dim, normalises, CHUNK, KEYS
             )
             values = load_tile(v + first * v_token + head * v_head + column, v_token, count, columns, CHUNK, VALUES)
             strengths = load_run(beta + head * tokens + first, count, CHUNK)
@@ -58,7 +59,7 @@ def _delta_chunks(
             updates = strengths[:, None] * errors
             if out is not None:
                 queries = load_keys(
-                    q + first * q_token + head // group * q_head, q_token, count, key_dim, CHUNK, KEYS, NORMALISES
+                    q + first * q_token + head // group * q_head, q_token, count, key_dim, normalises, CHUNK, KEYS
                 )
                 outputs = from_start[:, None] * tl.dot(queries, state) + tl.dot(
                     tl.dot(queries, tl.trans(keys)) * decays, updates
@@ -80,37 +81,39 @@ def _delta_chunks(
                         saved += tl.dot(tl.trans(keys), to_token[:, None] * updates)
                         store_tile(final + slot * slot_size + within, value_dim, key_dim, columns, saved)
             state = state * whole[:, None] + tl.dot(tl.trans(keys), to_end[:, None] * updates)
-        if final is not None and writes is None:
-            store_tile(final + row * slot_size + within, value_dim, key_dim, columns, state)
+        if writes is None:
+            rows = tl.where(slots > 0, key_dim, 0)
+            store_tile(final + tl.minimum(row, slots) * slot_size + within, value_dim, rows, columns, state)
 
 
 @triton.jit
-def _one_key(first, dim, KEYS: const, NORMALISES: const):
-    return tl.reshape(load_keys(first, 0, 1, dim, 1, KEYS, NORMALISES), (KEYS,))[:, None]
+def _one_key(first, dim, normalises, KEYS: const):
+    return tl.reshape(load_keys(first, 0, 1, dim, normalises, 1, KEYS), (KEYS,))[:, None]
 
 
 @kernel
 def _delta_step(
     tasks: i64, out, initial, final, q, q_token: i64, q_head: i64, k, k_token: i64, k_head: i64,
-    v, v_token: i64, v_head: i64, decay, beta, reads, writes, scale,
-    tokens: i64, slots: i64, heads: i64, group: i64, key_dim: i64, value_dim: i64,
-    KEYS: const, VALUES: const, NORMALISES: const,
+    v, v_token: i64, v_head: i64, decay, beta, reads, writes, scale, normalises,
+    tokens: i64, initial_slots: i64, slots: i64, heads: i64, group: i64, key_dim: i64, value_dim: i64,
+    KEYS: const, VALUES: const,
 ):  # fmt: skip
     parts, slot_size = tl.cdiv(value_dim, VALUES), heads * key_dim * value_dim
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         row, head, column = task // parts // heads, task // parts % heads, task % parts * VALUES
         columns, within = value_dim - column, head * key_dim * value_dim + column
-        state = first_state(initial, reads, row, slots, slot_size, within, key_dim, value_dim, columns, KEYS, VALUES)
-        key = _one_key(k + row * k_token + head // group * k_head, key_dim, KEYS, NORMALISES)
+        state = first_state(
+            initial, reads, row, initial_slots, slot_size, within, key_dim, value_dim, columns, KEYS, VALUES
+        )
+        key = _one_key(k + row * k_token + head // group * k_head, key_dim, normalises, KEYS)
         value = load_run(v + row * v_token + head * v_head + column, columns, VALUES).to(tl.float32)
         state *= tl.load(decay + head * tokens + row)
         state += key * ((value - tl.sum(state * key, 0)) * tl.load(beta + head * tokens + row))[None, :]
-        query = _one_key(q + row * q_token + head // group * q_head, key_dim, KEYS, NORMALISES)
+        query = _one_key(q + row * q_token + head // group * q_head, key_dim, normalises, KEYS)
         store_run(out + (row * heads + head) * value_dim + column, columns, tl.sum(state * query, 0) * scale)
-        if final is not None:
-            slot = row if writes is None else load_index(writes + row, -1, slots - 1)
-            if slot >= 0:
-                store_tile(final + slot * slot_size + within, value_dim, key_dim, columns, state)
+        slot = tl.minimum(row, slots - 1) if writes is None else load_index(writes + row, -1, slots - 1)
+        if slot >= 0:
+            store_tile(final + slot * slot_size + within, value_dim, key_dim, columns, state)
 
 
 @functools.cache
@@ -156,28 +159,39 @@ class Rule(NamedTuple):
         """By head, so that a chunk's are one copy."""
         return self.g.float().T.contiguous(), self.beta.float().T.contiguous()
 
+    def offsets(self) -> Tensor:
+        if self.starts is None:
+            return torch.arange(self.rows + 1, device=self.q.device) * self.length
+        return self.starts.long().contiguous()
+
+    def states_or_none(self, states: Tensor | None) -> tuple[Tensor, int]:
+        """And how many there are. Absent ones still get a pointer, so that they need no kernel of their own."""
+        if states is None or not len(states):
+            return self.q.new_empty(1, dtype=torch.float32), 0
+        return states.contiguous(), len(states)
+
     def tasks(self, tile: tiling.Tile) -> int:
         return self.rows * self.v.shape[1] * ceil_div(self.v.shape[2], tile.COLUMNS)
 
     def run(
         self, out: Tensor | None, initial: Tensor | None, final: Tensor | None, chunk_states: Tensor | None = None
     ) -> None:
-        (g, beta), slots = self.gates(), 0 if final is None else len(final)
-        tile = tiling.delta_tile(self.q.shape[2], self.v.shape[2])
-        constants = {"KEYS": tile.ROWS, "VALUES": tile.COLUMNS, "NORMALISES": self.normalises}
-        rows = dense(self.reads), dense(self.writes), self.scale
+        (initial, initial_slots), (final, slots) = map(self.states_or_none, (initial, final))
+        (g, beta), tile = self.gates(), tiling.delta_tile(self.q.shape[2], self.v.shape[2])
+        constants = {"KEYS": tile.ROWS, "VALUES": tile.COLUMNS}
+        rest = dense(self.reads), dense(self.writes), self.scale, float(self.normalises)
+        sizes = len(self.q), initial_slots, slots, *self.sizes
         if out is not None and self.starts is not None:
             out.zero_()  # For the tokens that no row owns.
         if out is not None and self.starts is None and self.length == 1:
             launch(
-                _delta_step, Unit.VECTOR, self.tasks(tile), out, dense(initial), final, *self.vectors(), g.exp(), beta,
-                *rows, len(self.q), slots, *self.sizes, **constants,
+                _delta_step, Unit.VECTOR, self.tasks(tile), out, initial, final, *self.vectors(), g.exp(), beta, *rest,
+                *sizes, **constants,
             )  # fmt: skip
             return
         launch(
-            _delta_chunks, Unit.CUBE, self.tasks(tile), out, dense(initial), final, chunk_states, *self.vectors(),
-            g, beta, blocks_between(g.device), dense(self.starts), *rows, self.length, len(self.q), slots, *self.sizes,
-            **constants,
+            _delta_chunks, Unit.CUBE, self.tasks(tile), out, initial, final, chunk_states, *self.vectors(), g, beta,
+            blocks_between(g.device), self.offsets(), *rest, *sizes, **constants,
         )  # fmt: skip
 
 

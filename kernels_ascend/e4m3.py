@@ -5,6 +5,7 @@ import triton.language as tl
 
 from fusedops.ops import fp8
 
+from .releases import to_int8
 from .tiles import at_least, at_most, const
 
 FP8_MAX = const(fp8.FP8_MAX)
@@ -33,4 +34,4 @@ def encode(values):
     eighths = (magnitude + rounder.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True) - rounder
     sign = (values.to(tl.int32, bitcast=True) >> 31) << 7
     codes = (sign + (exponent >> 20) - ((127 - 6) << 3) + eighths).to(tl.float32)
-    return tl.where(values == values, codes, 0x7F).cast(tl.int8, overflow_mode="saturate")  # Else it emulates wrapping.
+    return to_int8(tl.where(values == values, codes, 0x7F))

@@ -14,6 +14,7 @@ from fusedops.ops.fp8 import Fp8Options
 from . import e4m3, tiling
 from .device import Unit, kernel, launch, matrix, row_count
 from .e4m3 import FP8_MAX
+from .releases import extract_slice, to_int8
 from .tiles import at_least, const, i64, load_tile, row_max, store_tile
 
 SMALLEST_PEAK = const(fp8.SMALLEST_PEAK)
@@ -24,10 +25,10 @@ def _store_scales(scales, row_stride, word_stride, rows, group, groups, tile, CO
     """`scales` points to the tile's first row. If it points to bytes, they take the exponents, four to a word."""
     PER_WORD: const = 32 // scales.dtype.element_ty.primitive_bitwidth
     if PER_WORD == 4:
-        tile = (tile.to(tl.int32, bitcast=True) << 1 >> 24).to(tl.float32).cast(tl.int8, overflow_mode="saturate")
+        tile = to_int8((tile.to(tl.int32, bitcast=True) << 1 >> 24).to(tl.float32))
     if COLUMN_MAJOR:
         for i in range(tl.minimum(groups, tile.shape[1]).to(tl.int32)):
-            column = tl.extract_slice(tile, (0, i), (tile.shape[0], 1), (1, 1))
+            column = extract_slice(tile, (0, i), (tile.shape[0], 1), (1, 1))
             first = scales + (group + i) // PER_WORD * word_stride + (group + i) % PER_WORD
             store_tile(first, row_stride, rows, 1, column)
     else:

@@ -11,6 +11,7 @@ from fusedops.weights import layout
 from fusedops.weights.formats import FORMATS, WeightFormat
 
 from . import e4m3, tiling
+from .releases import extract_slice, insert_slice
 from .tiles import const, load_run, load_tile, scaled_in_groups
 
 CHUNK = const(tiling.GEMM_CHUNK_BLOCKS)
@@ -40,8 +41,8 @@ def _nibble_tile(word, stride, columns, step, k, COLUMNS: const):
     """As int16 from 0 to 15. The bytes hold the first inputs in their low nibbles, and the next in their high ones."""
     pairs = load_tile(word + step % WORD // 2, stride, columns, k - step, COLUMNS, NIBBLE_SPAN).to(tl.int16)
     tile = tl.zeros((COLUMNS, 2 * NIBBLE_SPAN), tl.int16)
-    tile = tl.insert_slice(tile, pairs, (0, 0), (COLUMNS, NIBBLE_SPAN), (1, 1))
-    tile = tl.insert_slice(tile, pairs >> 4, (0, NIBBLE_SPAN), (COLUMNS, NIBBLE_SPAN), (1, 1))
+    tile = insert_slice(tile, pairs, (0, 0), (COLUMNS, NIBBLE_SPAN), (1, 1))
+    tile = insert_slice(tile, pairs >> 4, (0, NIBBLE_SPAN), (COLUMNS, NIBBLE_SPAN), (1, 1))
     return tile & 15
 
 
@@ -62,12 +63,12 @@ def _scaled_weights(tile, scales, columns, step, k, GROUP: const, ZERO_POINTS: c
         skipped = (step + offset) // GROUP * PANEL  # Scales are stored as [panels, groups, 16].
         factors = load_tile(scales + skipped, stride, panels, stride - skipped, COLUMNS // PANEL, PANEL)
         factors = tl.reshape(factors.to(tl.float32), (COLUMNS,))
-        group = tl.extract_slice(tile, (0, offset), (COLUMNS, SLICE), (1, 1))
+        group = extract_slice(tile, (0, offset), (COLUMNS, SLICE), (1, 1))
         if ZERO_POINTS:
             bits = factors.to(tl.int32, bitcast=True)
             group -= (bits & ZERO_POINT_MASK).to(tl.float32)[:, None]
             factors = (bits & ~ZERO_POINT_MASK).to(tl.float32, bitcast=True)
-        tile = tl.insert_slice(tile, group * factors[:, None], (0, offset), (COLUMNS, SLICE), (1, 1))
+        tile = insert_slice(tile, group * factors[:, None], (0, offset), (COLUMNS, SLICE), (1, 1))
     return tile
 
 

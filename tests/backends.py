@@ -17,11 +17,14 @@ from fusedops.native import recording
 from fusedops.ops.registry import OPS
 from fusedops.weights import layout
 
-_ISA_FEATURES = {"avx512": ["avx512_bw", "avx512_dq", "avx512_vl"], "avx2": ["avx2", "fma3"], "portable": []}
-ISAS = [isa for isa, features in _ISA_FEATURES.items() if all(map(torch.cpu.get_capabilities().get, features))]
+ISAS = native.cpu_isas()
+EMULATED_ISAS = [
+    f"emulated {name}"
+    for name in ("avx512", "neon", "avx_vnni", "avx512_vnni", "avx512_bf16", "amx", "neon_dot", "neon_i8mm_bf16")
+]
 
 # The folder that holds each one's emulator.py and tests, and the type of device that it stands for.
-EMULATORS = {"cuda": ("gpu", "cuda"), "hip": ("gpu", "cuda"), "ascend": ("ascend", "npu")}
+EMULATORS = {"cpu": ("cpu", "cpu"), "cuda": ("gpu", "cuda"), "hip": ("gpu", "cuda"), "ascend": ("ascend", "npu")}
 
 
 def _devices():
@@ -35,7 +38,16 @@ _TRAITS = dict(devices.TRAITS)
 
 
 def is_accelerator(backend):
-    return backend not in (*ISAS, "reference")
+    return backend not in (*ISAS, *EMULATED_ISAS, "reference")
+
+
+def is_extension(backend):
+    """Whether it differs from another instruction set only in the tiles of the GEMMs and of prefill attention."""
+    return any(word in backend for word in ("vnni", "bf16", "amx", "dot"))
+
+
+def flushes_bf16(backend):
+    return backend.endswith(("bf16", "amx"))
 
 
 def use_isa(name):
@@ -90,9 +102,17 @@ def cpu_kernels():
 
 
 def emulated(name):
+    if name in EMULATED_ISAS:
+        return served_by(importlib.import_module("cpu.emulator").server(name.split()[1]).run)
     folder, device_type = EMULATORS[name]
     run = importlib.import_module(f"{folder}.emulator").run
-    return served_by(functools.partial(run, vendor=name) if folder == "gpu" else run, device_type)
+    return served_by(functools.partial(run, vendor=name), device_type) if folder == "gpu" else _as_npu(run)
+
+
+@contextlib.contextmanager
+def _as_npu(run):
+    with importlib.import_module("ascend.float8_guard").RefuseFloat8Kernels(), served_by(run, "npu"):
+        yield
 
 
 def on_device(device_type):

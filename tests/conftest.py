@@ -1,11 +1,12 @@
 import os
+import re
 
 import backends
 import hypothesis
 import oracles
 import pytest
 import torch
-from backends import DEVICES, EMULATORS, ISAS, use_isa
+from backends import DEVICES, EMULATED_ISAS, EMULATORS, ISAS, use_isa
 
 from fusedops.models.checkpoints import seeded
 
@@ -42,19 +43,38 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_generate_tests(metafunc):
-    if "backend" in metafunc.fixturenames:
-        emulator = metafunc.config.getoption("emulate")
-        metafunc.parametrize("backend", [emulator] if emulator else [*ISAS, "reference", *DEVICES], indirect=True)
+    """`backend` is whatever can serve the ops, and `isa` one of the CPU's instruction sets."""
+    emulator = metafunc.config.getoption("emulate")
+    isas = EMULATED_ISAS if emulator == "cpu" else [] if emulator else ISAS
+    others = [] if emulator == "cpu" else [emulator] if emulator else ["reference", *DEVICES]
+    for name, choices in (("backend", [*isas, *others]), ("isa", isas or ISAS)):
+        if name in metafunc.fixturenames:
+            metafunc.parametrize(name, choices, indirect=True)
+
+
+def _adds_something(item):
+    """An extension of an instruction set takes only the tests that may reach its tiles."""
+    chosen = getattr(item, "callspec", None) and item.callspec.params
+    backend = chosen and (chosen.get("backend") or chosen.get("isa"))
+    if not backend or not backends.is_extension(backend):
+        return True
+    has_integer_weights = re.search("-u?int[48]|mxfp4|integer", item.name)
+    if not backends.flushes_bf16(backend) or has_integer_weights:
+        return bool(has_integer_weights) and not backend.endswith("avx512_bf16")  # Its integer tiles are VNNI's.
+    changed = "gemm|proj|rounded|subnormal" + "|varlen|prefill" * backend.endswith("amx")
+    return re.search(changed, item.name) and not re.search("plain|transposed|wgrad|-float(16|32)", item.name)
 
 
 def pytest_collection_modifyitems(config, items):
+    items[:] = filter(_adds_something, items)
     if folder := _own_folder(config):
-        items[:] = [item for item in items if "backend" in item.fixturenames or item.path.parent.name == folder]
+        served = {"backend", "isa"} if folder == "cpu" else {"backend"}
+        items[:] = [item for item in items if served & set(item.fixturenames) or item.path.parent.name == folder]
 
 
 def pytest_terminal_summary(terminalreporter, config):
     emulator = config.getoption("emulate")
-    ran = f"{emulator}, emulated" if emulator else ", ".join([*ISAS, *DEVICES])
+    ran = ", ".join(EMULATED_ISAS if emulator == "cpu" else [f"emulated {emulator}"] if emulator else ISAS + DEVICES)
     terminalreporter.write_line(f"kernels under test: {ran}")
 
 
@@ -63,9 +83,13 @@ def _seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=ISAS)
+@pytest.fixture
 def isa(request):
-    yield from use_isa(request.param)
+    if request.param in ISAS:
+        yield from use_isa(request.param)
+        return
+    with backends.emulated(request.param):
+        yield request.param
 
 
 @pytest.fixture

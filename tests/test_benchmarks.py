@@ -30,3 +30,7 @@ def test_throughput():
 
 def test_delta_rule():
     assert re.search(r"^fusedops .*x +[\d.]+x$", run_benchmark("delta_rule.py", "--tokens=200"), re.MULTILINE)
+
+
+def test_lora():
+    assert re.search(r"^patched, int8 .*x$", run_benchmark("lora.py", "--tiny"), re.MULTILINE)

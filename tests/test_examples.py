@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from checkpoints import SMOLLM2
 
+import fusedops
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -45,8 +47,16 @@ def test_compile_example(run_example, tiny):
 
 @pytest.mark.parametrize(
     ("page", "blocks", "expected"),
-    [("README.md", 2, r"The capital of France is Paris\.\n"), ("docs/generating.md", 1, r".+\[-[\d.]+, -[\d.]+\]\n")],
+    [("README.md", 2, r"The capital of France is Paris\..*\n"), ("docs/generating.md", 1, r".+\[-[\d.]+, -[\d.]+\]\n")],
 )
 def test_the_first_examples_of_a_page(capsys, page, blocks, expected):
     exec("".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[:blocks]), {})
     assert re.fullmatch(expected, capsys.readouterr().out, re.DOTALL)
+
+
+def test_engine_example(tiny):
+    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "paged_engine.py"))
+    prompts = [[5, 1, 9] * 13, [2], [7, 3] * 9, [4, 4, 8]]
+    engine = example["Engine"](example["Qwen3"](Path(tiny)), pages=6)  # Too few for all the prompts at once.
+    assert engine.generate(prompts, 10) == fusedops.models.load(tiny).generate(prompts, 10)
+    assert len(engine.free_pages) == 6

@@ -41,6 +41,15 @@ void Checker::device(const char* name, const Tensor& tensor) const {
   fail(name, " must be on ", spelled(first_), " like ", first_name_, ", got ", spelled(tensor));
 }
 
+void Checker::storage(const char* name, const Tensor& tensor) const {
+  if (tensor.numel() == 0) return;
+  int64_t bytes, offset;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor.get(), &bytes));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_offset(tensor.get(), &offset));
+  const int64_t needed = (offset + extent_of(tensor.sizes(), tensor.strides())) * tensor.element_size();
+  that(bytes >= needed, name, " must have ", needed, " bytes of storage, got ", bytes, "; it was freed or resized");
+}
+
 void Checker::tensor(const char* name, const OptionalTensor& tensor, const Shape& expected, const char* why,
                      Dtypes allowed) const {
   if (!tensor) return;

@@ -40,9 +40,12 @@ class Checker {
   void shape(const char* name, const Tensor& tensor, const Shape& expected, const char* why) const;
   Dtype dtype(const char* name, torch::headeronly::ScalarType type, Dtypes allowed) const;
   void device(const char* name, const Tensor& tensor) const;
-  // Every tensor has its dtype checked, so this checks its device too.
+  // That it still has its memory, which FSDP and offloading take away by resizing the storage to 0.
+  void storage(const char* name, const Tensor& tensor) const;
+  // Every tensor has its dtype checked, so this checks its device and its storage too.
   Dtype dtype(const char* name, const Tensor& tensor, Dtypes allowed) const {
     device(name, tensor);
+    storage(name, tensor);
     return dtype(name, tensor.scalar_type(), allowed);
   }
   Dtype out_dtype(OptionalScalarType type, Dtype absent) const {

@@ -8,35 +8,6 @@ namespace {
 
 bool is_8_bit(Dtype dtype) { return size_of(dtype) == 1; }
 
-// Returns the dtype of the weights that were packed.
-Dtype check_packed_weight(const Checker& check, const GemmOperands& in) {
-  const char* const malformed = "weight must be a tensor or a PackedWeight, got malformed packed data";
-  check.device("weight", in.weight);
-  const auto format = static_cast<WeightFormat>(clamped(in.format, -1, INT32_MAX));
-  const FormatTraits traits = traits_of(format);
-  check.that(traits.bits > 0 && in.n >= 0 && in.k >= 0 && in.weight.dim() >= 3, malformed);
-  const int64_t word_depth = word_bytes(format) * 8 / traits.bits;
-  const int64_t words = round_up(in.k, std::max(kDepthAlignment, 4 * word_depth)) / word_depth;
-  const auto holds_panels = [&](const Tensor& tensor, int64_t rows, int64_t width) {
-    Shape shape(in.weight.sizes().begin(), in.weight.sizes().end() - 3);
-    shape.insert(shape.end(), {ceil_div(in.n, kPanelWidth), rows, width});
-    return tensor.is_contiguous() && shape_of(tensor) == shape;
-  };
-  const bool aligned = reinterpret_cast<uintptr_t>(in.weight.data_ptr()) % word_bytes(format) == 0;
-  check.that(dtype_of(in.weight) == Dtype::kInt8 && aligned &&
-                 holds_panels(in.weight, words, kPanelWidth * word_bytes(format)),
-             malformed);
-  check.that(in.weight_scale ? traits.allows_group(in.group) : traits.groups == 0 && in.group == 0, malformed);
-  if (in.weight_scale) {
-    check.device("weight_scale", *in.weight_scale);
-    const Dtype bits = dtype_of(*in.weight_scale);
-    check.that(((bits == Dtype::kInt32 && traits.fp32_scales) || (bits == Dtype::kInt16 && traits.bf16_scales)) &&
-                   holds_panels(*in.weight_scale, in.group ? ceil_div(in.k, in.group) : 1, kPanelWidth),
-               malformed);
-  }
-  return traits.dtype;
-}
-
 // Returns the inputs that share a scale.
 int64_t check_x_scale(const Checker& check, const GemmOperands& in, int64_t k) {
   const Dtype x_dtype = dtype_of(in.x);
@@ -64,6 +35,36 @@ int64_t drop_groups(View& view) {
 }
 
 }  // namespace
+
+Dtype check_packed_weight(const Checker& check, const GemmOperands& in) {
+  const char* const malformed = "weight must be a tensor or a PackedWeight, got malformed packed data";
+  check.device("weight", in.weight);
+  check.storage("weight", in.weight);
+  const auto format = static_cast<WeightFormat>(clamped(in.format, -1, INT32_MAX));
+  const FormatTraits traits = traits_of(format);
+  check.that(traits.bits > 0 && in.n >= 0 && in.k >= 0 && in.weight.dim() >= 3, malformed);
+  const int64_t word_depth = word_bytes(format) * 8 / traits.bits;
+  const int64_t words = round_up(in.k, std::max(kDepthAlignment, 4 * word_depth)) / word_depth;
+  const auto holds_panels = [&](const Tensor& tensor, int64_t rows, int64_t width) {
+    Shape shape(in.weight.sizes().begin(), in.weight.sizes().end() - 3);
+    shape.insert(shape.end(), {ceil_div(in.n, kPanelWidth), rows, width});
+    return tensor.is_contiguous() && shape_of(tensor) == shape;
+  };
+  const bool aligned = reinterpret_cast<uintptr_t>(in.weight.data_ptr()) % word_bytes(format) == 0;
+  check.that(dtype_of(in.weight) == Dtype::kInt8 && aligned &&
+                 holds_panels(in.weight, words, kPanelWidth * word_bytes(format)),
+             malformed);
+  check.that(in.weight_scale ? traits.allows_group(in.group) : traits.groups == 0 && in.group == 0, malformed);
+  if (in.weight_scale) {
+    check.device("weight_scale", *in.weight_scale);
+    check.storage("weight_scale", *in.weight_scale);
+    const Dtype bits = dtype_of(*in.weight_scale);
+    check.that(((bits == Dtype::kInt32 && traits.fp32_scales) || (bits == Dtype::kInt16 && traits.bf16_scales)) &&
+                   holds_panels(*in.weight_scale, in.group ? ceil_div(in.k, in.group) : 1, kPanelWidth),
+               malformed);
+  }
+  return traits.dtype;
+}
 
 GemmParams check_operands(const Checker& check, const GemmOperands& in, bool grouped) {
   GemmParams p = {.grouped = grouped, .frozen = in.frozen};
@@ -94,11 +95,7 @@ GemmParams check_operands(const Checker& check, const GemmOperands& in, bool gro
   return p;
 }
 
-void launch_gemm(GemmParams p, const GemmOperands& in, const OptionalTensor& residual, const Tensor& out) {
-  if (p.m == 0 || p.n == 0) return;
-  Inputs inputs;
-  p.x = inputs.rows(in.x);
-  p.x_scale = inputs.rows(in.x_scale);
+void view_weight(GemmParams& p, const GemmOperands& in) {
   p.weight = view_of(in.weight);
   if (p.format != WeightFormat::kPlain && in.weight_scale) {
     p.weight_scale = view_of(*in.weight_scale);
@@ -108,6 +105,14 @@ void launch_gemm(GemmParams p, const GemmOperands& in, const OptionalTensor& res
     p.groups.weight_bytes = drop_groups(p.weight);
     p.groups.weight_scale_bytes = drop_groups(p.weight_scale);
   }
+}
+
+void launch_gemm(GemmParams p, const GemmOperands& in, const OptionalTensor& residual, const Tensor& out) {
+  if (p.m == 0 || p.n == 0) return;
+  Inputs inputs;
+  p.x = inputs.rows(in.x);
+  p.x_scale = inputs.rows(in.x_scale);
+  view_weight(p, in);
   p.bias = inputs.vectors(in.bias);
   p.residual = inputs.rows(residual);
   p.out = *rows_in_place(out);

@@ -17,6 +17,12 @@ struct GemmOperands {
   Dtype default_out_dtype() const { return size_of(dtype_of(x)) == 1 ? Dtype::kBFloat16 : dtype_of(x); }
 };
 
+// Returns the dtype of the values that were packed.
+Dtype check_packed_weight(const Checker& check, const GemmOperands& in);
+
+// Fills in the views of the weight and its scales.
+void view_weight(GemmParams& p, const GemmOperands& in);
+
 // The params that this returns hold no views yet.
 GemmParams check_operands(const Checker& check, const GemmOperands& in, bool grouped = false);
 

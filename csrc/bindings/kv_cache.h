@@ -18,7 +18,9 @@ inline KvCache check_kv_cache(const Checker& check, const Tensor& k_cache, const
     check.that(head_dim <= 1 || cache.numel() == 0 || cache.stride(3) == 1, side,
                "_cache must have stride 1 in its last dimension, got ", cache.stride(3));
     if (!scale) return;
-    check.device(*side == 'k' ? "k_scale" : "v_scale", *scale);
+    const char* const scale_name = *side == 'k' ? "k_scale" : "v_scale";
+    check.device(scale_name, *scale);
+    check.storage(scale_name, *scale);
     check.that(dtype == Dtype::kFloat8, side, "_scale must be None unless the cache is float8_e4m3fn, got a cache of ",
                name_of(dtype));
     check.that(scale->numel() == 1 && dtype_of(*scale) == Dtype::kFloat32, side,

@@ -5,6 +5,7 @@
 #endif
 
 #include <algorithm>
+#include <stdexcept>
 
 #include "bindings/backend.h"
 
@@ -74,6 +75,12 @@ int64_t row_count(const Tensor& tensor) {
   return rows;
 }
 
+int64_t extent_of(torch::headeronly::IntHeaderOnlyArrayRef sizes, torch::headeronly::IntHeaderOnlyArrayRef strides) {
+  int64_t extent = std::ranges::count(sizes, 0) == 0;
+  for (size_t d = 0; extent > 0 && d < sizes.size(); ++d) extent += (sizes[d] - 1) * strides[d];
+  return extent;
+}
+
 Tensor allocate(const Tensor& like, const Shape& shape, Dtype dtype, Shape strides) {
   if (strides.empty()) {
     strides.assign(shape.size(), 1);
@@ -82,16 +89,18 @@ Tensor allocate(const Tensor& like, const Shape& shape, Dtype dtype, Shape strid
   int32_t device_type;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(like.get(), &device_type));
   const int32_t dtype_code = kDtypes[static_cast<int>(dtype)].abi_code(), device = like.get_device_index();
-  int64_t extent = std::ranges::count(shape, 0) == 0;
-  for (size_t d = 0; extent > 0 && d < shape.size(); ++d) extent += (shape[d] - 1) * strides[d];
+  const int64_t extent = extent_of(shape, strides);
   AtenTensorHandle handle;
   if (std::byte* const memory = recorded_memory(extent * size_of(dtype))) {
     TORCH_ERROR_CODE_CHECK(aoti_torch_create_tensor_from_blob(memory, shape.size(), shape.data(), strides.data(), 0,
                                                               dtype_code, device_type, device, &handle));
     return Tensor(handle);
   }
-  TORCH_ERROR_CODE_CHECK(
-      aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), dtype_code, device_type, device, &handle));
+  // The stable ABI drops the cause of a failure, but the sizes are good, so there is only one.
+  if (aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), dtype_code, device_type, device, &handle)) {
+    throw std::runtime_error("fusedops: out of memory for a tensor of " + std::to_string(extent * size_of(dtype)) +
+                             " bytes");
+  }
   Tensor tensor(handle);
   if (tensor.is_cpu()) request_huge_pages(tensor.data_ptr(), tensor.numel() * size_of(dtype));
   return tensor;

@@ -35,6 +35,9 @@ inline Shape with_last(Shape shape, int64_t size) {
 // The product of all sizes but the last.
 int64_t row_count(const Tensor& tensor);
 
+// The elements from a tensor's first to its last.
+int64_t extent_of(torch::headeronly::IntHeaderOnlyArrayRef sizes, torch::headeronly::IntHeaderOnlyArrayRef strides);
+
 // Uninitialised and on the device of `like`. Without `strides`, contiguous.
 Tensor allocate(const Tensor& like, const Shape& shape, Dtype dtype, Shape strides = {});
 

@@ -8,9 +8,10 @@ constexpr int64_t kSplitKeys = 512;  // At most.
 constexpr int64_t kValueBlock = 16;  // Values that stay in L1 while each slice of their features is summed.
 constexpr int64_t kKeyLookahead = 8;
 
-// Eight splits where the range allows, so that 8 KV heads can keep 64 threads busy. Shorter ones lose too much
-// to their cold start.
-inline int64_t keys_per_split(int64_t keys) { return std::clamp<int64_t>(round_up(keys / 8, 16), 128, kSplitKeys); }
+// Eight splits from 128 keys on, so that 8 KV heads can keep 64 threads busy.
+inline int64_t keys_per_split(int64_t keys) {
+  return std::clamp<int64_t>(round_up(keys / 8, kValueBlock), kValueBlock, kSplitKeys);
+}
 
 // Where the keys and values of a split lie. Masked positions are left out, so they are never read.
 struct KeyList {
@@ -19,7 +20,8 @@ struct KeyList {
   const std::byte* keys[kSplitKeys + kValueBlock];
   const std::byte* values[kSplitKeys + kValueBlock];
 
-  KeyList(const AttentionParams& p, int64_t row, int64_t kv_head, int64_t begin, int64_t end) {
+  void fill(const AttentionParams& p, int64_t row, int64_t kv_head, int64_t begin, int64_t end) {
+    count = 0;
     // The four quarters are interleaved, to read four streams at once. Softmax ignores the order.
     const int64_t quarter = ceil_div(end - begin, 4);
     for (int64_t i = 0; i < quarter; ++i) {
@@ -117,9 +119,11 @@ void sum_values(const float* weights, const std::byte* const* values, int64_t co
   });
 }
 
-// Fills the group's Partials, which lie one after another from `partials`.
+// Fills the group's Partials, which lie one after another from `partials`. A short split would spend most of its time
+// waiting for its first keys, so each prefetches the start of the thread's `next`.
 template <typename T>
-void attend_split(const AttentionParams& p, int64_t token, int64_t kv_head, const KeyList& list, float* partials) {
+void attend_split(const AttentionParams& p, int64_t token, int64_t kv_head, const KeyList& list, const KeyList& next,
+                  float* partials) {
   const int64_t group = p.heads / p.cache.kv_heads, head_dim = p.cache.head_dim;
   const int64_t width = round_up(head_dim, kLanes), stride = Partial::size(width);
   const int64_t key_bytes = head_dim * sizeof(T);
@@ -136,6 +140,10 @@ void attend_split(const AttentionParams& p, int64_t token, int64_t kv_head, cons
   for (int64_t i = 0; i < list.count; i += 4) {
     for (int64_t ahead = i + kKeyLookahead; ahead < i + kKeyLookahead + 4; ++ahead) {
       prefetch_bytes(ahead < list.count ? list.keys[ahead] : list.values[ahead - list.count], key_bytes);
+    }
+    for (int64_t ahead = i; ahead < std::min({i + 4, kValueBlock, next.count}); ++ahead) {
+      prefetch_bytes(next.keys[ahead], key_bytes);
+      prefetch_bytes(next.values[ahead], key_bytes);
     }
     int64_t h = 0;
     for (; h + 2 <= group; h += 2) {
@@ -200,15 +208,27 @@ inline void attend_singly(const AttentionParams& p, const std::vector<SingleQuer
   for (int64_t i = 0; i < count; ++i) first_task[i + 1] = first_task[i] + kv_heads * queries[i].splits();
   float* const partials = call_scratch(first_task.back() * task_floats);
 
+  struct Task {
+    int64_t token, kv_head;
+    KeyList list;
+  };
+  const auto prepare = [&](int64_t number, Task& task) {
+    const int64_t i = std::upper_bound(first_task.begin(), first_task.end(), number) - first_task.begin() - 1;
+    const SingleQuery& query = queries[i];
+    const int64_t index = number - first_task[i];
+    const int64_t begin = query.keys.begin + index % query.splits() * query.split_length();
+    task.token = query.token, task.kv_head = index / query.splits();
+    task.list.fill(p, query.row, task.kv_head, begin, std::min(begin + query.split_length(), query.keys.end));
+  };
   parallel_for(first_task.back(), 1, [&](int64_t first, int64_t last) {
-    for (int64_t task = first; task < last; ++task) {
-      const int64_t i = std::upper_bound(first_task.begin(), first_task.end(), task) - first_task.begin() - 1;
-      const SingleQuery& query = queries[i];
-      const int64_t index = task - first_task[i], kv_head = index / query.splits();
-      const int64_t begin = query.keys.begin + index % query.splits() * query.split_length();
-      const KeyList list(p, query.row, kv_head, begin, std::min(begin + query.split_length(), query.keys.end));
+    Task tasks[2];
+    prepare(first, tasks[first % 2]);
+    for (int64_t number = first; number < last; ++number) {
+      Task &task = tasks[number % 2], &next = tasks[1 - number % 2];
+      next.list.count = 0;
+      if (number + 1 < last) prepare(number + 1, next);
       visit_floats_or_fp8(p.cache.k.at(), [&]<typename T>(T*) {
-        attend_split<T>(p, query.token, kv_head, list, partials + task * task_floats);
+        attend_split<T>(p, task.token, task.kv_head, task.list, next.list, partials + number * task_floats);
       });
     }
   });

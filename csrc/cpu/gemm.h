@@ -6,13 +6,13 @@ inline void widen_input(const GemmParams& p, int64_t row, float* target) {
   const int64_t depth = round_up(p.k, kDepthAlignment);
   load_row(target, p.x.at(row), p.k);
   std::fill(target + p.k, target + depth, 0.0f);
-  const auto quantise = p.format == WeightFormat::kPlain ? nullptr : packed_kernel(p.format).quantise_inputs;
-  if (p.x_scale && !(quantise && p.x.dtype == Dtype::kInt8)) {
+  const auto prepare = p.format == WeightFormat::kPlain ? nullptr : packed_kernel(p).prepare_inputs;
+  if (p.x_scale && !(prepare && p.x.dtype == Dtype::kInt8)) {
     for (int64_t k = 0; k < p.k; k += p.x_group) {
       scale_row(target + k, p.x_scale.get<float>(row, k / p.x_group), std::min(p.x_group, p.k - k));
     }
   }
-  if (quantise) quantise(p, row, target);
+  if (prepare) prepare(p, row, target);
 }
 
 // Rows of x that share a weight.
@@ -36,13 +36,16 @@ inline std::vector<RowRun> served_runs(const GemmParams& p) {
   return runs;
 }
 
+inline int64_t block_rows(const GemmParams& p) {
+  return p.format == WeightFormat::kPlain ? kDotBlockRows : packed_kernel(p).block_rows;
+}
+
 // All the runs share one parallel region, whose items are a block of rows by kPanelWidth outputs.
 inline void multiply_runs(const GemmParams& p, const WideRows& x, const std::vector<RowRun>& runs) {
-  const bool plain = p.format == WeightFormat::kPlain;
   std::vector<std::pair<WideRows, int64_t>> blocks;
   for (const RowRun& run : runs) {
     const int64_t begin = std::max(run.begin, x.first), rows = std::min(run.end, x.first + x.count) - begin;
-    const int64_t parts = ceil_div(rows, plain ? kDotBlockRows : kBlockRows);
+    const int64_t parts = ceil_div(rows, block_rows(p));
     for (int64_t i = 0; i < parts; ++i) {
       const Share share(rows, parts, i);
       blocks.emplace_back(x.slice(begin - x.first + share.begin, share.size), run.weight);
@@ -67,7 +70,7 @@ inline void gemm(const GemmParams& p) {
   if (runs.empty()) return;
   // An odd number of cache lines, so that the rows of a tile fall in different sets.
   const int64_t stride = round_up(p.k, kDepthAlignment) + kCacheLine / sizeof(float);
-  const int64_t max_rows = round_up(ceil_div(kWideRowsFloats, stride), kBlockRows);
+  const int64_t max_rows = round_up(ceil_div(kWideRowsFloats, stride), std::max(kBlockRows, block_rows(p)));
   const int64_t first = runs.front().begin, served = runs.back().end - first, batches = ceil_div(served, max_rows);
   for (int64_t i = 0; i < batches; ++i) {
     const Share rows(served, batches, i);

@@ -13,10 +13,13 @@ struct Int8Weights {
   static constexpr WeightFormat kFormat = WeightFormat::kInt8;
   // Weights are used in the high byte of their 16 bits, and 32 * 2^15 * 2047 is just below 2^31.
   static constexpr int kLargestCode = 2047, kWeightFactor = 256;
+  static constexpr bool kPairsRows = false;
 
   static FUSEDOPS_INLINE Words first_half(Words word) { return (Words)((Shorts)word << 8); }
   static FUSEDOPS_INLINE Words second_half(Words word) { return word & 0xff00ff00; }
-  static FUSEDOPS_INLINE Ints multiply(Words half, Words x) { return multiply_short_pairs(half, x); }
+  static FUSEDOPS_INLINE void add_product(Ints& products, int, Words half, Words x) {
+    products += multiply_short_pairs(half, x);
+  }
   static FUSEDOPS_INLINE void store_codes(Code* target, Words codes) { store_16_bits(target, codes & 0xffff); }
   static FUSEDOPS_INLINE uint32_t correction(int32_t, int32_t) { return 0; }
   static FUSEDOPS_INLINE Ints total(Ints products, uint32_t, Vec) { return products; }
@@ -30,10 +33,13 @@ struct NibbleWeights {
   using Code = int8_t;
   using Products = WrappingShorts;
   static constexpr int kLargestCode = 127, kWeightFactor = 1;
+  static constexpr bool kPairsRows = false;
 
   static FUSEDOPS_INLINE Words first_half(Words word) { return word & 0x0f0f0f0f; }
   static FUSEDOPS_INLINE Words second_half(Words word) { return word >> 4 & 0x0f0f0f0f; }
-  static FUSEDOPS_INLINE Products multiply(Words half, Words x) { return (Products)multiply_byte_pairs(half, x); }
+  static FUSEDOPS_INLINE void add_product(Products& products, int, Words half, Words x) {
+    products += (Products)multiply_byte_pairs(half, x);
+  }
   static FUSEDOPS_INLINE void store_codes(Code* target, Words codes) { store_8_bits(target, codes & 0xff); }
   // From the sums of the codes of x that meet in the low and in the high 16 bits of a word.
   static FUSEDOPS_INLINE uint32_t correction(int32_t low_sum, int32_t high_sum) {
@@ -43,6 +49,7 @@ struct NibbleWeights {
     return multiply_short_pairs((Words)(products + (Products)(Words{} + correction)), Words{} + 0x00010001);
   }
   static FUSEDOPS_INLINE Vec scale(Vec stored) { return stored; }
+  static FUSEDOPS_INLINE Ints zero_point(Vec) { return Ints{} + Offset; }
 };
 
 struct Int4Weights : NibbleWeights<kInt4Offset> {
@@ -59,6 +66,7 @@ struct Uint4Weights : NibbleWeights<0> {
            multiply_short_pairs((Words)stored_scale & kZeroPointMask, Words{} + correction);
   }
   static FUSEDOPS_INLINE Vec scale(Vec stored) { return (Vec)((Words)stored & ~kZeroPointMask); }
+  static FUSEDOPS_INLINE Ints zero_point(Vec stored) { return (Ints)((Words)stored & kZeroPointMask); }
 };
 
 // Twice an e2m1 value is an integer from -12 to 12.
@@ -114,9 +122,26 @@ void quantise_inputs(const GemmParams& p, int64_t row, float* wide) {
   }
 }
 
+// With Arm's i8mm, one instruction takes two rows of x and two outputs. Until `separate_rows`, `first` then holds the
+// first two outputs of both rows, and `second` the other two.
+template <typename Unit, typename Vector>
+FUSEDOPS_INLINE void add_row_pair(Ints& first, Ints& second, Vector a, Vector b, const void* x0, const void* x1) {
+  using Longs = uint64_t __attribute__((vector_size(16)));
+  const Vector x = (Vector)Longs{load_bits<uint64_t>(x0), load_bits<uint64_t>(x1)};
+  first = Unit::add_byte_matrices(first, x, __builtin_shufflevector(a, b, 0, 4, 1, 5));
+  second = Unit::add_byte_matrices(second, x, __builtin_shufflevector(a, b, 2, 6, 3, 7));
+}
+
+template <typename Vector>
+FUSEDOPS_INLINE void separate_rows(Vector& first, Vector& second) {
+  const Vector a = first, b = second;
+  first = __builtin_shufflevector(a, b, 0, 1, 4, 5), second = __builtin_shufflevector(a, b, 2, 3, 6, 7);
+}
+
 template <typename Weights, int Rows, int Panels>
 void multiply_integer_tile(const Tile& t) {
   using Block = InputBlock<Weights>;
+  constexpr int kPairedRows = Weights::kPairsRows ? Rows / 2 * 2 : 0;
   const int64_t panel_bytes = t.panel_bytes, x_stride = t.x_stride, upcoming_step = t.upcoming_step;
   const int group_shift = std::bit_width<uint64_t>(t.group - 1);  // Groups are a power of two, or all of K.
   const std::byte *line = t.weights, *upcoming = t.upcoming;
@@ -140,15 +165,30 @@ void multiply_integer_tile(const Tile& t) {
           halves[0][v] = Weights::first_half(word);
           halves[1][v] = Weights::second_half(word);
         }
+        if constexpr (kPairedRows > 0) {
+          FUSEDOPS_UNROLL
+          for (int at = 0; at < kPairedRows / 2 * kPanelVectors; ++at) {
+            const int r = at / kPanelVectors * 2, v = at % kPanelVectors, input = 2 * i * Block::kHalfDepth;
+            add_row_pair<typename Weights::DotUnit>(products[r][p][v], products[r + 1][p][v], halves[0][v],
+                                                    halves[1][v], block(r)->codes + input, block(r + 1)->codes + input);
+          }
+        }
         FUSEDOPS_UNROLL
         for (int half = 0; half < 2; ++half) {
           FUSEDOPS_UNROLL
-          for (int r = 0; r < Rows; ++r) {
+          for (int r = kPairedRows; r < Rows; ++r) {
             const Words x = Words{} + load_bits<uint32_t>(block(r)->codes + (2 * i + half) * Block::kHalfDepth);
             FUSEDOPS_UNROLL
-            for (int v = 0; v < kPanelVectors; ++v) products[r][p][v] += Weights::multiply(halves[half][v], x);
+            for (int v = 0; v < kPanelVectors; ++v) Weights::add_product(products[r][p][v], half, halves[half][v], x);
           }
         }
+      }
+    }
+    if constexpr (kPairedRows > 0) {
+      FUSEDOPS_UNROLL
+      for (int at = 0; at < kPairedRows / 2 * Panels * kPanelVectors; ++at) {
+        const int r = at / (Panels * kPanelVectors) * 2, p = at / kPanelVectors % Panels, v = at % kPanelVectors;
+        separate_rows(products[r][p][v], products[r + 1][p][v]);
       }
     }
 

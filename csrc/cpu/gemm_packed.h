@@ -1,5 +1,10 @@
 // Walks packed weights: as long streams when x has few rows, and in cache blocks when it has many.
 
+// A segment of a panel stays in L1 while the rows pass, and the same segment of those rows (192 KiB) stays
+// in L2 while the panels pass.
+constexpr int64_t kBlockRows = 96;
+constexpr int64_t kBlockPanels = 16;
+
 // A weight format's inner loops. The arrays are indexed by the number of rows, less one.
 struct PackedKernel {
   int64_t line_depth;  // Inputs in one cache line of a panel.
@@ -7,43 +12,51 @@ struct PackedKernel {
   std::array<TileFunction, kTileRows> one_panel, streams;
   // Set where widening is dear enough to do once per block, into L1, rather than in every tile.
   void (*widen)(float*, const std::byte*, int64_t);
-  void (*quantise_inputs)(const GemmParams&, int64_t, float*);  // Set where the tiles multiply integers.
+  void (*prepare_inputs)(const GemmParams&, int64_t row, float* wide);  // Set where the tiles do not take x in fp32.
+  int64_t block_rows = kBlockRows;
+  // Set by a matrix unit, whose tiles have other shapes than those above.
+  void (*multiply)(const GemmParams&, const WideRows&, int64_t first_panel, int64_t panels);
 
   int64_t bytes(int64_t depth) const { return depth / line_depth * kCacheLine; }
 };
 
-template <typename T, int... I>
+template <typename Step, int... I>
 constexpr PackedKernel float_kernel(std::integer_sequence<int, I...>) {
-  return {Panel<T>::kLineDepth,
+  return {Step::kLineDepth,
           kTileRows,
           kAccumulators,
-          {multiply_tile<T, I + 1, 1>...},
-          {multiply_tile<T, I + 1, streams_for(I + 1, kAccumulators)>...},
-          std::is_same_v<T, Float8> ? widen_panel<Float8> : nullptr};
+          {multiply_tile<Step, I + 1, 1>...},
+          {multiply_tile<Step, I + 1, streams_for(I + 1, kAccumulators)>...},
+          std::is_same_v<Step, FmaStep<Float8>> ? widen_panel<Float8> : nullptr};
 }
 
 // An integer product takes a register on its way to the accumulator, so these tiles are shorter.
-constexpr int kIntegerAccumulators = kRegisters / 2;
-constexpr int kIntegerTileRows = std::min(kTileRows, kIntegerAccumulators / kPanelVectors);
+template <typename Weights>
+constexpr int kIntegerAccumulators = kRegisters / 2 * sizeof(Vec) / sizeof(typename Weights::Products);
+template <typename Weights>
+constexpr int kIntegerTileRows = std::min(kTileRows, kIntegerAccumulators<Weights> / kPanelVectors);
 
 template <typename Weights, int... I>
 constexpr PackedKernel integer_kernel(std::integer_sequence<int, I...>) {
   return {kBlockDepth / InputBlock<Weights>::kLines,
-          kIntegerTileRows,
-          kIntegerAccumulators,
+          kIntegerTileRows<Weights>,
+          kIntegerAccumulators<Weights>,
           {multiply_integer_tile<Weights, I + 1, 1>...},
-          {multiply_integer_tile<Weights, I + 1, streams_for(I + 1, kIntegerAccumulators)>...},
+          {multiply_integer_tile<Weights, I + 1, streams_for(I + 1, kIntegerAccumulators<Weights>)>...},
           nullptr,
           quantise_inputs<Weights>};
 }
 
 template <typename T>
-constexpr PackedKernel kFloatKernel = float_kernel<T>(std::make_integer_sequence<int, kTileRows>());
+constexpr PackedKernel kFloatKernel = float_kernel<FmaStep<T>>(std::make_integer_sequence<int, kTileRows>());
 template <typename Weights>
-constexpr PackedKernel kIntegerKernel = integer_kernel<Weights>(std::make_integer_sequence<int, kIntegerTileRows>());
+constexpr PackedKernel kIntegerKernel =
+    integer_kernel<Weights>(std::make_integer_sequence<int, kIntegerTileRows<Weights>>());
 
-inline const PackedKernel& packed_kernel(WeightFormat format) {
-  switch (format) {
+inline const PackedKernel& packed_kernel(const GemmParams& p) {
+  const auto choose = extended_tiles().packed_kernel;
+  if (const PackedKernel* extended = choose ? choose(p) : nullptr) return *extended;
+  switch (p.format) {
     case WeightFormat::kPlain: break;
     case WeightFormat::kBFloat16: return kFloatKernel<BFloat16>;
     case WeightFormat::kFloat16: return kFloatKernel<Float16>;
@@ -73,7 +86,7 @@ constexpr int64_t kBytesInFlight = 2048;  // How far a thread prefetches, shared
 // All of x fits one tile, so each weight is read once and memory sets the pace. The panels are cut into
 // equal runs that are read side by side, since one core cannot fill the bus from a single stream.
 inline void stream_panels(const GemmParams& p, const WideRows& x, int64_t first, int64_t count) {
-  const PackedKernel& kernel = packed_kernel(p.format);
+  const PackedKernel& kernel = packed_kernel(p);
   const int64_t streams = streams_for(x.count, kernel.accumulators), run = count / streams;
 
   const auto multiply = [&](TileFunction function, int64_t panel, int64_t panels) {
@@ -98,20 +111,15 @@ inline void stream_panels(const GemmParams& p, const WideRows& x, int64_t first,
   for (int64_t i = run * streams; i < count; ++i) multiply(kernel.one_panel[x.count - 1], first + i, 1);
 }
 
-// A segment of a panel stays in L1 while the rows pass, and the same segment of those rows (192 KiB) stays
-// in L2 while the panels pass.
-constexpr int64_t kBlockRows = 96;
-constexpr int64_t kBlockPanels = 16;
-
 inline void multiply_block(const GemmParams& p, const WideRows& x, int64_t first_panel, int64_t panels) {
   const int64_t rows = x.count;
-  const PackedKernel& kernel = packed_kernel(p.format);
+  const PackedKernel& kernel = packed_kernel(p);
   const int64_t depth = round_up(p.k, kDepthAlignment), tiles = ceil_div(rows, kernel.tile_rows);
   const int64_t sums_stride = (panels + 1) * kPanelWidth;  // The spare line spreads rows over cache sets.
   float* const widened = task_scratch(kSegmentDepth * kPanelWidth + rows * sums_stride);
   float* const sums = widened + kSegmentDepth * kPanelWidth;
   std::fill_n(sums, rows * sums_stride, 0.0f);
-  const PackedKernel& tile_kernel = kernel.widen ? packed_kernel(WeightFormat::kFloat32) : kernel;
+  const PackedKernel& tile_kernel = kernel.widen ? kFloatKernel<float> : kernel;
 
   for (int64_t k = 0; k < depth; k += kSegmentDepth) {
     const int64_t k_end = std::min(depth, k + kSegmentDepth);
@@ -148,9 +156,11 @@ inline void multiply_block(const GemmParams& p, const WideRows& x, int64_t first
   }
 }
 
-// For at most kBlockRows rows.
+// For at most the kernel's block_rows.
 inline void multiply_packed(const GemmParams& p, const WideRows& x, int64_t first_panel, int64_t panels) {
-  if (x.count <= packed_kernel(p.format).tile_rows) return stream_panels(p, x, first_panel, panels);
+  const PackedKernel& kernel = packed_kernel(p);
+  if (kernel.multiply) return kernel.multiply(p, x, first_panel, panels);
+  if (x.count <= kernel.tile_rows) return stream_panels(p, x, first_panel, panels);
   for (int64_t i = 0; i < panels; i += kBlockPanels) {
     multiply_block(p, x, first_panel + i, std::min(kBlockPanels, panels - i));
   }

@@ -55,33 +55,48 @@ struct Panel {
 // Partial sums restart at multiples of this, which keeps the rounding error of a long K small.
 constexpr int64_t kSegmentDepth = 512;
 
-template <typename T, int Rows, int Panels>
+// Multiplies one cache line of each panel by x, which is in fp32.
+template <typename T>
+struct FmaStep : Panel<T> {
+  using Input = float;
+
+  template <int Rows, int Panels>
+  static FUSEDOPS_INLINE void multiply(Vec (&sums)[Rows][Panels][kPanelVectors], const Input*& x, int64_t x_stride,
+                                       const std::byte*& line, int64_t panel_bytes) {
+    FUSEDOPS_UNROLL
+    for (int i = 0; i < Panel<T>::kLineDepth; ++i) {
+      if constexpr (Rows * Panels > 4) forget(line);
+      FUSEDOPS_UNROLL
+      for (int p = 0; p < Panels; ++p) {
+        if constexpr (Rows > 1 && Panels > 1) forget(x);
+        Vec weights[kPanelVectors];
+        Panel<T>::widen(line + p * panel_bytes, i, weights);
+        FUSEDOPS_UNROLL
+        for (int r = 0; r < Rows; ++r) {
+          const Vec input = splat(x[r * x_stride + i]);
+          FUSEDOPS_UNROLL
+          for (int v = 0; v < kPanelVectors; ++v) sums[r][p][v] = fma(weights[v], input, sums[r][p][v]);
+        }
+      }
+    }
+  }
+};
+
+template <typename Step, int Rows, int Panels>
 void multiply_tile(const Tile& t) {
+  using Input = typename Step::Input;
+  const auto* const inputs = reinterpret_cast<const Input*>(t.x);
   const std::byte *line = t.weights, *upcoming = t.upcoming;
-  const int64_t x_stride = t.x_stride, panel_bytes = t.panel_bytes, upcoming_step = t.upcoming_step;
+  const int64_t x_stride = t.x_stride * (sizeof(float) / sizeof(Input));
+  const int64_t panel_bytes = t.panel_bytes, upcoming_step = t.upcoming_step;
   for (int64_t k = t.k_begin; k < t.k_end;) {
     const int64_t group = k / t.group;
     const int64_t segment_end = std::min({t.k_end, (group + 1) * t.group, round_up(k + 1, kSegmentDepth)});
     Vec sums[Rows][Panels][kPanelVectors] = {};
-    for (const float *x = t.x + k, *x_end = t.x + segment_end; x < x_end; x += Panel<T>::kLineDepth) {
+    for (const Input *x = inputs + k, *x_end = inputs + segment_end; x < x_end; x += Step::kLineDepth) {
       FUSEDOPS_UNROLL
       for (int p = 0; p < Panels; ++p) prefetch(upcoming + p * panel_bytes);
-      FUSEDOPS_UNROLL
-      for (int i = 0; i < Panel<T>::kLineDepth; ++i) {
-        if constexpr (Rows * Panels > 4) forget(line);
-        FUSEDOPS_UNROLL
-        for (int p = 0; p < Panels; ++p) {
-          if constexpr (Rows > 1 && Panels > 1) forget(x);
-          Vec weights[kPanelVectors];
-          Panel<T>::widen(line + p * panel_bytes, i, weights);
-          FUSEDOPS_UNROLL
-          for (int r = 0; r < Rows; ++r) {
-            const Vec input = splat(x[r * x_stride + i]);
-            FUSEDOPS_UNROLL
-            for (int v = 0; v < kPanelVectors; ++v) sums[r][p][v] = fma(weights[v], input, sums[r][p][v]);
-          }
-        }
-      }
+      Step::multiply(sums, x, x_stride, line, panel_bytes);
       line += kCacheLine;
       upcoming += upcoming_step;
     }
@@ -91,7 +106,7 @@ void multiply_tile(const Tile& t) {
     for (int p = 0; p < Panels; ++p) {
       FUSEDOPS_UNROLL
       for (int v = 0; v < kPanelVectors; ++v) {
-        Vec scale = splat(Panel<T>::kUnit);
+        Vec scale = splat(Step::kUnit);
         if (t.scales.data) {
           const auto* scales = reinterpret_cast<const float*>(t.scales.data + p * t.scale_panel_bytes);
           scale *= load(scales + group * kPanelWidth + v * kLanes);

@@ -1,5 +1,5 @@
-// The kernels for AVX2, FMA and F16C. A pragma sets the target, rather than a flag, because a first-use
-// build compiles all sources as one file.
+// The kernels for AVX2, FMA and F16C. A pragma sets the target, rather than a flag, so that the standard
+// library's inline functions are still compiled for any processor.
 #ifdef __x86_64__
 
 #include <immintrin.h>
@@ -15,13 +15,14 @@
 
 namespace fusedops::cpu::avx2 {
 
-constexpr char kIsa[] = "avx2";
+#define FUSEDOPS_VECTOR_BITS 256
 constexpr int kLanes = 8;
 constexpr int kRegisters = 16;
 
 #include "cpu/simd_types.h"
 #include "cpu/simd_avx2.h"
 #include "cpu/kernels.h"
+#include "cpu/extensions_avx2.h"
 
 }  // namespace fusedops::cpu::avx2
 

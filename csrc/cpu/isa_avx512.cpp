@@ -15,13 +15,14 @@
 
 namespace fusedops::cpu::avx512 {
 
-constexpr char kIsa[] = "avx512";
+#define FUSEDOPS_VECTOR_BITS 512
 constexpr int kLanes = 16;
 constexpr int kRegisters = 32;
 
 #include "cpu/simd_types.h"
 #include "cpu/simd_avx512.h"
 #include "cpu/kernels.h"
+#include "cpu/extensions_avx512.h"
 
 }  // namespace fusedops::cpu::avx512
 

@@ -9,7 +9,6 @@
 
 namespace fusedops::cpu::portable {
 
-constexpr char kIsa[] = "portable";
 constexpr int kLanes = 4;
 #ifdef __aarch64__
 constexpr int kRegisters = 32;
@@ -20,5 +19,11 @@ constexpr int kRegisters = 16;
 #include "cpu/simd_types.h"
 #include "cpu/simd_portable.h"
 #include "cpu/kernels.h"
+
+#ifdef __aarch64__
+#include "cpu/extensions_neon.h"
+#else
+inline ExtendedTiles extended_tiles() { return {}; }
+#endif
 
 }  // namespace fusedops::cpu::portable

@@ -3,6 +3,7 @@
 
 #include "cpu/simd.h"
 #include "cpu/convert.h"
+#include "cpu/extended_tiles.h"
 
 #include "cpu/fp8_quant.h"
 #include "cpu/swiglu.h"
@@ -14,6 +15,8 @@
 #include "cpu/gemm_plain.h"
 #include "cpu/gemm_swiglu.h"
 #include "cpu/gemm.h"
+#include "cpu/gemm_widen.h"
+#include "cpu/input_grad.h"
 #include "cpu/wgrad.h"
 
 #include "cpu/decode_attention.h"
@@ -53,8 +56,8 @@ extern const Kernels kKernels = {
         .causal_conv = causal_conv,
         .gate = gate,
     },
+    input_grad,
     sample,
-    kIsa,
     read_probe,
-    fma_probe,
+    multiply_probe,
 };

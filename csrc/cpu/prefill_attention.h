@@ -62,14 +62,50 @@ struct QueryChunk {
   }
 };
 
+inline float score_scale(const AttentionParams& p) { return p.scale * p.cache.k_scale.scalar_or(1); }
+
+// The two products with a block of keys and values, on the vector unit.
+struct FmaProducts {
+  const AttentionParams& p;
+  PrefillScratch& s;
+
+  void prepare_queries(QueryPanel& panel) const {
+    scale_row(reinterpret_cast<float*>(panel.query), score_scale(p), p.cache.head_dim * kPanelWidth);
+  }
+
+  // slot_of(cache, i) is key or value `i` of the block. It may be asked for more than `count`, to fill a tile.
+  template <typename SlotOf>
+  void load_block(const AttentionParams&, int64_t count, const SlotOf& slot_of) const {
+    const int64_t head_dim = p.cache.head_dim;
+    for (int64_t i = 0; i < round_up(count, kTileRows); ++i) {
+      load_row(s.keys + i * kWideHeadStride, slot_of(p.cache.k, i), head_dim);
+      load_row(s.values + i * kWideHeadStride, slot_of(p.cache.v, i), head_dim);
+      std::fill_n(s.values + i * kWideHeadStride + head_dim, kTileRows, 0.0f);
+    }
+  }
+
+  void find_scores(const QueryPanel& panel, int64_t count) const {
+    for (int64_t i = 0; i < count; i += kTileRows) {
+      broadcast_product(s.keys + i * kWideHeadStride, kWideHeadStride, 1, panel.query, p.cache.head_dim, nullptr,
+                        s.scores + i);
+    }
+  }
+
+  // output = output * keep + probabilities * values. The probabilities have taken the place of the scores.
+  void add_values(QueryPanel& panel, int64_t count, const PanelRow& keep) const {
+    for (int64_t d = 0; d < p.cache.head_dim; d += kTileRows) {
+      broadcast_product(s.values + d, 1, kWideHeadStride, s.scores, count, keep, panel.output + d);
+    }
+  }
+};
+
 inline void start_panel(const AttentionParams& p, const QueryChunk& chunk, int64_t first, QueryPanel& panel) {
   const int64_t head_dim = p.cache.head_dim, last = std::min(first + kPanelWidth, chunk.count()) - 1;
-  const float scale = p.scale * p.cache.k_scale.scalar_or(1);
   for (int64_t i = 0; i < kPanelWidth; ++i) {
     const int64_t query = std::min(first + i, last);
     float features[kMaxHeadDim];
     load_row(features, chunk.at(p.q, query), head_dim);
-    for (int64_t d = 0; d < head_dim; ++d) panel.query[d][i / kLanes][i % kLanes] = features[d] * scale;
+    for (int64_t d = 0; d < head_dim; ++d) panel.query[d][i / kLanes][i % kLanes] = features[d];
     panel.position[i / kLanes][i % kLanes] = query / chunk.group;
   }
   for (int v = 0; v < kPanelVectors; ++v) {
@@ -81,17 +117,11 @@ inline void start_panel(const AttentionParams& p, const QueryChunk& chunk, int64
   panel.end_key = chunk.keys_of(p, last).end;
 }
 
-// Takes `count` widened keys into the panel's running softmax. The first of them is `first_age` positions before the
-// chunk's first query.
-inline void attend_block(const AttentionParams& p, int64_t first_age, int64_t count, PrefillScratch& s,
-                         QueryPanel& panel) {
-  for (int64_t i = 0; i < count; i += kTileRows) {
-    broadcast_product(s.keys + i * kWideHeadStride, kWideHeadStride, 1, panel.query, p.cache.head_dim, nullptr,
-                      s.scores + i);
-  }
-
+// Takes the scores of `count` keys into the panel's running softmax, and finds by how much its output so far must
+// shrink. The first key is `first_age` positions before the chunk's first query.
+inline void update_softmax(const AttentionParams& p, int64_t first_age, int64_t count, PrefillScratch& s,
+                           QueryPanel& panel, PanelRow& keep) {
   const uint32_t window = std::min<int64_t>(p.window, INT32_MAX);
-  PanelRow keep;
   for (int v = 0; v < kPanelVectors; ++v) {
     Vec peak = panel.peak[v], total = {};
     Words age = (Words)(panel.position[v] + static_cast<int32_t>(first_age));
@@ -105,10 +135,6 @@ inline void attend_block(const AttentionParams& p, int64_t first_age, int64_t co
     panel.total[v] = fma(panel.total[v], keep[v], total);
     panel.peak[v] = peak;
   }
-
-  for (int64_t d = 0; d < p.cache.head_dim; d += kTileRows) {
-    broadcast_product(s.values + d, 1, kWideHeadStride, s.scores, count, keep, panel.output + d);
-  }
 }
 
 inline void finish_panel(const AttentionParams& p, const QueryChunk& chunk, int64_t first, const QueryPanel& panel) {
@@ -121,25 +147,32 @@ inline void finish_panel(const AttentionParams& p, const QueryChunk& chunk, int6
   }
 }
 
-inline void attend_panels(const AttentionParams& p, const QueryChunk& chunk, int64_t first, int64_t panels) {
-  const int64_t head_dim = p.cache.head_dim, start = p.end(chunk.row) - chunk.tokens.count;
+template <typename Products>
+void attend_panels(const AttentionParams& p, const QueryChunk& chunk, int64_t first, int64_t panels) {
+  const int64_t start = p.end(chunk.row) - chunk.tokens.count;
   auto& s = *reinterpret_cast<PrefillScratch*>(task_scratch(sizeof(PrefillScratch) / sizeof(float)));
-  for (int64_t i = 0; i < panels; ++i) start_panel(p, chunk, (first + i) * kPanelWidth, s.panels[i]);
+  const Products products = {p, s};
+  for (int64_t i = 0; i < panels; ++i) {
+    start_panel(p, chunk, (first + i) * kPanelWidth, s.panels[i]);
+    products.prepare_queries(s.panels[i]);
+  }
 
   // Blocks start at fixed positions, so how a prompt is cut into chunks does not change its result.
   const int64_t first_key = s.panels[0].first_key, end_key = s.panels[panels - 1].end_key;
   for (int64_t key = first_key / kKeyBlock * kKeyBlock; key < end_key; key += kKeyBlock) {
-    for (int64_t i = 0; i < round_up(std::min(kKeyBlock, end_key - key), kTileRows); ++i) {
+    products.load_block(p, std::min(kKeyBlock, end_key - key), [&](const View& cache, int64_t i) {
       // A slot that no query sees may hold NaN, so a neighbour stands in for it.
       const auto [page, offset] = p.slot_of(chunk.row, std::clamp(key + i, first_key, end_key - 1));
-      load_row(s.keys + i * kWideHeadStride, p.cache.k.at(page, chunk.kv_head, offset), head_dim);
-      load_row(s.values + i * kWideHeadStride, p.cache.v.at(page, chunk.kv_head, offset), head_dim);
-      std::fill_n(s.values + i * kWideHeadStride + head_dim, kTileRows, 0.0f);
-    }
+      return cache.at(page, chunk.kv_head, offset);
+    });
     for (int64_t i = 0; i < panels; ++i) {
       QueryPanel& panel = s.panels[i];
       if (key >= panel.end_key || key + kKeyBlock <= panel.first_key) continue;
-      attend_block(p, start - key, std::min(kKeyBlock, panel.end_key - key), s, panel);
+      const int64_t count = std::min(kKeyBlock, panel.end_key - key);
+      PanelRow keep;
+      products.find_scores(panel, count);
+      update_softmax(p, start - key, count, s, panel, keep);
+      products.add_values(panel, count, keep);
     }
   }
   for (int64_t i = 0; i < panels; ++i) finish_panel(p, chunk, (first + i) * kPanelWidth, s.panels[i]);
@@ -147,13 +180,16 @@ inline void attend_panels(const AttentionParams& p, const QueryChunk& chunk, int
 
 // All the chunks share one parallel region, whose items are panels.
 inline void attend_chunks(const AttentionParams& p, const std::vector<QueryChunk>& chunks) {
+  const bool is_bf16 = p.q.dtype == Dtype::kBFloat16 && p.cache.k.dtype == Dtype::kBFloat16;
+  const auto extended = is_bf16 ? extended_tiles().attend_bf16_panels : nullptr;
+  const auto attend = extended ? extended : attend_panels<FmaProducts>;
   std::vector<int64_t> first_panel(chunks.size() + 1);
   for (size_t i = 0; i < chunks.size(); ++i) first_panel[i + 1] = first_panel[i] + chunks[i].panels();
   parallel_for(first_panel.back(), 1, [&](int64_t begin, int64_t end) {
     while (begin < end) {
       const int64_t i = std::upper_bound(first_panel.begin(), first_panel.end(), begin) - first_panel.begin() - 1;
       const int64_t panels = std::min({kQueryPanels, end - begin, first_panel[i + 1] - begin});
-      attend_panels(p, chunks[i], begin - first_panel[i], panels);
+      attend(p, chunks[i], begin - first_panel[i], panels);
       begin += panels;
     }
   });

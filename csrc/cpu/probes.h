@@ -25,8 +25,9 @@ inline int64_t read_probe(const std::byte* data, int64_t bytes, int64_t streams)
   return std::max<int64_t>(run, 0) * parts * streams;
 }
 
-// Returns the floating-point operations done.
-inline int64_t fma_probe(int64_t rounds) {
+// Runs as many independent chains of `step` as a tile has. Returns the floating-point operations, at two a lane.
+template <typename Step>
+int64_t run_chains(int64_t rounds, const Step& step) {
   const int64_t parts = thread_count();
   parallel_for(parts, 1, [&](int64_t begin, int64_t end) {
     const Vec decay = splat(probe_sink * 0 + 0.5f);  // Not a constant that the compiler knows.
@@ -35,10 +36,16 @@ inline int64_t fma_probe(int64_t rounds) {
     for (int c = 0; c < kAccumulators; ++c) chains[c] = splat(c);
     for (int64_t i = 0; i < rounds * (end - begin); ++i) {
       FUSEDOPS_UNROLL
-      for (int c = 0; c < kAccumulators; ++c) chains[c] = fma(chains[c], decay, decay);
+      for (int c = 0; c < kAccumulators; ++c) chains[c] = step(chains[c], decay);
     }
     FUSEDOPS_UNROLL
     for (int c = 0; c < kAccumulators; ++c) probe_sink = sum_lanes(chains[c]);
   });
   return 2 * kAccumulators * kLanes * rounds * parts;
+}
+
+// Uses the fastest unit for 16-bit weights. Returns the floating-point operations done.
+inline int64_t multiply_probe(int64_t rounds) {
+  if (const auto extended = extended_tiles().multiply_probe) return extended(rounds);
+  return run_chains(rounds, [](Vec sums, Vec factor) { return fma(sums, factor, factor); });
 }

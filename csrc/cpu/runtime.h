@@ -1,4 +1,4 @@
-// What CPU kernels share whatever their instruction set: the dispatch table, threads and scratch memory.
+// What CPU kernels share whatever their instruction set: the dispatch table and scratch memory.
 //
 // Every standard header is included here, ahead of any target pragma. Their inline functions are thus
 // compiled for the baseline processor, and the linker cannot pick an AVX2 copy for portable code.
@@ -13,10 +13,13 @@
 #include <cstring>
 #include <limits>
 #include <memory>
+#include <span>
+#include <string>
 #include <type_traits>
 #include <utility>
 #include <vector>
 
+#include "cpu/threads.h"
 #include "params.h"
 
 #define FUSEDOPS_INLINE inline __attribute__((always_inline))
@@ -40,45 +43,30 @@ struct SampleParams {
 };
 
 struct Kernels : KernelTable<> {
+  void (*input_grad)(const GemmParams&);
   void (*sample)(const SampleParams&);
-  const char* isa;
   int64_t (*read_probe)(const std::byte* data, int64_t bytes, int64_t streams);
-  int64_t (*fma_probe)(int64_t rounds);
+  int64_t (*multiply_probe)(int64_t rounds);
 };
 
-// The kernels in use. The first call chooses them.
-const Kernels& kernels();
+// Further instructions, which replace only some inner tiles of the kernels.
+enum class Extension { kNone, kAvxVnni, kAvx512Vnni, kAvx512Bf16, kAmx, kNeonDot, kNeonI8mmBf16 };
+
+struct InstructionSet {
+  const char* name;
+  const Kernels& kernels;
+  Extension extension = Extension::kNone;
+};
+
+// The set in use. The first call chooses it.
+const InstructionSet& instruction_set();
+inline const Kernels& kernels() { return instruction_set().kernels; }
 
 // Chooses again: the set that FUSEDOPS_CPU_ISA names, or else the best that the processor runs.
-const Kernels& select_kernels();
+const InstructionSet& select_instruction_set();
 
-// The bindings implement these two on torch's thread pool.
-int64_t thread_count();
-void run_on_threads(int64_t threads, void (*work)(void*), void* context);
-
-// Calls body(begin, end) on ranges that cover [0, count) and start at multiples of `grain`.
-// Ranges shrink as the work runs out: long ones keep the prefetchers busy, and the short ones at the end
-// let a fast core make up for a slow one.
-template <typename Body>
-void parallel_for(int64_t count, int64_t grain, const Body& body) {
-  if (count <= 0) return;
-  const int64_t threads = count <= grain ? 1 : std::min(thread_count(), ceil_div(count, grain));
-  if (threads == 1) return body(int64_t{0}, count);
-
-  std::atomic<int64_t> next = 0;
-  auto work = [&] {
-    for (int64_t begin = next.load(); begin < count;) {
-      const int64_t end = std::min(count, begin + round_up(ceil_div(count - begin, 2 * threads), grain));
-      if (!next.compare_exchange_weak(begin, end)) continue;
-      body(begin, end);
-      begin = next.load();
-    }
-  };
-  run_on_threads(threads, [](void* context) { (*static_cast<decltype(work)*>(context))(); }, &work);
-}
-
-// The fewest items worth waking a thread for, when each holds `elements` values.
-constexpr int64_t grain_for(int64_t elements) { return ceil_div(16384, std::max<int64_t>(elements, 1)); }
+// Those that the processor runs, best first, as "avx2 or portable".
+std::string instruction_set_names();
 
 constexpr int64_t kCacheLine = 64;
 

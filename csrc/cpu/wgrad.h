@@ -30,7 +30,7 @@ inline void wgrad_block(const WgradParams& p, int64_t group, RowRun run, int64_t
       for (int64_t r = 0; r < rows; r += kTileRows) {
         tile.x = grad + r * kGradStride;
         tile.sums = sums + r * kSumsStride + c;
-        packed_kernel(WeightFormat::kFloat32).one_panel[std::min<int64_t>(kTileRows, rows - r) - 1](tile);
+        kFloatKernel<float>.one_panel[std::min<int64_t>(kTileRows, rows - r) - 1](tile);
       }
     }
   }

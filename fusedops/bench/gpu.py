@@ -13,7 +13,9 @@ _PRODUCT_SIZE = 8192
 class Gpu(Machine):
     """Its limits are what PyTorch's own sum and bf16 product reach on large tensors."""
 
-    arithmetic = "matmul"
+    @property
+    def arithmetic(self) -> str:
+        return "matmul"
 
     def describe(self) -> str:
         return torch.cuda.get_device_name(self.device)

@@ -71,12 +71,16 @@ class Probe(NamedTuple):
 class Machine:
     """A CPU. Its limits drift with its neighbours' load, so the probes run as two more rivals in every comparison."""
 
-    arithmetic = "FMA"
-
     def __init__(self, device: torch.device | str = "cpu") -> None:
         self.device = torch.device(device)
         native.load(self.device.type)
         self._probes = dict(zip(("read", "multiply"), self._make_probes(), strict=True))
+
+    @property
+    def arithmetic(self) -> str:
+        """The unit whose peak is the arithmetic limit."""
+        isa = native.select_cpu_isa()
+        return "AMX" if isa == "amx" else "BF16" if isa.endswith("bf16") else "FMA"
 
     def describe(self) -> str:
         return f"{processor_name()}, {torch.get_num_threads()} threads, {native.select_cpu_isa()}"
@@ -102,5 +106,5 @@ class Machine:
         buffer = allocate_bytes(2 * beyond_cache_bytes(), self.device).fill_(1)
         reads = {str(streams): functools.partial(probes.read_probe, buffer, streams) for streams in (1, 2, 4, 8)}
         times = median_seconds(reads, rounds=25)
-        read, multiply = reads[min(times, key=times.__getitem__)], functools.partial(probes.fma_probe, 10**7)
+        read, multiply = reads[min(times, key=times.__getitem__)], functools.partial(probes.multiply_probe, 10**7)
         return Probe(read, read()), Probe(multiply, multiply())

@@ -1,4 +1,4 @@
-"""Attention with one query per row: `scaled_dot_product_attention`, or the two products and the softmax."""
+"""Attention with one query per row, as `scaled_dot_product_attention` or spelled out, and causal prefill."""
 
 import math
 from typing import Any
@@ -8,19 +8,26 @@ from torch import Tensor
 from torch.fx import Node
 
 from fusedops.compile import nodes
+from fusedops.compile.linear import torch_lacks_a_fast_gemm
 from fusedops.compile.nodes import argument, equal, example, name, operands
 from fusedops.compile.repeat import unrepeated
 from fusedops.compile.rewrite import Rewrite, require
 from fusedops.ops.attention import MAX_HEAD_DIM, flash_decode_attention
+from fusedops.ops.varlen_attention import flash_varlen_attention
 
 
 def match(node: Node) -> Rewrite | None:
     if name(node) != "scaled_dot_product_attention":
         return _match_spelled_out(node)
     q, k, v, mask = (argument(node, i, keyword) for i, keyword in enumerate(("query", "key", "value", "attn_mask")))
-    rewrite = _rewrite(node, q, k, v, mask, False, argument(node, 6, "scale"))
+    scale, is_causal = argument(node, 6, "scale"), argument(node, 5, "is_causal")
+    if is_causal and mask is None and _is_slow_prefill(node, q, k):
+        require(not argument(node, 4, "dropout_p"), "it has dropout")
+        arguments = (q, *_keys_and_values(node, q, k, v), scale, example(node).dtype)
+        return Rewrite("flash_varlen_attention", [node], attend_causally, arguments, differentiable=False)
+    rewrite = _rewrite(node, q, k, v, mask, False, scale)
     require(not argument(node, 4, "dropout_p"), "it has dropout")
-    require(not argument(node, 5, "is_causal"), "is_causal lets a single query see only the first key")
+    require(not is_causal, "is_causal lets a single query see only the first key")
     return rewrite
 
 
@@ -56,27 +63,52 @@ def _without_scale(node: Any) -> tuple[Any, float]:
     return node, 1.0
 
 
-def _rewrite(root: Node, q: Node, k: Node, v: Node, mask: Node | None, mask_hides: bool, scale: Any) -> Rewrite:
-    require(all(nodes.is_float(t) and example(t).dim() == 4 for t in (q, k, v)), "its inputs are not [B, H, S, D]")
-    batch, heads, queries, features = example(q).shape
-    require(equal(queries, 1), "it has more than one query")
-    require(len({example(t).dtype for t in (root, q, k, v)}) == 1, "autocast changes its dtype")
+def _is_slow_prefill(root: Node, q: Node, k: Node) -> bool:
+    """Elsewhere PyTorch's own kernel is as fast as ours."""
+    if not all(nodes.is_float(t) and example(t).dim() == 4 for t in (root, q, k)):
+        return False
+    is_whole_prompt = equal(example(q).shape[2], example(k).shape[2]) and not equal(example(q).shape[2], 1)
+    return is_whole_prompt and example(root).is_cpu and torch_lacks_a_fast_gemm(example(root).dtype)
+
+
+def _keys_and_values(root: Node, q: Node, k: Node, v: Node) -> tuple[Node, Node]:
+    """From before their heads were repeated, if they were."""
+    batch, heads, _, features = example(q).shape
     require(nodes.same_shape(k, v) and nodes.same_shape(root, q), "the shapes of q, k and v are unusual")
     require(equal(example(k).shape[0], batch) and equal(heads % example(k).shape[1], 0), "k is broadcast")
     require(0 < features <= MAX_HEAD_DIM, f"its heads have more than {MAX_HEAD_DIM} features")
-    if mask is not None:
-        require(nodes.is_tensor(mask) and example(mask).dtype == torch.bool, "its mask is additive")
-        shared = example(mask).dim() < 3 or equal(example(mask).shape[-3], 1) or equal(example(mask).stride(-3), 0)
-        require(shared, "its mask differs between heads")
-
     keys, values = unrepeated(k), unrepeated(v)
     if keys is not None and values is not None and nodes.same_shape(keys, values):
         k, v = keys, values
     require(all(equal(example(t).stride(3), 1) for t in (k, v)), "k or v is not contiguous along its features")
-    return Rewrite("flash_decode_attention", [root], attend, (q, k, v, mask, mask_hides, scale), differentiable=False)
+    return k, v
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, mask_hides: bool, scale: float | None) -> Tensor:
+def _rewrite(root: Node, q: Node, k: Node, v: Node, mask: Node | None, mask_hides: bool, scale: Any) -> Rewrite:
+    require(all(nodes.is_float(t) and example(t).dim() == 4 for t in (q, k, v)), "its inputs are not [B, H, S, D]")
+    require(equal(example(q).shape[2], 1), "it has more than one query")
+    if mask is not None:
+        require(nodes.is_tensor(mask) and example(mask).dtype == torch.bool, "its mask is additive")
+        shared = example(mask).dim() < 3 or equal(example(mask).shape[-3], 1) or equal(example(mask).stride(-3), 0)
+        require(shared, "its mask differs between heads")
+    arguments = (q, *_keys_and_values(root, q, k, v), mask, mask_hides, scale, example(root).dtype)
+    return Rewrite("flash_decode_attention", [root], attend, arguments, differentiable=False)
+
+
+# The last argument of these two is the result's dtype. Under autocast, the inputs are cast to it.
+
+
+def attend_causally(q: Tensor, k: Tensor, v: Tensor, scale: float | None, dtype: torch.dtype) -> Tensor:
+    batch, _, tokens, _ = q.shape
+    starts, queries = torch.arange(batch + 1, device=q.device) * tokens, q.transpose(1, 2).flatten(0, 1).to(dtype)
+    attended = flash_varlen_attention(queries, k.to(dtype), v.to(dtype), starts, starts.diff(), scale=scale)
+    return attended.unflatten(0, (batch, tokens)).transpose(1, 2)
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, mask_hides: bool, scale: float | None, dtype: torch.dtype
+) -> Tensor:
+    q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     if mask is not None:
         mask = mask[(None,) * (4 - mask.dim())][:, 0, 0].expand(k.shape[0], k.shape[2])
         mask = ~mask if mask_hides else mask

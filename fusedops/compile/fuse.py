@@ -15,7 +15,7 @@ _PATTERNS: dict[str, Callable[[Node], Iterator[Rewrite] | Rewrite | None]] = {
     "attention": attention.match,
     "RoPE": rope.match,
     "SwiGLU + FP8": swiglu.match_quantised,
-    "SwiGLU": swiglu.match,
+    "SwiGLU": linear.match_swiglu,
     "RMSNorm": norm.match,
     "linear + residual": linear.match_residual,
     "linear": linear.match_alone,

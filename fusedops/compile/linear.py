@@ -1,26 +1,29 @@
-"""A linear layer, with or without a residual add after it."""
+"""A linear layer, alone or with a residual add or SwiGLU after it."""
 
+import contextlib
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import optimization_hint
 
-from fusedops.compile import nodes
+from fusedops import native
+from fusedops.compile import nodes, swiglu
 from fusedops.compile.nodes import argument, example, name
-from fusedops.compile.rewrite import Rewrite, require
-from fusedops.ops.gemm import down_proj_writeback, out_proj_residual, preshuffle_gemm
+from fusedops.compile.rewrite import NearMiss, Rewrite, require
+from fusedops.ops.gemm import down_proj_writeback, out_proj_residual, preshuffle_gemm, swiglu_gemm
 
 # Up to here a GEMM is bound by memory, which our kernel reads faster than a BLAS does.
 _FEW_ROWS = 8
 # On an accelerator that lasts longer, and beyond it the vendor's library gains more than a fused add saves.
 _FEW_ACCELERATOR_ROWS = 16
+# The instruction sets of processors on which PyTorch has a fast GEMM for each dtype.
 _NATIVE_ARITHMETIC = {
-    torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
-    torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
+    torch.bfloat16: {"avx512_bf16", "amx", "neon_i8mm_bf16"},
+    torch.float16: {"amx", "neon_dot"},
 }
 
 
@@ -29,17 +32,25 @@ class _Linear(NamedTuple):
     weight: Node
     bias: Node | None
     transposed: bool  # The weight is [K, N].
+    dtype: torch.dtype  # Of the product. Under autocast, x and the weight are cast to it.
 
 
-def _rows(linear: _Linear) -> int:
-    return optimization_hint(math.prod(example(linear.x).shape[:-1]))
+def _rows(linear: _Linear) -> float:
+    """For symbolic sizes, as many as were traced, without a guard. Those that depend on data count as many."""
+    rows = math.prod(example(linear.x).shape[:-1])
+    hint = rows.node.hint if isinstance(rows, torch.SymInt) else rows
+    return math.inf if hint is None else int(hint)
 
 
 def _as_linear(node: Any) -> _Linear | None:
+    if not nodes.is_float(node):
+        return None
     if name(node) == "linear":
-        linear = _Linear(nodes.source(node), argument(node, 1, "weight"), argument(node, 2, "bias"), False)
+        linear = _Linear(
+            nodes.source(node), argument(node, 1, "weight"), argument(node, 2, "bias"), False, example(node).dtype
+        )
     elif pair := nodes.operands(node, "matmul"):
-        linear = _Linear(*pair[0], None, True)
+        linear = _Linear(*pair[0], None, True, example(node).dtype)
     else:
         return None
     if not (nodes.is_float(linear.x) and nodes.is_float(linear.weight) and example(linear.weight).dim() == 2):
@@ -48,8 +59,6 @@ def _as_linear(node: Any) -> _Linear | None:
     if linear.transposed and not along_k:
         return None  # An ordinary matrix product.
     require(along_k, "the weight is not contiguous along K")
-    same_dtype = example(linear.x).dtype == example(linear.weight).dtype == example(node).dtype
-    require(same_dtype, "autocast changes its dtype")
     few = example(node).is_cpu or _rows(linear) <= _FEW_ACCELERATOR_ROWS
     require(few, "the vendor's GEMM is expected to be faster for this many rows")
     if linear.bias is not None:
@@ -89,38 +98,66 @@ def match_residual(node: Node) -> Rewrite | None:
 def match_alone(node: Node) -> Rewrite | None:
     if (linear := _as_linear(node)) is None:
         return None
-    slow_gemm = example(node).is_cpu and _torch_lacks_a_fast_gemm(example(node).dtype)
-    require(_rows(linear) <= _FEW_ROWS or slow_gemm, "PyTorch's GEMM is as fast here")
+    require(_is_faster_alone(linear), "PyTorch's GEMM is as fast here")
     root = nodes.after_casts(node)
     if example(root).dtype != torch.float32:
         root = node
     return Rewrite("preshuffle_gemm", [root], multiply, (*linear, example(root).dtype))
 
 
+def match_swiglu(node: Node) -> Iterator[Rewrite]:
+    """SwiGLU together with the linear that gives both its halves, or else alone."""
+    if (alone := swiglu.match(node)) is None:
+        return
+    with contextlib.suppress(NearMiss):  # The linear's own pattern reports it.
+        linear = _as_linear(alone.args[0]) if alone.kwargs["up"] is None else None
+        # The fused op's backward pass would compute the product again.
+        if linear is not None and _is_faster_alone(linear) and not example(node).requires_grad:
+            yield Rewrite("swiglu_gemm", alone.roots, multiply_with_swiglu, (*linear, alone.kwargs["out_dtype"]))
+    yield alone
+
+
+def _is_faster_alone(linear: _Linear) -> bool:
+    return _rows(linear) <= _FEW_ROWS or (example(linear.x).is_cpu and torch_lacks_a_fast_gemm(linear.dtype))
+
+
 @functools.cache
-def _torch_lacks_a_fast_gemm(dtype: torch.dtype) -> bool:
-    capabilities = torch.cpu.get_capabilities()
-    return dtype != torch.float32 and not any(capabilities.get(feature) for feature in _NATIVE_ARITHMETIC[dtype])
+def torch_lacks_a_fast_gemm(dtype: torch.dtype) -> bool:
+    if dtype == torch.float32 or native.why_no_kernels("cpu"):
+        return False
+    return not _NATIVE_ARITHMETIC[dtype] & set(native.cpu_isas())
 
 
-def multiply(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, dtype: torch.dtype) -> Tensor:
-    return preshuffle_gemm(x, weight.T if transposed else weight, bias=bias, out_dtype=dtype)
+# The rest go into the graph. Each takes the fields of a _Linear first.
 
 
-def add_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, residual: Tensor, dtype: torch.dtype
-) -> Tensor:
-    weight = weight.T if transposed else weight
+def _operands(x: Tensor, weight: Tensor, bias: Any, transposed: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor, Any]:
+    return x.to(dtype), (weight.T if transposed else weight).to(dtype), bias
+
+
+def multiply(*args: Any) -> Tensor:
+    x, weight, bias = _operands(*args[:-1])
+    return preshuffle_gemm(x, weight, bias=bias, out_dtype=args[-1])
+
+
+def multiply_with_swiglu(*args: Any) -> Tensor:
+    x, weight, bias = _operands(*args[:-1])
+    return swiglu_gemm(x, weight, bias=bias, out_dtype=args[-1])
+
+
+def add_linear(*args: Any) -> Tensor:
+    (x, weight, bias), (residual, out_dtype) = _operands(*args[:-2]), args[-2:]
     rows = residual.reshape(*x.shape[:-1], weight.shape[0])
-    return out_proj_residual(x, weight, rows, bias=bias, out_dtype=dtype).view(residual.shape)
+    return out_proj_residual(x, weight, rows, bias=bias, out_dtype=out_dtype).view(residual.shape)
 
 
-def add_and_copy_back(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, residual: Tensor) -> Tensor:
-    return residual.copy_(add_linear(x, weight, bias, transposed, residual, residual.dtype))
+def add_and_copy_back(*args: Any) -> Tensor:
+    residual = args[-1]
+    return residual.copy_(add_linear(*args, residual.dtype))
 
 
-def write_back(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, residual: Tensor) -> Tensor:
-    weight = weight.T if transposed else weight
+def write_back(*args: Any) -> Tensor:
+    (x, weight, bias), residual = _operands(*args[:-1]), args[-1]
     if residual.shape[-1:] != weight.shape[:1]:
-        return add_and_copy_back(x, weight, bias, False, residual)
+        return add_and_copy_back(*args)
     return down_proj_writeback(x.reshape(*residual.shape[:-1], x.shape[-1]), weight, residual, bias=bias)

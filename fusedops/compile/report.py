@@ -24,8 +24,22 @@ def collect_outcomes(model: Callable[..., Any], args: tuple[Any, ...], kwargs: d
 
     # Dynamo counts recompilations for each code object and then stops tracing, so each report gets its own.
     fresh = types.FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
+    before = _graph_breaks()
     torch.compile(fresh, backend=record, dynamic=False)()
-    return outcomes
+    breaks = (_graph_breaks() - before).elements()
+    return outcomes + [Outcome("graph break", False, f"of this: {_summary(message)}", "") for message in breaks]
+
+
+def _graph_breaks() -> Counter[str]:
+    """So far in this process. Where Dynamo cannot resume after one, as in a loop, the whole function is left to
+    Python."""
+    counters = torch._dynamo.utils.counters
+    return counters["graph_break"] | counters["unimplemented"]
+
+
+def _summary(message: str) -> str:
+    explanation = re.search(r"Explanation: (.*)", message)
+    return message.strip().partition("\n")[0] + (f" ({explanation[1]})" if explanation else "")
 
 
 def format_outcomes(outcomes: list[Outcome]) -> str:

@@ -13,6 +13,7 @@ from fusedops.models import state
 from fusedops.models.batch import Span
 from fusedops.models.decoder import Decoder
 from fusedops.models.history import History
+from fusedops.weights import float8
 
 
 class KVCache:
@@ -62,7 +63,7 @@ class KVCache:
 
     def __getstate__(self) -> dict[str, Any]:
         """Copies. A multiprocessing queue moves what it is given to shared memory, even while a step is reading it."""
-        layers = [tuple(tensor.clone() for tensor in layer) for layer in self._layers]
+        layers = [tuple(map(float8.cloned, layer)) for layer in self._layers]
         return {
             "_layers": layers,
             **copy.deepcopy({name: getattr(self, name) for name in ("_room", "_lengths", "_histories")}),

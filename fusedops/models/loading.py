@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import warnings
 from typing import Any
 
 import torch
@@ -9,9 +10,10 @@ from torch.nn.functional import pad
 
 from fusedops import native
 from fusedops.checker import FLOAT_DTYPES, FP8, Checker
+from fusedops.models.checkpoints.adapter import apply_adapter
 from fusedops.models.checkpoints.checkpoint import Checkpoint
-from fusedops.models.checkpoints.files import GENERATION_FILE, read_json
-from fusedops.models.checkpoints.hub import local_folder, resolve
+from fusedops.models.checkpoints.files import ADAPTER_CONFIG_FILE, GENERATION_FILE, read_json
+from fusedops.models.checkpoints.hub import local_folder, resolve, resolve_adapter
 from fusedops.models.checkpoints.names import EMBEDDING, FINAL_NORM, HEAD
 from fusedops.models.checkpoints.origin import Origin
 from fusedops.models.checkpoints.packing import Packer
@@ -25,6 +27,7 @@ from fusedops.ops.routing import MAX_ROUTES
 from fusedops.weights.formats import check_quant
 from fusedops.weights.huge_pages import release_freed_memory
 
+_LARGEST_FP8_KEY_BIAS = 8
 _DTYPE_NAMES = {
     **dict.fromkeys(("bf16", "bfloat16"), torch.bfloat16),
     **dict.fromkeys(("fp16", "float16", "half"), torch.float16),
@@ -43,6 +46,7 @@ def load(
     cache_dtype: torch.dtype | str | None = None,
     progress: bool = False,
     revision: str | None = None,
+    adapter: str | os.PathLike[str] | None = None,
     optimize: str = "latency",
 ) -> Model:
     """Loads a checkpoint of Qwen3, Qwen3.5, Qwen3-Next, Qwen2, Llama or Mistral, dense or a mixture:
@@ -58,6 +62,7 @@ def load(
         cache_dtype: `torch.float8_e4m3fn` for an FP8 KV cache; by default `dtype`.
         progress: show a progress bar.
         revision: a branch, tag or commit of a model on the hub.
+        adapter: the folder or hub id of a PEFT LoRA adapter, to merge in. By default, any that lies in `source`.
         optimize: how a GPU holds 16-bit weights. `"latency"` packs them in panels, which stream fastest for up to 16
             rows. `"throughput"` keeps plain rows, which the vendor's GEMM reads in place for more.
     """
@@ -74,6 +79,8 @@ def load(
     config = read_config(folder)
     own_config = ranks.share_of(config)
     checkpoint = Checkpoint(folder, config)
+    if adapter is not None or (folder / ADAPTER_CONFIG_FILE).exists():
+        apply_adapter(checkpoint, folder if adapter is None else resolve_adapter(adapter))
     candidates = (dtype, config.dtype, checkpoint.tensors.dtype(FINAL_NORM), torch.float32)
     dtype = next(candidate for candidate in candidates if candidate in FLOAT_DTYPES and candidate is not None)
     cache_dtype = check.dtype("cache_dtype", cache_dtype or dtype, [dtype, FP8])
@@ -95,6 +102,8 @@ def load(
             layers.append(reader.layer(index))
             release_freed_memory()
             bar.update()
+    if cache_dtype == FP8 and not config.qk_norm:
+        _warn_of_large_key_biases(reader.vectors)
     frequencies, unrotated = config.rope_frequencies, (0, config.head_dim // 2 - len(config.rope_frequencies))
     gains = pad(torch.full_like(frequencies, config.rope_gain), unrotated, value=1).to(device)
     decoder = Decoder(
@@ -113,6 +122,14 @@ def load(
     generation = read_json(folder / GENERATION_FILE) if (folder / GENERATION_FILE).exists() else None
     repository = None if local_folder(source) else str(source)
     return Model(decoder, Origin(folder.absolute(), repository, generation, reader.packer.places, reader.vectors))
+
+
+def _warn_of_large_key_biases(vectors: dict[str, torch.Tensor]) -> None:
+    """FP8 keeps a key to within a sixteenth of its size, so a large bias leaves few bits for the token's own part."""
+    biases = [bias for name, bias in vectors.items() if name.endswith("k_proj.bias")]
+    if (largest := max((float(bias.abs().max()) for bias in biases), default=0)) > _LARGEST_FP8_KEY_BIAS:
+        message = f"this model's keys have biases of up to {largest:.0f}, which an FP8 cache holds too coarsely"
+        warnings.warn(f"{message}; for accurate results, leave cache_dtype unset", stacklevel=3)
 
 
 def _named_dtype(given: Any) -> Any:

@@ -17,6 +17,7 @@ from fusedops.models.sampling import Draw, Plan, Sampled
 from fusedops.models.state import Room, State
 from fusedops.models.transfers import Download, Upload
 from fusedops.native import recording
+from fusedops.ops.autocast import without_autocast
 
 # A recording serves rows up to this long, or 4, 16, ... times as long. A GPU picks its attention kernel by that.
 _LEAST_MAX_KEYS = 1024
@@ -99,6 +100,7 @@ class Runner:
         return started
 
     @torch.inference_mode()
+    @without_autocast
     def _step(self, spans: Sequence[Span], draws: Sequence[Draw] | None) -> Any:
         """Returns the logits, or with draws what was sampled. Either may be padded, and lasts until the next step."""
         config, (shape, records) = self._decoder.config, self._shape_of(spans)

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from fusedops.native import ascend, build, gpu, recipe
+from fusedops.native import forking as forking  # It registers a handler for os.fork.
 from fusedops.native import vendor as vendor  # It registers the ops that the GPU's bindings call.
 
 _loading = threading.Lock()
@@ -65,3 +66,9 @@ def select_cpu_isa() -> str:
     """Has the CPU kernels read FUSEDOPS_CPU_ISA again, and returns the instruction set that they now use."""
     load()
     return torch.ops.fusedops_runtime.select_cpu_isa()
+
+
+def cpu_isas() -> list[str]:
+    """The instruction sets that this processor runs, best first."""
+    load()
+    return torch.ops.fusedops_runtime.cpu_isas().split(" or ")

@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -58,15 +59,23 @@ def load_cached(source: Recipe) -> Path:
     """Loads the cached library, building it first if there is none."""
     library = cached_library(source)
     try:
-        if not library.exists():
+        if not _is_whole(library):
             with exclusive(library.with_suffix(".lock")):
-                if not library.exists():
+                if not _is_whole(library):
                     _build_and_load(source, library)
                     return library
     except OSError as error:
         raise BuildError(f"cannot build in {library.parent} (set FUSEDOPS_CACHE_DIR): {error}") from error
     torch.ops.load_library(str(library))
     return library
+
+
+def _is_whole(library: Path) -> bool:
+    """Loading a file that was cut short, as by a full disk or a broken copy, would kill the process."""
+    try:
+        return library.with_suffix(".size").read_bytes() == b"%d" % library.stat().st_size
+    except FileNotFoundError:
+        return False
 
 
 @contextlib.contextmanager
@@ -94,16 +103,17 @@ def _build_and_load(source: Recipe, library: Path) -> None:
     _say(f"building the {name} kernels into {library.parent}; this happens once and takes about a minute")
     # As flags, since on ROCm torch rewrites the headers that it finds through its own list of include paths.
     includes = [shlex.quote(flag) for flag in recipe.include_flags()]
-    start = time.perf_counter()
+    start, apart = time.perf_counter(), source.instruction_set_sources()
     with tempfile.TemporaryDirectory(prefix=f"{library.stem}.build-", dir=library.parent) as folder:
         try:
             with _ninja_on_path():
                 built = load_inline(
                     library.stem,
-                    [f'#include "{path}"' for path in source.host_sources()],
+                    [f'#include "{path}"' for path in source.host_sources() if path not in apart],
                     [f'#include "{path}"' for path in [source.device_source()] if path],
                     extra_cflags=source.host_flags() + includes,
                     extra_cuda_cflags=source.device_flags() + includes,
+                    extra_ldflags=[shlex.quote(path) for path in _compile_side_by_side(source, apart, folder)],
                     build_directory=folder,
                     is_python_module=False,
                     no_implicit_headers=True,
@@ -112,10 +122,37 @@ def _build_and_load(source: Recipe, library: Path) -> None:
             log = library.with_suffix(".log")
             log.write_text(str(error))
             raise BuildError(f"the {name} kernels did not compile with {compiler()}; see {log}") from error
+        except OSError as error:
+            if not error.__cause__:
+                raise
+            raise BuildError(f"the {name} kernels were built, but do not load: {error.__cause__}") from error
         with open(built, "rb") as file:
             os.fsync(file.fileno())
         os.replace(built, library)
+        library.with_suffix(".size").write_text(str(library.stat().st_size))
     _say(f"built in {time.perf_counter() - start:.0f} s")
+
+
+def _compile_side_by_side(source: Recipe, paths: list[str], folder: str) -> list[str]:
+    """Returns the object files. `load_inline` would join the sources into one, and so use a single core."""
+
+    def compile_one(path: str) -> str:
+        target, flags = str(Path(folder, f"{Path(path).stem}.o")), [*source.host_flags(), *recipe.include_flags()]
+        command = [
+            *shlex.split(os.environ.get("CXX", "c++")),
+            *flags,
+            "-fPIC",
+            "-c",
+            str(recipe.ROOT / path),
+            "-o",
+            target,
+        ]
+        if (result := subprocess.run(command, capture_output=True, text=True)).returncode:
+            raise RuntimeError(result.stderr)
+        return target
+
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(compile_one, paths))
 
 
 @contextlib.contextmanager

@@ -25,7 +25,8 @@ FLAGS = (
 _DEVICE_SOURCES = {"cuda": "kernels_cuda/kernels.cu", "hip": "kernels_hip/kernels.hip"}
 _DEVICE_FLAGS = {
     "cuda": ("--expt-relaxed-constexpr", "-Xcompiler=-fvisibility=hidden"),
-    "hip": ("-fvisibility=hidden", "-fno-strict-aliasing"),
+    # `load_inline` also gives hipcc the host's flags, and `setup.py` does not. These come later, and settle them all.
+    "hip": ("-fvisibility=hidden", "-fno-strict-aliasing", "-fno-math-errno", "-ffp-contract=fast-honor-pragmas"),
 }
 
 # torch reads these itself, and without them builds for the GPUs that it sees.
@@ -43,6 +44,10 @@ class Recipe(NamedTuple):
 
     def host_sources(self) -> list[str]:
         return [path for path in self._files() if path.endswith(".cpp")]
+
+    def instruction_set_sources(self) -> list[str]:
+        """The host sources that hold the CPU's kernels. They need no torch, and take most of the build's time."""
+        return [path for path in self.host_sources() if path.startswith("csrc/cpu/isa_")]
 
     def host_flags(self) -> list[str]:
         return [*FLAGS] if self.backend == "cpu" else [*FLAGS, "-DFUSEDOPS_GPU", "-DUSE_CUDA"]

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from fusedops.checker import FLOAT_DTYPES, FP8, INDEX_DTYPES, Checker
+from fusedops.ops import autocast
+from fusedops.ops.autograd import refuse_gradients
 from fusedops.ops.kv_cache import CacheArguments, real_values, scale_argument
-from fusedops.ops.registry import define, refuse_gradients
+from fusedops.ops.registry import define
 
 MAX_HEAD_DIM = 256
 
@@ -44,7 +46,9 @@ def flash_decode_attention(
     """
     k_scale, v_scale = scale_argument(k_scale, k_cache), scale_argument(v_scale, v_cache)
     refuse_gradients("flash_decode_attention", q, k_cache, v_cache, k_scale, v_scale)
+    q, out_dtype = autocast.attention_query(q, k_cache)
     out, lse = _decode(q, k_cache, v_cache, k_scale, v_scale, seq_lens, seq_starts, mask, block_table, scale)
+    out = out if out_dtype is None else out.to(out_dtype)
     return (out, lse) if return_lse else out
 
 

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from fusedops.checker import FLOAT_DTYPES, FP8, INDEX_DTYPES, Checker
+from fusedops.ops.autograd import refuse_gradients
 from fusedops.ops.fp8 import to_fp8
 from fusedops.ops.kv_cache import CacheArguments, scale_argument
 from fusedops.ops.norm import normalised
-from fusedops.ops.registry import define, refuse_gradients
+from fusedops.ops.registry import define
 from fusedops.ops.rotary import check_rotary, rotated
 from fusedops.ops.writes import is_view_under_compile, mark_written
 

@@ -82,7 +82,9 @@ def store_gradients(results: Sequence[Tensor], grads: Tokens, q: Tensor, k: Tens
         x = x.flatten(0, 1).float()
         grad = grad.unflatten(1, (x.shape[1], -1)).sum(2)
         unit = x * inverse_length(x)
-        return (grad - unit * (grad * unit).sum(-1, keepdim=True)) * inverse_length(x) if normalises else grad
+        through_norm = (grad - unit * (grad * unit).sum(-1, keepdim=True)) * inverse_length(x)
+        # Padding has no gradient, and may hold NaN.
+        return through_norm.where(grad.ne(0).any(-1, keepdim=True), 0) if normalises else grad
 
     for result, grad in zip(results, (of_keys(grads.q, q), of_keys(grads.k, k), *grads[2:]), strict=True):
         result.copy_(grad.view(result.shape))

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from fusedops.checker import FLOAT_DTYPES, INDEX_DTYPES, Checker
 from fusedops.ops import delta_formula as formula
-from fusedops.ops.registry import define, refuse_gradients, with_gradient
+from fusedops.ops.autograd import with_gradient, without_second_derivative
+from fusedops.ops.registry import define
 
 MAX_DELTA_DIM = 256
 
@@ -152,8 +153,6 @@ def _backward_reference(*args: Any) -> tuple[Tensor, ...]:
         if given.initial_state is not None:
             results[5][row] = state_grad
     formula.store_gradients(results[:5], grads, given.q, given.k, given.normalises)
-    for result in results[:2]:
-        result.flatten(0, 1)[sequences[-1].stop if sequences else 0 :] = 0  # Padding may hold NaN.
     return results
 
 
@@ -177,9 +176,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _backward(ctx: Any, out_grad: Tensor, final_grad: Tensor) -> tuple[Tensor | None, ...]:
     given = DeltaArguments._make((*ctx.saved_tensors, ctx.scale, ctx.normalises))
-    refuse_gradients("gated_delta_rule", *given[:6], out_grad, final_grad, of="its gradients")
     *grads, initial_grad = _backward_op(*given, out_grad, final_grad if ctx.has_final_state else None)
     return *grads, None if given.initial_state is None else initial_grad, None, None, None, None
 
 
 _forward = with_gradient(_forward, _backward, _save)
+_backward_op = without_second_derivative(_backward_op, of="gated_delta_rule")

@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fusedops.checker import FLOAT_DTYPES, FP8, FP8_MAX, Checker, ceil_div, round_up
-from fusedops.ops.registry import define, refuse_gradients
+from fusedops.ops.autograd import refuse_gradients
+from fusedops.ops.registry import define
 
 SMALLEST_PEAK = 1e-4
 

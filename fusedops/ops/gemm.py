@@ -6,9 +6,12 @@ import torch
 from torch import Tensor
 
 from fusedops.checker import FLOAT_DTYPES, Checker
+from fusedops.ops import autocast
+from fusedops.ops.autograd import refuse_gradients, with_gradient
 from fusedops.ops.gemm_operands import WEIGHT_OPERANDS, Operands, Weight, weight_operands
-from fusedops.ops.registry import define, refuse_gradients, with_gradient
-from fusedops.ops.swiglu_backward import swiglu_backward
+from fusedops.ops.input_grad import input_grad
+from fusedops.ops.registry import define
+from fusedops.ops.swiglu_backward import swiglu_input_grad
 from fusedops.ops.swiglu_formula import gate_and_up
 from fusedops.ops.writes import is_view_under_compile, mark_written
 
@@ -30,6 +33,7 @@ def preshuffle_gemm(
         bias: `[N]`, in any float dtype.
         out_dtype: by default that of `x`, or bf16 for 8-bit `x`. `torch.float32` gives the sums unrounded.
     """
+    x, weight, out_dtype = autocast.gemm_operands(x, weight, out_dtype)
     return _preshuffle_gemm(out_dtype, x, x_scale, bias, *weight_operands("preshuffle_gemm", weight))
 
 
@@ -46,6 +50,7 @@ def swiglu_gemm(
     The first half of the rows of `weight` and `bias` is the gate's, and the second half is up's. The arguments are
     those of `preshuffle_gemm`.
     """
+    x, weight, out_dtype = autocast.gemm_operands(x, weight, out_dtype)
     return _swiglu_gemm(out_dtype, x, x_scale, bias, *weight_operands("swiglu_gemm", weight))
 
 
@@ -63,6 +68,7 @@ def out_proj_residual(
     `residual` is `[..., N]` in any float dtype, which is also the default `out_dtype`. The other arguments are
     those of `preshuffle_gemm`.
     """
+    x, weight, _ = autocast.gemm_operands(x, weight, None)
     return _out_proj_residual(residual, out_dtype, x, x_scale, bias, *weight_operands("out_proj_residual", weight))
 
 
@@ -79,6 +85,7 @@ def down_proj_writeback(
 
     `out` may be a view and may have its own float dtype. It must not overlap `x` or `weight`.
     """
+    x, weight, _ = autocast.gemm_operands(x, weight, None)
     operands = weight_operands("down_proj_writeback", weight)
     refuse_gradients("down_proj_writeback", x, operands[0], residual, out, x_scale, bias)
     target = residual if out is None else out
@@ -173,9 +180,8 @@ def _save_swiglu_operands(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> 
 def _swiglu_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """The forward pass kept no gate or up, so they are computed again."""
     operands, _ = Operands.saved(ctx)
-    refuse_gradients("swiglu_gemm", operands.x, operands.weight, operands.bias, grad, of="its gradients")
     gate_up = _preshuffle_gemm(torch.float32, *operands)
-    return None, *_operand_gradients(operands, ctx, swiglu_backward(gate_up, grad.float()).x_grad)
+    return None, *_operand_gradients(operands, ctx, swiglu_input_grad(gate_up, grad.float()))
 
 
 def _gemm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -185,16 +191,20 @@ def _gemm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 def _operand_gradients(operands: Operands, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """In fp32; autograd rounds each to its input's dtype."""
     wants_x, _, wants_bias, wants_weight, *rest = ctx.needs_input_grad[-len(operands) :]
-    grad = grad.float()
     grad_rows = grad.unsqueeze(0).flatten(0, -2)
-    x_grad = grad @ operands.real_weight() if wants_x else None
-    bias_grad = grad_rows.sum(0) if wants_bias else None
-    weight_grad = grad_rows.T @ operands.real_x().unsqueeze(0).flatten(0, -2) if wants_weight else None
+    x_grad = None
+    if wants_x and operands.format:
+        x_grad = input_grad(grad_rows, operands[3:]).view(*grad.shape[:-1], operands.k)
+    elif wants_x:
+        x_grad = grad.float() @ operands.weight.float()
+    bias_grad = grad_rows.sum(0, dtype=torch.float32) if wants_bias else None
+    weight_grad = grad_rows.float().T @ operands.real_x().unsqueeze(0).flatten(0, -2) if wants_weight else None
     return x_grad, None, bias_grad, weight_grad, *[None] * len(rest)
 
 
-_preshuffle_gemm = with_gradient(_preshuffle_gemm, _gemm_backward, _save_operands)
-_swiglu_gemm = with_gradient(_swiglu_gemm, _swiglu_backward, _save_swiglu_operands)
+_ROWS = ("x", "x_scale", "residual")
+_preshuffle_gemm = with_gradient(_preshuffle_gemm, _gemm_backward, _save_operands, by_rows=_ROWS)
+_swiglu_gemm = with_gradient(_swiglu_gemm, _swiglu_backward, _save_swiglu_operands, by_rows=_ROWS)
 _out_proj_residual = with_gradient(
-    _out_proj_residual, lambda ctx, grad: (grad, *_gemm_backward(ctx, grad)), _save_operands
+    _out_proj_residual, lambda ctx, grad: (grad, *_gemm_backward(ctx, grad)), _save_operands, by_rows=_ROWS
 )

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fusedops.checker import FLOAT_DTYPES, FP8, Checker, ceil_div
+from fusedops.ops.autograd import is_under_torch_func
 from fusedops.weights import layout
 from fusedops.weights.formats import FORMATS, WeightFormat, scaled
 from fusedops.weights.frozen_rows import FrozenRows
@@ -111,7 +112,8 @@ class Operands(NamedTuple):
         if self.x_scale is not None and (self.x.requires_grad or self.x_scale.requires_grad):
             raise RuntimeError(f"{op}: gives no gradient for 8-bit x or x_scale, but one requires grad; detach it")
         # Otherwise x serves only the weight's gradient, so a frozen weight keeps no activation alive.
-        x = self.x if recomputes or self.weight.requires_grad else None
+        # Under `vmap`, a tensor does not show whether it requires grad.
+        x = self.x if recomputes or self.weight.requires_grad or is_under_torch_func() else None
         bias = self.bias if recomputes else None
         ctx.save_for_backward(x, self.x_scale, bias, self.weight, self.weight_scale, *others)
         ctx.description = self[5:]

@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 
 from fusedops.checker import FLOAT_DTYPES, INDEX_DTYPES, Checker
+from fusedops.ops import autocast
+from fusedops.ops.autograd import with_gradient
 from fusedops.ops.gemm_operands import WEIGHT_OPERANDS, Operands, Weight, weight_operands
-from fusedops.ops.registry import define, with_gradient
+from fusedops.ops.input_grad import input_grad
+from fusedops.ops.registry import define
 
 
 def grouped_gemm(
@@ -29,6 +32,7 @@ def grouped_gemm(
         group_offset: `weight[j]` serves group `group_offset + j`.
         x_scale, out_dtype: as in `preshuffle_gemm`.
     """
+    x, weight, out_dtype = autocast.gemm_operands(x, weight, out_dtype)
     return _grouped_gemm(group_sizes, group_offset, out_dtype, x, x_scale, *weight_operands("grouped_gemm", weight))
 
 
@@ -38,6 +42,7 @@ def grouped_gemm_wgrad(x: Tensor, grad: Tensor, group_sizes: Tensor, *, out_dtyp
     `x` is `[M, K]` and `grad` is `[M, N]`, in one float dtype, which is also the default `out_dtype`. An empty
     group gives zeros.
     """
+    x, grad, out_dtype = autocast.gemm_operands(x, grad, out_dtype)
     return _wgrad(x, grad, group_sizes, out_dtype)
 
 
@@ -123,9 +128,10 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     operands, (group_sizes,) = Operands.saved(ctx)
     first, grad = ctx.group_offset, grad.to(ctx.dtype)
     x_grad = weight_grad = None
-    if ctx.needs_input_grad[3]:
-        weight = operands.real_weight().to(ctx.dtype) if operands.format else operands.weight
-        x_grad = grouped_gemm(grad, weight.mT, group_sizes, group_offset=first)
+    if ctx.needs_input_grad[3] and operands.format:
+        x_grad = input_grad(grad, operands[3:], group_sizes, first)
+    elif ctx.needs_input_grad[3]:
+        x_grad = grouped_gemm(grad, operands.weight.mT, group_sizes, group_offset=first)
     if ctx.needs_input_grad[5]:
         x = operands.x if operands.x_scale is None else operands.real_x()
         served = group_sizes[first : first + operands.weight.shape[0]]

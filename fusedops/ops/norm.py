@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from fusedops.checker import FLOAT_DTYPES, Checker
-from fusedops.ops.registry import define, with_gradient
+from fusedops.ops.autograd import with_gradient
+from fusedops.ops.registry import define
 
 
 def rms_norm(
@@ -60,4 +61,4 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return (grad - unit * (grad * unit).mean(-1, keepdim=True)) * inverse, weight_grad, None, None
 
 
-_rms_norm = with_gradient(_rms_norm, _backward, _save)
+_rms_norm = with_gradient(_rms_norm, _backward, _save, by_rows=["x"])

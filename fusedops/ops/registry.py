@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fusedops import native
+from fusedops.checker import Checker
 
 _library = torch.library.Library("fusedops", "DEF")
 _announced_reasons: set[str] = set()
@@ -45,6 +46,11 @@ class Op:
                 raise ValueError(f"{self.name}: {name} must be a dense tensor, got {tensor.layout}")
         return self.fake(*args)
 
+    def check_storage(self, *args: Any) -> None:
+        for name, tensor in zip(self.argument_names, args, strict=True):
+            if isinstance(tensor, Tensor):
+                Checker(self.name).storage(name, tensor)
+
     def load_kernel_or_fall_back(self, *args: Any) -> Any:
         """Runs only where no native kernel is registered, since those take precedence."""
         self.check(*args)
@@ -59,6 +65,7 @@ class Op:
 
     def run_reference(self, *args: Any) -> Any:
         """For arguments that have passed `check`."""
+        self.check_storage(*args)
         self.check_memory(*args)
         with torch.autocast(_device_type(args), enabled=False):
             return self.reference(*args)
@@ -66,6 +73,7 @@ class Op:
     def run_launcher(self, launcher: Callable[..., None], *args: Any) -> Any:
         """For kernels that are launched from Python: `launcher(results, *args)` fills the empty results."""
         results = self.check(*args)
+        self.check_storage(*args)
         self.check_memory(*args)
         try:
             launcher(results, *args)
@@ -103,23 +111,6 @@ def define(
     return overload
 
 
-def with_gradient(overload: Any, backward: Callable[..., Any], save: Callable[..., None]) -> Callable[..., Any]:
-    """Registers an op's gradient, and returns the function to call it by.
-
-    That registration runs in Python even under `no_grad`, where it costs more than a small kernel, so the
-    function skips it there.
-    """
-    torch.library.register_autograd(overload, backward, setup_context=save)
-
-    def call(*args: Any) -> Any:
-        if torch.compiler.is_compiling() or torch.is_grad_enabled() or torch.is_inference_mode_enabled():
-            return overload(*args)
-        with torch._C._AutoDispatchBelowAutograd():
-            return overload(*args)
-
-    return call
-
-
 def is_strict() -> bool:
     return os.environ.get("FUSEDOPS_STRICT", "") not in ("", "0")
 
@@ -130,9 +121,3 @@ def announce_fallback(name: str, reason: str) -> None:
     if reason not in _announced_reasons:
         _announced_reasons.add(reason)
         warnings.warn(f"fusedops is falling back to plain PyTorch, which is slow: {reason}", FallbackWarning, 2)
-
-
-def refuse_gradients(op: str, *tensors: Tensor | None, of: str = "its inputs") -> None:
-    """For inputs whose gradient an op does not compute."""
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
-        raise RuntimeError(f"{op}: gives no gradient for {of}, but one requires grad; detach it or use torch.no_grad()")

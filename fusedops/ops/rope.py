@@ -5,7 +5,9 @@ from typing import Any
 from torch import Tensor
 
 from fusedops.checker import FLOAT_DTYPES, Checker
-from fusedops.ops.registry import define, refuse_gradients, with_gradient
+from fusedops.ops import autocast
+from fusedops.ops.autograd import refuse_gradients, with_gradient, without_second_derivative
+from fusedops.ops.registry import define
 from fusedops.ops.rotary import check_rotary, rotated
 
 
@@ -32,6 +34,8 @@ def rope_repeat(
         repeat: return `k` and `v` with `Hq` heads, in `repeat_interleave` order. Otherwise `v` itself is returned.
     """
     refuse_gradients("rope_repeat", cos, sin, of="cos or sin")
+    q, k, v = autocast.promoted(q, k, v)
+    cos, sin = autocast.in_fp32(cos), autocast.in_fp32(sin)
     if v is None or not repeat:
         Checker("rope_repeat").tensor("v", v, k.shape, "that of k", [k.dtype])
         q, k, _ = _rope_repeat(q, k, None, cos, sin, rotary_dim, interleaved, repeat)
@@ -119,9 +123,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: _Results) -> None:
 
 
 def _backward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor | None, ...]:
-    refuse_gradients("rope_repeat", q, k, v, of="its gradients")
     q, k, v = _rope_repeat_backward(q, k, v if ctx.has_v else None, *ctx.saved_tensors, *ctx.options)
     return q, k, v if ctx.has_v else None, *[None] * 5
 
 
 _rope_repeat = with_gradient(_rope_repeat, _backward, _save)
+_rope_repeat_backward = without_second_derivative(_rope_repeat_backward, of="rope_repeat")

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from fusedops.checker import FLOAT_DTYPES, Checker
-from fusedops.ops.registry import define, refuse_gradients
+from fusedops.ops import autocast
+from fusedops.ops.autograd import refuse_gradients
+from fusedops.ops.registry import define
 
 _Routed = tuple[Tensor, Tensor, Tensor, Tensor]
 MAX_ROUTES = 1 << 16  # Accelerators place each route by counting all the others.
@@ -34,7 +36,7 @@ def route_tokens(x: Tensor, logits: Tensor, top_k: int, *, normalize: bool = Tru
         places: int32 `[T, top_k]`, the rows of each token, likeliest expert first.
     """
     refuse_gradients("route_tokens", x, logits)
-    return Routes(*_route_tokens(x, logits, top_k, normalize))
+    return Routes(*_route_tokens(x, autocast.in_fp32(logits), top_k, normalize))
 
 
 def combine_routes(residual: Tensor, rows: Tensor, places: Tensor) -> Tensor:

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from fusedops.checker import FLOAT_DTYPES, Checker
+from fusedops.ops import autocast
+from fusedops.ops.autograd import is_under_torch_func, refuse_gradients, with_gradient
 from fusedops.ops.fp8 import FP8_OPTIONS, Fp8Options, Fp8Quantised
-from fusedops.ops.registry import define, refuse_gradients, with_gradient
+from fusedops.ops.registry import define
 from fusedops.ops.swiglu_backward import backward_op
 from fusedops.ops.swiglu_formula import SWIGLU_OPTIONS, SwigluOptions, gate_and_up, swiglu_options
 
@@ -36,6 +38,7 @@ def swiglu(
             up to the alignment, to `expert_ends[e]`. Other rows may hold anything, and give zeros.
         out_dtype: by default that of `x`.
     """
+    (x, up), weights = autocast.promoted(x, up), autocast.in_fp32(weights)
     options = swiglu_options(weights, expert_ends, clamp, routed_scale, expert_alignment)
     y, counts = _swiglu(x, up, _wants_counts("swiglu", x, clamp, clamp_counts), out_dtype, *options)
     if clamp_counts is not None:
@@ -60,6 +63,7 @@ def swiglu_fp8_quant(
 ) -> Fp8Quantised:
     """`fp8_quant` of the fp32 result of `swiglu`, in one pass. Padding rows get zero codes and zero scales."""
     refuse_gradients("swiglu_fp8_quant", x, up, weights)
+    (x, up), weights = autocast.promoted(x, up), autocast.in_fp32(weights)
     y_fp8, scales, counts = _swiglu_fp8_quant(
         x,
         up,
@@ -80,6 +84,8 @@ def _wants_counts(op: str, x: Tensor, clamp: float | None, clamp_counts: Tensor 
     check.that(clamp is not None, "clamp must be given with clamp_counts, got None")
     check.tensor("clamp_counts", clamp_counts, [4], "three kinds of clamping, and the total", [torch.int64])
     check.that(clamp_counts.device == x.device, "clamp_counts must be on ", x.device, ", got ", clamp_counts.device)
+    if not torch.compiler.is_compiling() and not is_under_torch_func():
+        check.storage("clamp_counts", clamp_counts)
     return True
 
 
@@ -145,7 +151,6 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _backward(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
     x, up, weights, expert_ends = ctx.saved_tensors
-    refuse_gradients("swiglu", x, up, grad, weights, of="its gradients")
     x_grad, weights_grad, _ = backward_op(x, up, grad, False, weights, expert_ends, *ctx.scalars)
     halves = (x_grad, None) if up is None else (x_grad[..., : x.shape[-1]], x_grad[..., x.shape[-1] :])
     return *halves, None, None, None if weights is None else weights_grad, *[None] * 4

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from fusedops.checker import FLOAT_DTYPES, FP8, Checker
+from fusedops.ops.autograd import refuse_gradients, without_second_derivative
 from fusedops.ops.fp8 import FP8_OPTIONS, Fp8Options
-from fusedops.ops.registry import define, refuse_gradients
+from fusedops.ops.registry import define
 from fusedops.ops.swiglu_formula import SWIGLU_OPTIONS, SwigluOptions, gate_and_up, swiglu_options
 from fusedops.weights.formats import scaled
 
@@ -145,3 +146,9 @@ _quant_backward_op = define(
     _quant_fake,
     _quant_reference,
 )
+backward_op = without_second_derivative(backward_op, of="swiglu")
+
+
+def swiglu_input_grad(x: Tensor, grad: Tensor) -> Tensor:
+    """For the gradient of an op that ends in a plain SwiGLU."""
+    return backward_op(x, None, grad, False, *swiglu_options(None, None, None, None, 1))[0]

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from fusedops.checker import INDEX_DTYPES, Checker
+from fusedops.ops import autocast
 from fusedops.ops.attention import attend, check_block_table, check_query_and_cache
+from fusedops.ops.autograd import refuse_gradients
 from fusedops.ops.kv_cache import CacheArguments, real_values, scale_argument
-from fusedops.ops.registry import define, refuse_gradients
+from fusedops.ops.registry import define
 
 _NAME = "flash_varlen_attention"
 
@@ -45,9 +47,11 @@ def flash_varlen_attention(
     """
     k_scale, v_scale = scale_argument(k_scale, k_cache), scale_argument(v_scale, v_cache)
     refuse_gradients(_NAME, q, k_cache, v_cache, k_scale, v_scale)
+    q, out_dtype = autocast.attention_query(q, k_cache)
     out, lse = _varlen(
         q, k_cache, v_cache, k_scale, v_scale, q_starts, seq_lens, block_table, window, scale, max_keys, return_lse
     )
+    out = out if out_dtype is None else out.to(out_dtype)
     return (out, lse) if return_lse else out
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fusedops.checker import FP8, Checker
+from fusedops.weights import float8
 
 SCALE_BLOCK = 128  # The inputs, and in a square block also the outputs, that share an 8-bit weight's scale.
 WHOLE_ROW = 0  # As a group size: one scale for all of a row's inputs.
@@ -58,7 +59,7 @@ FORMATS: dict[int, Format] = {
     WeightFormat.BFLOAT16: Format(None, _BF16, 16, 4),
     WeightFormat.FLOAT16: Format(None, torch.float16, 16, 2),
     WeightFormat.FLOAT32: Format(None, _FP32, 32, 4),
-    WeightFormat.FP8: Format("fp8", FP8, 8, 2, _8_BIT_GROUPS, (_FP32,)),
+    WeightFormat.FP8: Format("fp8", FP8, 8, 2, _8_BIT_GROUPS, (_FP32,), widen=lambda x: float8.converted(x, _FP32)),
     WeightFormat.INT8: Format("int8", torch.int8, 8, 4, _8_BIT_GROUPS, (_FP32,)),
     WeightFormat.INT4: Format("int4", torch.int8, 4, 4, _4_BIT_GROUPS, (_BF16, _FP32), lowest_value=-8),
     WeightFormat.UINT4: Format("uint4", torch.uint8, 4, 4, _4_BIT_GROUPS, (_FP32,), has_zero_points=True),
@@ -90,7 +91,7 @@ class WeightRows(NamedTuple):
         return WeightRows(self.format, function(self.values), scales, self.group, zero_points)
 
     def to(self, device: torch.device | str) -> "WeightRows":
-        return self.map(lambda tensor: _bits(tensor).to(device).view(tensor.dtype))
+        return self.map(lambda tensor: float8.moved(tensor, device))
 
     def real(self) -> Tensor:
         """In fp32. It may be `values` itself."""
@@ -115,17 +116,12 @@ class WeightRows(NamedTuple):
         return self
 
 
-def _bits(tensor: Tensor) -> Tensor:
-    """FP8 is moved and copied as int8, since PyTorch has no FP8 kernels for Ascend."""
-    return tensor.view(torch.int8) if tensor.dtype == FP8 else tensor
-
-
 def joined(pieces: Sequence[WeightRows]) -> WeightRows:
     """One below another."""
 
     def join(field: str) -> Any:
         tensors = [getattr(piece, field) for piece in pieces]
-        return None if tensors[0] is None else torch.cat(list(map(_bits, tensors))).view(tensors[0].dtype)
+        return None if tensors[0] is None else torch.cat(list(map(float8.as_bytes, tensors))).view(tensors[0].dtype)
 
     if len(pieces) == 1:
         return pieces[0]

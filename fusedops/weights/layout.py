@@ -121,6 +121,11 @@ class Layout(NamedTuple):
         return values
 
 
+def is_for_cpu(device: torch.device) -> bool:
+    """Whether weights there have the layout that the CPU's kernels read."""
+    return device.type == "cpu" and device.type not in TARGETS
+
+
 def for_device(weight_format: int, device: torch.device) -> Layout:
     return Layout(WeightFormat(weight_format), TARGETS.get(device.type, Target.CPU))
 

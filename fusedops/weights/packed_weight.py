@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from fusedops import native
 from fusedops.checker import FLOAT_DTYPES, INDEX_DTYPES, Checker, ceil_div, round_up
-from fusedops.weights import aiter, layout
+from fusedops.weights import aiter, float8, layout
 from fusedops.weights.formats import FORMATS, QUANT_FORMATS, WHOLE_ROW, WeightFormat, WeightRows, check_quant
 from fusedops.weights.given import as_given, given_rows
 from fusedops.weights.huge_pages import allocate_bytes
@@ -19,6 +20,7 @@ from fusedops.weights.quantise import quantise
 
 ReadRows = Callable[[int, int], WeightRows]
 
+_STATE_KEYS = ("values", "scale", "zero_point")
 _NEWEST_SAVED_FORMAT = 2
 _QUANTS_OF_FORMAT_1 = (None, "fp8", "int8", "int4")
 # Packed at a time: few enough to stay in a CPU's cache, or enough to be worth an accelerator's launches.
@@ -29,7 +31,7 @@ class PackedWeight(torch.nn.Module):
     """An `[N, K]` or `[G, N, K]` weight in the layout that its device reads fastest. Make one with `preshuffle`.
 
     It is a module so that it moves with the model that holds it. Its buffers are integers, so dtype casts
-    leave it alone, and they are not persistent, so the layout never reaches a file.
+    leave it alone. Its state is the plain `values`, `scale` and `zero_point`, so the layout never reaches a file.
     """
 
     _panels: Tensor
@@ -169,6 +171,38 @@ class PackedWeight(torch.nn.Module):
         """As `preshuffle` takes it."""
         return 32 if WHOLE_ROW in FORMATS[self._description[0]].groups else self._description[3] or 32
 
+    def _like(self, values: Tensor, scale: Tensor | None, zero_point: Tensor | None, group_size: int) -> "PackedWeight":
+        """A weight of this shape and format, from a saved state. Float values are quantised if this one is."""
+        check, (*rows, k) = Checker("load_state_dict"), self.shape
+        stored_k = ceil_div(k, 2) if self.quant == "mxfp4" and scale is not None else k
+        check.shape("weight", values, (*rows, stored_k), "out_features, in_features")
+        if self.quant is None:
+            check.that(scale is None, "quant must be given to load a quantised weight, got None")
+            values = values.to(self.dtype) if values.dtype.itemsize > 1 else values
+        # A weight made on the meta device takes its device from the state.
+        device = values.device if self.device.type == "meta" else self.device
+        scale, zero_point = (None if each is None else each.to(device) for each in (scale, zero_point))
+        return pack(float8.moved(values, device), scale, self.quant, group_size, zero_point, k)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        if prefix[:-1] not in destination:  # `fusedops.nn.Linear` saves its weight under the name that PyTorch's has.
+            state = zip(_STATE_KEYS, (*self.unpack(), self.zero_point), strict=True)
+            destination.update({prefix + key: tensor for key, tensor in state if tensor is not None})
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        values, scale, zero_point = (state.pop(prefix + key, None) for key in _STATE_KEYS)
+        if values is None:  # Release 0.1.0 saved nothing, and such a state must still load.
+            warnings.warn(f"the state has no {prefix}values, so that PackedWeight keeps its values", stacklevel=2)
+        elif values is not self:
+            try:
+                loaded = self._like(values, scale, zero_point, self._group_size)
+                self._buffers.update(loaded._buffers)
+                self._layout, self._description = loaded._layout, loaded._description
+                self._block_scales = loaded._block_scales
+            except ValueError as error:
+                args[-1].append(f"{prefix}values: {error}")
+        super()._load_from_state_dict(state, prefix, *args)
+
     def extra_repr(self) -> str:
         return f"{' x '.join(map(str, self.shape))}, {self._layout.format.name.lower()}"
 
@@ -207,7 +241,7 @@ def preshuffle(
     Args:
         weight: bf16, fp16 or fp32. With `scale` it is already quantised: e4m3fn or int8; for `"int4"`, int8 from -8 to
             7; for `"uint4"`, uint8 from 0 to 15; for `"mxfp4"`, uint8 `[N, K/2]`. A `PackedWeight` is returned
-                as it is.
+            as it is.
         quant: `"fp8"` or `"int8"` for a scale per output; `"int4"`, `"uint4"` or `"mxfp4"` for one per group of inputs.
         scale: what the values are multiplied by. For 8 bits: `[N]`, `[ceil(N/128), ceil(K/128)]` or
             `[N, ceil(K/128)]`. For 4 bits: `[N, ceil(K/group_size)]`, which for `"mxfp4"` holds uint8 exponents.

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fusedops.checker import FP8, FP8_MAX, Checker, ceil_div
+from fusedops.weights import float8
 from fusedops.weights.bit_fields import from_e8m0
 from fusedops.weights.formats import E2M1_MAGNITUDES, FLOAT_FORMATS, FORMATS, QUANT_FORMATS, WeightFormat, WeightRows
 
@@ -43,7 +44,7 @@ def _peaks(rows: Tensor) -> Tensor:
 
 def _fp8(rows: Tensor) -> tuple[Tensor, Tensor]:
     scales = (_peaks(rows) / FP8_MAX).clamp_min(_TINY)
-    return (rows / scales).clamp_(-FP8_MAX, FP8_MAX).to(FP8), scales
+    return float8.converted((rows / scales).clamp_(-FP8_MAX, FP8_MAX), FP8), scales
 
 
 def _int8(rows: Tensor) -> tuple[Tensor, Tensor]:

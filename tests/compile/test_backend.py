@@ -1,5 +1,6 @@
 """`torch.compile(backend="fusedops")` on whole models, through Inductor."""
 
+import contextlib
 import copy
 import re
 import subprocess
@@ -10,9 +11,8 @@ import pytest
 import torch
 import transformers
 from checkpoints import make_model
-from compiling import assert_agree, ops_run_by
+from compiling import assert_agree, ops_run_by, without_inductor
 from inputs import BF16, randn
-from torch._inductor import config as inductor_config
 from torch._inductor.utils import run_and_get_code
 
 import fusedops
@@ -28,6 +28,7 @@ def _fresh_compiler():
 
 def assert_layers_fused(ops, layers, norms, decodes):
     counts = [ops[op] for op in ("out_proj_residual", "swiglu", "rope_repeat", "rms_norm", "flash_decode_attention")]
+    counts[1] += ops["swiglu_gemm"]
     assert counts == [2 * layers, layers, layers, norms, layers * decodes]
 
 
@@ -107,28 +108,47 @@ def test_a_residual_is_written_in_place_and_a_new_weight_is_seen():
     torch.testing.assert_close(step(x, residual), first + second + layer(x))
 
 
-def test_autocast_is_left_alone():
-    layer, x = torch.nn.Linear(32, 32), randn(4, 32)
-    with torch.autocast("cpu"):
-        output, ops = ops_run_by(lambda: torch.compile(lambda x: x + layer(x), backend="fusedops")(x))
-        assert_agree(output, x + layer(x), 0.01)
-    assert not ops
+@pytest.mark.parametrize("inside", [False, True])
+def test_training_under_autocast_with_checkpointing(inside):
+    models = [make_model(num_hidden_layers=1, head_dim=32, initializer_range=0.05).train() for _ in range(2)]
+    models[0].gradient_checkpointing_enable({"use_reentrant": False})
+    models[0].disable_input_require_grads()  # Its hook would break the graph.
+    ids = torch.randint(300, (2, 9))
+
+    def loss(model):
+        with torch.autocast("cpu") if inside else contextlib.nullcontext():
+            return model(ids, labels=ids, use_cache=False).loss
+
+    with torch.autocast("cpu", enabled=not inside):
+        ours, ops = ops_run_by(lambda: torch.compile(loss, backend=without_inductor, fullgraph=True)(models[0]))
+        theirs = loss(models[1])
+    assert {"out_proj_residual", "swiglu", "rms_norm", "rope_repeat"} <= set(ops)
+    ours.backward(), theirs.backward()
+    assert_agree(*([p.grad for p in model.parameters()] for model in models), 0.05)
 
 
-@pytest.mark.parametrize(
-    ("settings", "key"),
-    [({"mode": "max-autotune-no-cudagraphs"}, "max_autotune"), ({"options": {"freezing": True}}, "freezing")],
-)
-def test_mode_and_options_reach_inductor_and_nothing_global_changes(monkeypatch, settings, key):
-    from torch._inductor import compile_fx
+def test_a_causal_prefill_where_pytorchs_is_slow(monkeypatch):
+    monkeypatch.setattr("fusedops.compile.attention.torch_lacks_a_fast_gemm", lambda dtype: True)
 
-    seen, before = {}, inductor_config.get_config_copy()
-    monkeypatch.setattr(
-        compile_fx, "compile_fx", lambda module, _, config_patches, **__: seen.update(config_patches) or module
-    )
-    torch.compile(torch.sin, backend="fusedops", **settings)(torch.ones(2))
-    assert seen[key] is True
-    assert inductor_config.get_config_copy() == before
+    def attend(q, k):
+        return torch.nn.functional.scaled_dot_product_attention(q, k, k, is_causal=True, enable_gqa=True)
+
+    q, k = randn(2, 4, 9, 16, dtype=BF16), randn(2, 2, 9, 16, dtype=BF16)
+    output, ops = ops_run_by(lambda: torch.compile(attend, backend=without_inductor, fullgraph=True)(q, k))
+    assert set(ops) == {"flash_varlen_attention"}
+    assert_agree(output, attend(q, k), 0.01)
+
+
+def test_a_joined_gate_and_up_become_one_op():
+    layer, x = torch.nn.Linear(32, 64).requires_grad_(False), randn(4, 32)
+
+    def mlp(x):
+        gate, up = layer(x).chunk(2, -1)
+        return torch.nn.functional.silu(gate) * up
+
+    output, ops = ops_run_by(lambda: torch.compile(mlp, backend=without_inductor, fullgraph=True)(x))
+    assert set(ops) == {"swiglu_gemm"}
+    assert_agree(output, mlp(x), 1e-5)
 
 
 def test_the_backend_is_found_without_an_import():
@@ -150,3 +170,17 @@ def test_explain(capsys):
     fused, left = capsys.readouterr().out.split("Left:")
     assert re.search(r"3 x SwiGLU -> swiglu \(modeling_qwen3.py:\d+\)", fused)
     assert "3 x attention, because it has more than one query" in left
+
+
+def test_explain_reports_a_graph_break(capsys):
+    def broken(x):
+        torch._dynamo.graph_break()
+        return x + 1
+
+    fusedops.explain(broken, torch.ones(4))
+    assert re.search(r"Left:\n +\d x graph break, because of this: .*graph_break", capsys.readouterr().out)
+    model = make_model(num_hidden_layers=1, head_dim=32).train()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    fusedops.explain(model, torch.tensor([[1, 2, 3]]), use_cache=False)
+    out = capsys.readouterr().out
+    assert "graph break" in out or "SwiGLU" in out

@@ -2,12 +2,13 @@
 
 import copy
 import gc
+import pickle
 import weakref
 
 import pytest
 import torch
 import transformers
-from checkpoints import make_model, random_prompt, relative_error, their_logits
+from checkpoints import HYBRID, HYBRID_MOE, MOE, make_model, random_prompt, relative_error, their_logits
 from compiling import ops_run_by
 
 import fusedops
@@ -16,16 +17,22 @@ VARIANTS = {
     "qwen3": {"head_dim": 32, "tie_word_embeddings": True},
     "qwen2": {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1},
     "llama": {"attention_bias": True, "mlp_bias": True},
+    "mistral": {"sliding_window": 6},
+    "qwen3_moe": MOE | {"initializer_range": 0.2},
+    "qwen3_5": HYBRID,
+    "qwen3_5_moe": HYBRID_MOE,
+    "qwen3_next": HYBRID_MOE | {"model_type": "qwen3_next"},
 }
 every_model = pytest.mark.parametrize("model_type", VARIANTS)
+some_models = pytest.mark.parametrize("model_type", ["qwen3", "qwen2", "llama", "qwen3_5_moe"])
 PROMPT = random_prompt(20)
 
 
 def make(model_type="qwen3", **fields):
-    return make_model(model_type, **VARIANTS[model_type] | fields)
+    return make_model(**{"model_type": model_type} | VARIANTS[model_type] | fields)
 
 
-@every_model
+@some_models
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize(
     "options",
@@ -49,16 +56,16 @@ def test_the_kernels_run():
     model = fusedops.patch(make().bfloat16())
     _, ops = ops_run_by(lambda: model.generate(torch.tensor([PROMPT]), max_new_tokens=2, pad_token_id=0))
     assert ops == {
-        "preshuffle_gemm": 44,
+        "preshuffle_gemm": 20,
         "rms_norm": 26,
-        "swiglu": 6,
+        "swiglu_gemm": 6,
         "flash_varlen_attention": 3,
         "flash_decode_attention": 3,
     }
     assert not model(torch.tensor([PROMPT])).logits.requires_grad
 
 
-@every_model
+@pytest.mark.parametrize("model_type", ["qwen3", "qwen2", "llama"])
 @pytest.mark.parametrize("quant", [None, "int8", "fp8", "int4"])
 def test_state_dict_and_save_pretrained(tmp_path, model_type, quant):
     original = make(model_type, initializer_range=0.05).bfloat16()
@@ -104,6 +111,53 @@ def test_no_second_copy_is_kept_and_other_instances_are_untouched():
         fusedops.patch(model, quant="int8")
 
 
+@every_model
+@pytest.mark.parametrize("head", ["CausalLM", "SequenceClassification", "TokenClassification"])
+def test_every_family_and_head(model_type, head, tmp_path):
+    make(model_type, pad_token_id=0).save_pretrained(tmp_path)
+    try:
+        original = getattr(transformers, f"AutoModelFor{head}").from_pretrained(tmp_path)
+    except ValueError:
+        pytest.skip("transformers has no such head")
+    model, ids = fusedops.patch(copy.deepcopy(original)), torch.tensor([PROMPT])
+    logits, ops = ops_run_by(lambda: model(ids).logits)
+    assert relative_error(logits, original(ids).logits.detach()) < 1e-4
+    assert ("grouped_gemm" in ops, "gated_delta_rule" in ops) == (
+        "num_experts" in VARIANTS[model_type],
+        "linear_key_head_dim" in VARIANTS[model_type],
+    )
+    assert list(model.state_dict()) == list(original.state_dict())
+    torch.testing.assert_close(model.state_dict(), original.state_dict(), rtol=0, atol=0)
+    model.tie_weights()
+    for options in ({}, {"exclude_embeddings": True}):
+        assert model.num_parameters(**options) == original.num_parameters(**options)
+    restored = pickle.loads(pickle.dumps(model))
+    restored.load_state_dict(original.state_dict())
+    assert torch.equal(restored(ids).logits, logits)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "qwen2", "qwen3_moe"])
+def test_generate_batch(model_type):
+    prompts = [random_prompt(length, length) for length in (20, 3, 11)]
+    settings = transformers.GenerationConfig(max_new_tokens=8, do_sample=False, eos_token_id=-1, pad_token_id=0)
+    batching = transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=16)
+    results = fusedops.patch(make(model_type)).generate_batch(prompts, settings, continuous_batching_config=batching)
+    original = make(model_type)
+    expected = [original.generate(torch.tensor([ids]), max_new_tokens=8)[0, len(ids) :].tolist() for ids in prompts]
+    assert [result.generated_tokens for result in results.values()] == expected
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "qwen3_5_moe"])
+def test_padding_under_autocast(model_type):
+    original, ids = make(model_type, initializer_range=0.05), torch.tensor([PROMPT, PROMPT[::-1]])
+    model, mask = fusedops.patch(copy.deepcopy(original)), torch.arange(20) >= torch.tensor([[0], [5]])
+    with torch.autocast("cpu", torch.bfloat16), torch.no_grad():
+        ours, theirs = (each(ids, attention_mask=mask).logits[:, 5:] for each in (model, original))
+        assert model.generate(ids, attention_mask=mask, max_new_tokens=2, pad_token_id=0).shape == (2, 22)
+    assert ours.dtype == theirs.dtype
+    assert torch.cosine_similarity(ours.float(), theirs.float(), -1).median() > 0.995
+
+
 def test_a_base_model():
     ids = torch.tensor([PROMPT])
     assert relative_error(fusedops.patch(make().model)(ids)[0], make().model(ids)[0].detach()) < 1e-5
@@ -139,5 +193,5 @@ def test_what_is_unsupported_raises_before_any_change(spoil, quant, message):
 
 @pytest.mark.parametrize("other", [lambda: make_model("gemma"), lambda: torch.nn.Linear(2, 2), str])
 def test_another_kind_of_model(other):
-    with pytest.raises(ValueError, match="must be transformers' Qwen3, Qwen2 or Llama"):
+    with pytest.raises(ValueError, match=r"must be transformers' own, of type .*qwen3"):
         fusedops.patch(other())

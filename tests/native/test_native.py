@@ -154,3 +154,25 @@ def test_recordings_can_share_their_activations():
     del first
     second.replay()
     assert torch.equal(second.result, fusedops.rms_norm(y))
+
+
+def test_a_cached_library_that_was_cut_short_is_built_again(tmp_path, small_build):
+    finish(start(small_build, FUSEDOPS_CACHE_DIR=tmp_path))
+    (library,) = tmp_path.glob("*.so")
+    os.truncate(library, 5000)
+    assert "building the CPU kernels" in finish(start(small_build, FUSEDOPS_CACHE_DIR=tmp_path))[1]
+
+
+def test_a_library_that_builds_but_does_not_load_gives_the_loaders_reason(tmp_path, small_build):
+    (tmp_path / "source files" / "csrc" / "only.cpp").write_text("extern int absent; int copy = absent;")
+    _, err = finish(start(small_build, FUSEDOPS_CACHE_DIR=tmp_path), 1)
+    assert "were built, but do not load" in err
+    assert "undefined symbol: absent" in err
+
+
+def test_the_hosts_flags_change_nothing_in_a_hip_build():
+    def settings(flags):
+        return {flag.partition("=")[0] if flag[1] == "f" else "-O": flag for flag in flags if flag[1] in "fO"}
+
+    hip = recipe.Recipe("hip")
+    assert settings(hip.host_flags() + hip.device_flags()) == settings(hip.device_flags())

@@ -1,5 +1,7 @@
 """Each bad argument gets the same message from the C++ check and the Python one, and nothing is written."""
 
+import backends
+import cases
 import pytest
 import torch
 from backends import is_accelerator
@@ -190,3 +192,22 @@ def test_sparse_tensor():
 
 def test_tensors_on_two_devices():
     assert_refused(NORM, {"weight": zeros(16, device="meta")}, "weight must be on cpu like x, got meta")
+
+
+@cases.parametrize(cases.traced_cases(5))
+def test_a_tensor_whose_storage_was_freed(backend, case):
+    if backend in backends.DEVICES:
+        pytest.skip("it would have to be copied there")
+    for name in [name for name, value in case.make().items() if isinstance(value, torch.Tensor) and value.numel()]:
+        arguments = case.make()
+        if name == "v" and arguments.get("repeat") is False:
+            continue  # It is returned unread.
+        arguments[name] = arguments[name].clone()
+        arguments[name].untyped_storage().resize_(0)
+        with pytest.raises(ValueError, match=r"bytes of storage, got 0"):
+            getattr(fusedops, case.op)(**arguments)
+
+
+def test_running_out_of_memory_says_so():
+    with pytest.raises(RuntimeError, match="out of memory"):
+        fusedops.preshuffle_gemm(torch.ones(1, 1).expand(2**25, 1), torch.ones(1, 1).expand(2**25, 1))

@@ -5,7 +5,7 @@ import math
 import inputs
 import pytest
 import torch
-from backends import DEVICES
+from backends import DEVICES, EMULATED_ISAS, flushes_bf16
 from inputs import BF16, FLOATS, FP8, FP16, FP32, far_apart, randn
 from oracles import assert_close, same_bits, verify
 
@@ -25,6 +25,12 @@ def test_a_nan_spoils_its_own_row_and_no_other(backend, kind, rows):
     arguments = inputs.gemm((rows,), 20, 70, kind)
     arguments["x"][1, 69] = math.nan
     assert fusedops.preshuffle_gemm(**arguments).isnan().sum(1).tolist() == [20 * (row == 1) for row in range(rows)]
+
+
+def test_subnormal_bf16_counts_as_zero_only_where_the_instructions_say_so(isa):
+    x, weight = torch.tensor([[2.0**-130, 2.0**-120]], dtype=BF16), torch.tensor([[2.0**100, 2.0**90]], dtype=BF16)
+    result = fusedops.preshuffle_gemm(x, fusedops.preshuffle(weight), out_dtype=FP32)
+    assert result.item() == (1 if flushes_bf16(isa) else 2) * 2.0**-30
 
 
 def test_writeback_into_a_shifted_residual(backend):
@@ -176,7 +182,7 @@ def test_every_16_bit_value_and_the_ties_between_them(backend, dtype):
 
 
 def test_offsets_past_32_bits(backend):
-    if backend in DEVICES:
+    if backend in (*DEVICES, *EMULATED_ISAS):
         pytest.skip("it would copy the whole of each buffer")
     verify("down_proj_writeback", {"x": far_apart(4, 40), "weight": far_apart(5, 40), "residual": far_apart(4, 5)})
     verify("grouped_gemm_wgrad", {"x": far_apart(4, 9), "grad": far_apart(4, 5), "group_sizes": torch.tensor([3, 1])})

@@ -2,6 +2,7 @@
 
 import cases
 import delta_oracles
+import inputs
 import oracles
 import pytest
 import torch
@@ -9,6 +10,8 @@ from cases import case
 from inputs import BF16, FP8, FP32
 
 import fusedops
+from fusedops.ops import input_grad
+from fusedops.weights import layout
 
 
 def gemm(x, weight, residual=0, bias=None, x_scale=1, out_dtype=None):
@@ -135,7 +138,62 @@ def test_no_gradient_is_dropped_silently(case):
 def test_second_derivatives_are_refused():
     x = torch.randn(2, 8, requires_grad=True)
     with pytest.raises(RuntimeError, match="swiglu: gives no gradient for its gradients"):
-        torch.autograd.grad(fusedops.swiglu(x).sum(), x, create_graph=True)
+        torch.autograd.grad(fusedops.swiglu(x).sum(), x, create_graph=True)[0].sum().backward()
+
+
+@pytest.mark.parametrize("kind", inputs.WEIGHT_KINDS[1:])
+@pytest.mark.parametrize("dtype", inputs.FLOATS)
+def test_the_gradient_through_a_packed_weight_never_expands_it(kind, dtype, monkeypatch):
+    weight, x = inputs.make_weight(2100, 300, kind, dtype), inputs.randn(19, 300, dtype=dtype).requires_grad_()
+    grad, real = inputs.randn(19, 2100), weight.dequantize().double()
+    monkeypatch.delattr(layout.Packed, "unpack")
+    fusedops.preshuffle_gemm(x, weight, out_dtype=FP32).backward(grad)
+    oracles.assert_close(x.grad, grad.double() @ real, dtype, 3 * grad.abs().double() @ real.abs())
+
+
+def test_that_gradient_for_many_rows_in_blocks_and_differentiated_again(monkeypatch):
+    weight, x = inputs.make_weight(45, 33, "packed", FP32), inputs.randn(530, 33).requires_grad_()
+    grad, real = inputs.randn(530, 45).requires_grad_(), weight.dequantize()
+    monkeypatch.setattr(input_grad, "_BLOCK_ELEMENTS", 500)
+    for has_kernel in (True, False):
+        monkeypatch.setattr(layout, "is_for_cpu", lambda device, has_kernel=has_kernel: has_kernel)
+        (x_grad,) = torch.autograd.grad(fusedops.preshuffle_gemm(x, weight), x, grad, create_graph=True)
+        torch.testing.assert_close(x_grad, grad @ real)
+        torch.testing.assert_close(torch.autograd.grad(x_grad, grad, x.detach())[0], x @ real.T)
+
+
+@cases.parametrize(DIFFERENTIABLE)
+@pytest.mark.filterwarnings("error:.*performance drop")
+def test_torch_func_grad_and_vmap(case):
+    arguments = case.make()
+    arguments.pop("clamp_counts", None)
+    leaves = {name: leaf.detach() for name, leaf in leaves_of(arguments).items()}
+
+    def loss(given):
+        return sum(result.float().sin().sum() for result in as_list(getattr(fusedops, case.op)(**arguments | given)))
+
+    def by_autograd(given):
+        own = {name: tensor.clone().requires_grad_() for name, tensor in given.items()}
+        return dict(zip(own, torch.autograd.grad(loss(own), list(own.values())), strict=True))
+
+    arguments = {name: leaves.get(name, value) for name, value in arguments.items()}
+    torch.testing.assert_close(torch.func.grad(loss)(leaves), by_autograd(leaves))
+    for names in (list(leaves), list(leaves)[:1]):
+        samples = [{name: leaves[name] * factor for name in names} for factor in (1, 0.5)]
+        batch = {name: torch.stack([sample[name] for sample in samples]) for name in names}
+        expected = {name: torch.stack([by_autograd(sample)[name] for sample in samples]) for name in names}
+        torch.testing.assert_close(torch.func.vmap(torch.func.grad(loss))(batch), expected, rtol=2e-2, atol=1e-3)
+        of_the_sum = torch.func.grad(lambda given: torch.func.vmap(loss)(given).sum())(batch)
+        torch.testing.assert_close(of_the_sum, expected, rtol=2e-2, atol=1e-3)
+
+
+@cases.parametrize(cases.traced_cases(5))
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_forward_mode_raises_rather_than_giving_zeros(case, mode):
+    arguments = case.make()
+    name, primal = next((name, t) for name, t in float_tensors(arguments).items() if t.dtype != FP8)
+    with mode(), pytest.raises(NotImplementedError, match=f"{case.op}: has no forward-mode derivative"):
+        torch.func.jvp(lambda x: getattr(fusedops, case.op)(**arguments | {name: x}), (primal,), (primal,))
 
 
 @pytest.mark.parametrize(

@@ -110,7 +110,7 @@ def test_copies(kind):
     assert_same_weight(copy.deepcopy(packed).half().to("cpu"), packed)
     assert_same_weight(copy.deepcopy(packed).type(BF16), packed)
     assert preshuffle(packed) is packed
-    assert not packed.state_dict()
+    assert set(packed.state_dict()) <= {"values", "scale", "zero_point"}
     assert packed.to("meta").device.type == "meta"
 
 
@@ -273,3 +273,16 @@ CODES, ONES = torch.ones(4, 4, dtype=torch.uint8), torch.ones(4, 1)
 def test_bad_arguments(weight, options, message):
     with pytest.raises(ValueError, match=f"preshuffle: .*{message}"):
         fusedops.preshuffle(weight, **options)
+
+
+@every_kind
+@pytest.mark.parametrize("groups", [(), (2,)])
+def test_a_module_that_holds_one_saves_and_loads_it(kind, groups):
+    saved, other = (torch.nn.ModuleDict({"w": make_weight(20, 200, kind, BF16, groups)}) for _ in range(2))
+    assert "w.values" in saved.state_dict()
+    other.load_state_dict(saved.state_dict())
+    assert_same_weight(other["w"], saved["w"])
+    with pytest.warns(UserWarning, match="the state has no w.values"):
+        other.load_state_dict({})  # As release 0.1.0 saved it.
+    with pytest.raises(RuntimeError, match=r"w\.values: .* must have shape"):
+        other.load_state_dict(saved.state_dict() | {"w.values": saved.state_dict()["w.values"][..., 1:, :]})

@@ -5,6 +5,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include "bindings/cpu/threads.h"
+
 namespace fusedops {
 
 namespace {
@@ -51,7 +53,9 @@ bool Recording::replay() const {
   for (const auto& [address, tensor] : tensors_) {
     if (tensor.data_ptr() != address) return false;
   }
-  for (const auto& recorded_launch : launches) recorded_launch();
+  run_in_one_region([&] {
+    for (const auto& recorded_launch : launches) recorded_launch();
+  });
   return true;
 }
 

@@ -1,20 +1,13 @@
-// Lends torch's threads to the CPU kernels, and shows Python what only the CPU has: the choice of instruction set, the
-// sampler and the probes.
+// Shows Python what only the CPU has: the choice of instruction set, the sampler and the probes.
 #include "cpu/runtime.h"
 
 #include "bindings/checker.h"
 
 namespace fusedops {
 
-int64_t cpu::thread_count() { return torch::stable::get_num_threads(); }
-
-void cpu::run_on_threads(int64_t threads, void (*work)(void*), void* context) {
-  torch::stable::parallel_for(0, threads, 1, [&](int64_t, int64_t) { work(context); });
-}
-
 namespace {
 
-std::string select_cpu_isa() { return cpu::select_kernels().isa; }
+std::string select_cpu_isa() { return cpu::select_instruction_set().name; }
 
 Tensor sample(const Tensor& logits, const Tensor& filters) {
   const Checker check("sample", "logits", logits);
@@ -36,22 +29,24 @@ int64_t read_probe(const Tensor& buffer, int64_t streams) {
   return cpu::kernels().read_probe(view_of(buffer).data, buffer.numel() * buffer.element_size(), streams);
 }
 
-int64_t fma_probe(int64_t rounds) { return cpu::kernels().fma_probe(rounds); }
+int64_t multiply_probe(int64_t rounds) { return cpu::kernels().multiply_probe(rounds); }
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY(fusedops_runtime, m) {
+STABLE_TORCH_LIBRARY_FRAGMENT(fusedops_runtime, m) {
   m.def("select_cpu_isa() -> str");
+  m.def("cpu_isas() -> str");
   m.def("sample(Tensor logits, Tensor filters) -> Tensor");
   m.def("read_probe(Tensor buffer, int streams) -> int");
-  m.def("fma_probe(int rounds) -> int");
+  m.def("multiply_probe(int rounds) -> int");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(fusedops_runtime, CompositeExplicitAutograd, m) {
   m.impl("select_cpu_isa", TORCH_BOX(&select_cpu_isa));
+  m.impl("cpu_isas", TORCH_BOX(&cpu::instruction_set_names));
   m.impl("sample", TORCH_BOX(&sample));
   m.impl("read_probe", TORCH_BOX(&read_probe));
-  m.impl("fma_probe", TORCH_BOX(&fma_probe));
+  m.impl("multiply_probe", TORCH_BOX(&multiply_probe));
 }
 
 }  // namespace fusedops

@@ -21,14 +21,14 @@ class Checkpoint:
         self.tensors = tensors = Tensors(folder, *weight_files(folder), names.canonical)
         self.stacks_experts = any(name.endswith(".experts.down_proj") for name in tensors)
         self.matrices: dict[str, StoredMatrix] = {}  # By the weight's name.
-        self.vectors: set[str] = set()
+        self.vectors: dict[str, Tensors] = {}  # Where each is read from.
         # A tied model may store its one matrix under either name.
         layers = {name.rpartition(".")[0] for name in tensors}
         absent = next((n for n in (_HEAD, _EMBEDDING) if config.tied and n.removesuffix(".weight") not in layers), None)
         for name, shape in names.tensor_shapes(config, stacked_experts=self.stacks_experts):
             if len(shape) == 1 or name.endswith("conv1d.weight"):
                 tensors.claim(name, shape, FLOATS)
-                self.vectors.add(name)
+                self.vectors[name] = tensors
             elif name != absent:
                 self.matrices[name] = config.open_matrix(tensors, name, shape)
         if absent is not None:

@@ -8,6 +8,7 @@ from typing import Any
 
 CONFIG_FILE, GENERATION_FILE = "config.json", "generation_config.json"
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+ADAPTER_CONFIG_FILE, ADAPTER_WEIGHT_FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 TOKENIZER_FILES = ("tokenizer*", "vocab.json", "merges.txt", "*_tokens*.json", "chat_template.*")
 GGUF_REFUSAL = "GGUF is not supported; use the model in safetensors, and pass quant if you want fewer bits"
 
@@ -42,10 +43,16 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def adapter_advice(folder: Path) -> str:
+    """For a folder that has no config."""
+    is_adapter = (folder / ADAPTER_CONFIG_FILE).exists() and not (folder / CONFIG_FILE).exists()
+    return "; it holds an adapter, so load its base model and give this as `adapter`" * is_adapter
+
+
 def missing_file(folder: Path, name: str) -> Exception:
     if any(folder.glob("*.gguf")):
         return ValueError(f"{folder}: {GGUF_REFUSAL}")
-    return FileNotFoundError(f"{folder} has no {name}")
+    return FileNotFoundError(f"{folder} has no {name}{adapter_advice(folder)}")
 
 
 def weight_candidates(folder: Path) -> tuple[str, ...]:

@@ -11,6 +11,8 @@ from fusedops.models.checkpoints import files
 from fusedops.models.checkpoints.files import CONFIG_FILE, GENERATION_FILE, GGUF_REFUSAL, one_line
 from fusedops.models.config import read_config
 
+_ADAPTER_FILES = (files.ADAPTER_CONFIG_FILE, *files.ADAPTER_WEIGHT_FILES)
+
 Source = str | os.PathLike[str]
 
 
@@ -26,7 +28,9 @@ def resolve(source: Source, revision: str | None = None, *, tokenizer: bool = Fa
         return folder
     repository = str(source)
     folder = download(
-        repository, [CONFIG_FILE, GENERATION_FILE, *(files.TOKENIZER_FILES if tokenizer else ())], revision
+        repository,
+        [CONFIG_FILE, GENERATION_FILE, *_ADAPTER_FILES, *(files.TOKENIZER_FILES if tokenizer else ())],
+        revision,
     )
     if (folder / CONFIG_FILE).exists():
         read_config(folder)  # Refuses an unsupported model before gigabytes of it are fetched.
@@ -36,9 +40,13 @@ def resolve(source: Source, revision: str | None = None, *, tokenizer: bool = Fa
                 return download(repository, shards, revision) if name.endswith(".json") else folder
     if _holds_gguf(repository, revision):
         raise ValueError(f"{repository}: {GGUF_REFUSAL}")
-    raise FileNotFoundError(
-        f"{repository} has no {files.SINGLE_FILE if (folder / CONFIG_FILE).exists() else CONFIG_FILE}"
-    )
+    if (folder / CONFIG_FILE).exists():
+        raise FileNotFoundError(f"{repository} has no {files.SINGLE_FILE}")
+    raise FileNotFoundError(f"{repository} has no {CONFIG_FILE}{files.adapter_advice(folder)}")
+
+
+def resolve_adapter(source: Source) -> Path:
+    return local_folder(source) or download(str(source), _ADAPTER_FILES, None)
 
 
 def local_folder(source: Source, revision: str | None = None) -> Path | None:

@@ -43,7 +43,7 @@ class Reader:
 
     def vector(self, name: str) -> Tensor:
         if name not in self.vectors:
-            self.vectors[name] = self.checkpoint.tensors.read(name)
+            self.vectors[name] = self.checkpoint.vectors[name].read(name)
         return self.vectors[name].to(self.packer.device, torch.float32)
 
     def whole(self, layer: str, quant: str | None) -> Projection:

@@ -1,0 +1,13 @@
+// What an extension of the instruction set may replace. Whatever is null stays as it is.
+
+struct PackedKernel;
+struct QueryChunk;
+
+struct ExtendedTiles {
+  const PackedKernel* (*packed_kernel)(const GemmParams&) = nullptr;  // Gives null for a product that it leaves.
+  void (*attend_bf16_panels)(const AttentionParams&, const QueryChunk&, int64_t first, int64_t panels) = nullptr;
+  int64_t (*multiply_probe)(int64_t rounds) = nullptr;
+};
+
+// Those of the extension in use. Each extensions_*.h defines it.
+inline ExtendedTiles extended_tiles();

@@ -1,0 +1,9 @@
+// AVX-VNNI, as on Intel's desktop processors since Alder Lake.
+
+#include "cpu/x86_instructions.h"
+#include "cpu/gemm_dot.h"
+
+inline ExtendedTiles extended_tiles() {
+  if (instruction_set().extension != Extension::kAvxVnni) return {};
+  return {integer_dot_kernel<Int8ShortDots<Vnni>, Vnni>};
+}

@@ -1,0 +1,83 @@
+"""Merges a PEFT LoRA adapter into a checkpoint's matrices as they are read."""
+
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from fusedops.models.checkpoints import names
+from fusedops.models.checkpoints.checkpoint import Checkpoint
+from fusedops.models.checkpoints.fields import is_number, object_at, require
+from fusedops.models.checkpoints.files import ADAPTER_CONFIG_FILE, ADAPTER_WEIGHT_FILES, blaming, read_json
+from fusedops.models.checkpoints.stored.matrix import FloatMatrix, StoredMatrix
+from fusedops.models.checkpoints.tensors import FLOATS, Tensors
+
+# Each would change the result in a way that adding B A to a weight does not.
+_UNSUPPORTED = ("use_dora", "use_qalora", "layer_replication", "alora_invocation_tokens", "arrow_config")
+_KEEPING_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")
+
+
+class _Adapted(StoredMatrix):
+    """`base + left @ right`"""
+
+    def __init__(self, base: StoredMatrix, left: Tensor, right: Tensor) -> None:
+        super().__init__(base.tensors, base.name, base.shape)
+        self._base, self._left, self._right = base, left, right
+
+    def real(self, rows: range, columns: range, expert: tuple[int, ...] = ()) -> Tensor:
+        left, right = self._left[rows.start : rows.stop], self._right[:, columns.start : columns.stop]
+        return self._base.real(rows, columns).float().addmm(left, right)
+
+
+def apply_adapter(checkpoint: Checkpoint, folder: Path) -> None:
+    """Raises for any tensor of the adapter that it would not use."""
+    settings = read_json(folder / ADAPTER_CONFIG_FILE)
+    with blaming(folder / ADAPTER_CONFIG_FILE):
+        _check_settings(settings)
+    file = next((name for name in ADAPTER_WEIGHT_FILES if (folder / name).exists()), ADAPTER_WEIGHT_FILES[0])
+    tensors = Tensors(folder, [file], {}, lambda name: names.canonical(name.replace(".base_layer.", ".")))
+
+    for name, matrix in checkpoint.matrices.items():
+        if name in tensors:  # As PEFT's `modules_to_save` stores them.
+            checkpoint.matrices[name] = matrix = FloatMatrix(tensors, name, matrix.shape)
+        if factors := _factors(tensors, name.removesuffix(".weight"), matrix.shape):
+            with blaming(folder / ADAPTER_CONFIG_FILE):
+                scale = _scale(settings, name.removesuffix(".weight"), rank=len(factors[1]))
+            checkpoint.matrices[name] = _Adapted(matrix, scale * factors[0], factors[1])
+    for name in checkpoint.vectors.keys() & set(tensors):
+        tensors.claim(name, checkpoint.tensors.shape(name), FLOATS)
+        checkpoint.vectors[name] = tensors
+    if unused := tensors.unclaimed():
+        raise tensors.error(f"the adapter's tensor {unused[0]} belongs to no weight of this model")
+
+
+def _check_settings(settings: dict[str, Any]) -> None:
+    require("peft_type", settings.get("peft_type"), settings.get("peft_type") == "LORA", "LORA")
+    for name in _UNSUPPORTED:
+        require(name, settings.get(name), not settings.get(name), "off")
+    start = settings.get("init_lora_weights")
+    require("init_lora_weights", start, start in _KEEPING_THE_BASE, "one that leaves the base weights as they are")
+
+
+def _factors(tensors: Tensors, layer: str, shape: tuple[int, ...]) -> tuple[Tensor, Tensor] | None:
+    """`[N, r]` and `[r, K]`, in fp32. An embedding's are stored transposed."""
+    is_embedding = f"{layer}.lora_embedding_A" in tensors
+    a, b = (f"{layer}.lora_embedding_{x}" if is_embedding else f"{layer}.lora_{x}.weight" for x in "AB")
+    if a not in tensors or len(shape) != 2:
+        return None
+    (outputs, inputs), rank = shape[::-1] if is_embedding else shape, max((*tensors.shape(a), 1)[0], 1)
+    tensors.claim(a, (rank, inputs), FLOATS)
+    tensors.claim(b, (outputs, rank), FLOATS)
+    left, right = tensors.read(b).float(), tensors.read(a).float()
+    return (right.T, left.T) if is_embedding else (left, right)
+
+
+def _scale(settings: dict[str, Any], layer: str, rank: int) -> float:
+    """A key of `alpha_pattern` is a regular expression for the end of a layer's name."""
+    patterns = object_at(settings, "alpha_pattern")
+    matching = (alpha for key, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", layer))
+    alpha: Any = next(matching, settings.get("lora_alpha", 8))
+    require("lora_alpha", alpha, is_number(alpha), "a number")
+    return alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)

@@ -1,0 +1,127 @@
+"""That each extension is chosen, that its tiles are the ones that run, and what they are made of."""
+
+import re
+import signal
+
+import backends
+import cases
+import inputs
+import pytest
+from cases import case
+from gpu.toolchains import run
+from inputs import BF16, FP16, FP32
+from oracles import verify
+
+from fusedops import native
+from fusedops.native import recipe
+
+from . import builds, emulator
+
+
+def gemm(rows, kind, dtype=BF16):
+    return case("preshuffle_gemm", (rows,), 40, 600, kind, dtype, out_dtype=FP32)
+
+
+def prefill(dtype):
+    return case("flash_varlen_attention", [(20, 70)], 4, 2, 72, dtype)
+
+
+def check_on(server, each):
+    with backends.served_by(server.run):
+        verify(each.op, each.make())
+
+
+FOUR_BITS = [gemm(3, kind) for kind in ("int4", "uint4", "mxfp4")]
+X86_USES = [
+    *((isa, gemm(3, "int8"), "vpdpwssd") for isa in ("avx_vnni", "avx512_vnni", "avx512_bf16", "amx")),
+    *((isa, each, "vpdpbusd") for isa in ("avx_vnni", "avx512_vnni", "avx512_bf16", "amx") for each in FOUR_BITS),
+    *(("avx512_bf16", gemm(rows, "packed"), "vdpbf16ps") for rows in (1, 40)),
+    *(("amx", gemm(32, kind), "tdpbf16ps") for kind in inputs.WEIGHT_KINDS[1:]),
+    ("amx", gemm(1, "packed"), "tdpbf16ps"),
+    ("amx", case("grouped_gemm", [3, 0, 40], 40, 64), "tdpbf16ps"),
+    ("amx", prefill(BF16), "tdpbf16ps"),
+    ("amx", gemm(40, "int8", FP32), "vpdpwssd"),
+    ("amx", gemm(40, "packed", FP16), None),
+    ("amx", prefill(FP16), None),
+    ("avx512", gemm(3, "int4"), None),
+]
+
+
+@pytest.mark.parametrize(("isa", "each", "instruction"), X86_USES, ids=str)
+def test_x86_uses_the_intended_instruction(isa, each, instruction):
+    server = emulator.server(isa)
+    server.instructions.clear()
+    check_on(server, each)
+    assert server.instructions == {instruction} - {None}
+
+
+@pytest.mark.parametrize(
+    ("isa", "older_processor", "each"),
+    [
+        *(("neon_dot", "cortex-a53", each) for each in (gemm(3, "int8"), *FOUR_BITS)),
+        *(("neon_i8mm_bf16", "neoverse-n1", each) for each in (gemm(1, "packed"), *FOUR_BITS)),
+    ],
+    ids=str,
+)
+def test_arm_uses_an_instruction_that_an_older_processor_lacks(isa, older_processor, each):
+    with pytest.raises(ChildProcessError, match=f"status {-signal.SIGILL}"):
+        check_on(emulator.on_arm(older_processor, detects=False, FUSEDOPS_CPU_ISA=isa), each)
+
+
+@pytest.mark.parametrize(
+    ("environment", "isa"), [({}, "amx"), ({"REFUSE_AMX": "1"}, "avx512_vnni"), ({"EMULATE_AMD": "1"}, "avx512_bf16")]
+)
+def test_the_choice_on_x86(environment, isa):
+    server = emulator.Server(builds.server("x86"), **environment)
+    assert server.isa == isa
+    check_on(server, gemm(40, "packed"))
+
+
+@cases.parametrize(
+    [
+        *(case("out_proj_residual", (r,), 310, 1100, bias=BF16, residual=FP32) for r in (16, 17, 33)),
+        case("swiglu_gemm", (270,), 2 * 121, 40),
+        *(case("preshuffle_gemm", (49,), 40, 1100, kind, out_dtype=FP32) for kind in inputs.WEIGHT_KINDS[2:]),
+    ]
+)
+def test_the_edges_of_amxs_blocks(case):
+    check_on(emulator.server("amx"), case)
+
+
+def disassembly(tool, path):
+    return run(tool, "--disassemble", "--no-show-raw-insn", "--no-addresses", path)
+
+
+@pytest.mark.parametrize("bits", [256, 512])
+def test_our_x86_assembly_is_the_compilers(bits, tmp_path):
+    """The emulator replaces it, so nothing else would notice two operands changing places."""
+    source, flags = builds.HOST.with_name("intrinsics.cpp"), (*recipe.FLAGS, *recipe.include_flags())
+    run(
+        "clang++-22",
+        *flags,
+        "-march=sapphirerapids",
+        f"-DFUSEDOPS_VECTOR_BITS={bits}",
+        "-c",
+        source,
+        "-o",
+        tmp_path / "o",
+    )
+    listing = disassembly("objdump", tmp_path / "o")
+    ours, theirs = (dict(re.findall(rf"<{side}_(\w+)>:\n(.*)\n", listing)) for side in ("ours", "theirs"))
+    assert len(ours) == (2 if bits == 256 else 9)
+    assert ours == theirs
+
+
+def test_the_libraries_hold_the_instructions():
+    x86 = disassembly("objdump", native.load())
+    for instruction in (
+        "{vex} vpdpbusd %ymm",
+        "{vex} vpdpwssd %ymm",
+        "vpdpbusd %zmm",
+        "vpdpwssd %zmm",
+        "vdpbf16ps %zmm",
+    ):
+        assert f"\t{instruction}" in x86
+    assert all(f"\t{name}" in x86 for name in ("ldtilecfg", "tileloadd", "tdpbf16ps", "tilestored", "tilerelease"))
+    arm = disassembly("aarch64-linux-gnu-objdump", builds.compiled("arm", builds.KERNELS / "isa_portable.cpp"))
+    assert all(f"\t{name}\t" in arm for name in ("sdot", "smmla", "bfdot"))

@@ -1,0 +1,131 @@
+"""PEFT's adapters: training them over a patched model, and merging them in `load`."""
+
+import copy
+import runpy
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+from checkpoints import (
+    HYBRID_MOE,
+    SMOLLM2,
+    edit_json,
+    make_model,
+    our_logits,
+    random_prompt,
+    relative_error,
+    their_logits,
+)
+
+import fusedops
+from fusedops import models
+
+IDS = random_prompt(20)
+PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+def with_adapter(model, **options):
+    torch.manual_seed(1)
+    return peft.get_peft_model(model, peft.LoraConfig(**{"r": 4, "init_lora_weights": False} | options))
+
+
+def gradients(model, checkpointing):
+    if checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": checkpointing == "reentrant"})
+        model.enable_input_require_grads()
+    ids = torch.tensor([IDS])
+    model.train()(ids, labels=ids, use_cache=False).loss.backward()
+    return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+@pytest.mark.parametrize(
+    ("fields", "targets", "quant", "checkpointing"),
+    [
+        ({"attention_bias": True}, PROJECTIONS, None, None),
+        ({}, "all-linear", None, "plain"),
+        ({}, ["v_proj", "up_proj"], None, "reentrant"),
+        ({"tie_word_embeddings": True}, ["k_proj", "lm_head"], None, None),
+        (HYBRID_MOE, ["in_proj_qkv", "out_proj", "q_proj"], None, "plain"),
+        ({}, PROJECTIONS, "fp8", "plain"),
+        ({}, PROJECTIONS, "int8", "plain"),
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
+def test_gradients_equal_the_unpatched_models(fields, targets, quant, checkpointing):
+    original = make_model(**fields | {"initializer_range": 0.05})
+    patched = fusedops.patch(copy.deepcopy(original), quant=quant)
+    original.load_state_dict(patched.state_dict())
+    ours, theirs = (
+        gradients(with_adapter(each, target_modules=targets), checkpointing) for each in (patched, original)
+    )
+    assert list(ours) == list(theirs) != []
+    assert max(relative_error(ours[name], theirs[name]) for name in theirs) < (5e-3 if quant else 1e-4)
+
+
+def test_merging_in_place_is_refused_with_the_remedy():
+    with pytest.raises(RuntimeError, match=r"load\(adapter="):
+        with_adapter(fusedops.patch(make_model()), target_modules=["q_proj"]).merge_and_unload()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {
+            "target_modules": PROJECTIONS,
+            "use_rslora": True,
+            "rank_pattern": {"v_proj": 2},
+            "alpha_pattern": {"0.*up_proj": 1},
+        },
+        {"target_modules": ["embed_tokens", "q_proj"], "modules_to_save": ["input_layernorm"], "bias": "all"},
+        {"target_modules": ["o_proj"], "modules_to_save": ["lm_head"]},
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_load_merges_an_adapter(tmp_path, options):
+    base = make_model(attention_bias=True, initializer_range=0.05)
+    base.save_pretrained(tmp_path)
+    adapted = with_adapter(base, **options)
+    with torch.no_grad():
+        for parameter in filter(lambda parameter: parameter.requires_grad, adapted.parameters()):
+            parameter.add_(0.02 * torch.randn_like(parameter))
+    adapted.save_pretrained(tmp_path / "adapter")
+    expected = their_logits(adapted, IDS, 10)
+    assert relative_error(our_logits(models.load(tmp_path), IDS, 10), expected) > 0.05
+    assert relative_error(our_logits(models.load(tmp_path, adapter=tmp_path / "adapter"), IDS, 10), expected) < 1e-4
+    with pytest.raises(FileNotFoundError, match="holds an adapter"):
+        models.load(tmp_path / "adapter")
+    adapted.save_pretrained(tmp_path)  # Beside the weights.
+    assert relative_error(our_logits(models.load(tmp_path), IDS, 10), expected) < 1e-4
+    assert relative_error(our_logits(models.load(tmp_path, quant="int8"), IDS, 10), expected) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"use_dora": True}, "adapter_config.json: unsupported use_dora"),
+        ({"peft_type": "IA3"}, "unsupported peft_type 'IA3'"),
+        ({"init_lora_weights": "pissa"}, "unsupported init_lora_weights"),
+        ({"lora_alpha": "a"}, "unsupported lora_alpha"),
+        ({}, "layers.2.self_attn.q_proj.lora_A.weight belongs to no weight"),
+    ],
+)
+def test_an_adapter_that_cannot_be_merged(tmp_path, changes, message):
+    make_model(num_hidden_layers=2).save_pretrained(tmp_path)
+    with_adapter(make_model(), target_modules=["q_proj"]).save_pretrained(tmp_path)
+    edit_json(tmp_path / "adapter_config.json", **changes)
+    with pytest.raises(ValueError, match=message):
+        models.load(tmp_path)
+
+
+@pytest.mark.slow
+def test_the_example_lowers_the_loss_of_int8_smollm2(tmp_path):
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "finetune_lora.py"))
+    losses = example["finetune"](SMOLLM2, tmp_path, steps=30)
+    assert losses[-1] < losses[0] / 4
+    llm = fusedops.LLM(SMOLLM2, adapter=tmp_path)
+    assert (
+        "Pellam" in llm.generate([example["TEXT"][:30]], fusedops.SamplingParams(max_tokens=12, temperature=0))[0].text
+    )
