@@ -5,7 +5,7 @@ BIN := .venv/bin
 READY := .venv/ready
 CXX_SOURCES = $(shell find csrc kernels_cuda kernels_hip tests -type f | grep -E '\.(c|cpp|h|cu|hip)$$')
 # Two processes share the cores, so idle threads must sleep rather than spin.
-PYTEST = OMP_WAIT_POLICY=PASSIVE $(1)/bin/pytest --numprocesses=2 --dist=worksteal
+PYTEST = OMP_WAIT_POLICY=PASSIVE $(1)/bin/python -m pytest --numprocesses=2 --dist=worksteal
 CUDA_TOOLS := nvidia-cuda-cuobjdump==13.5.76 nvidia-cuda-nvdisasm==13.5.76 nvidia-cutlass==4.2.0.0
 NVCC := nvidia-cuda-nvcc==13.0.88 nvidia-cuda-crt==13.0.88 nvidia-nvvm==13.0.88 nvidia-cuda-runtime==13.0.96 \
 	nvidia-cuda-cccl==13.0.85
@@ -69,6 +69,6 @@ $(READY): pyproject.toml
 	touch $@
 
 # Huawei's Triton installs as `triton`, so it gets an environment of its own.
-.venv-ascend/ready: pyproject.toml tests/ascend/setup.sh
-	tests/ascend/setup.sh $(@D)
+.venv-ascend/ready: $(READY) tests/ascend/setup.sh
+	tests/ascend/setup.sh $(@D) $(BIN)/python
 	touch $@

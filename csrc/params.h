@@ -215,27 +215,38 @@ struct CombineParams {
   View rows, places;   // [tokens * top_k, width] and [tokens, top_k]
 };
 
+// Every kernel and its params. The CPU and the GPUs each define a function of each name.
+// clang-format off
+#define FUSEDOPS_EACH_KERNEL(KERNEL) \
+  KERNEL(gemm, GemmParams) \
+  KERNEL(wgrad, WgradParams) \
+  KERNEL(attention, AttentionParams) \
+  KERNEL(attention_step, AttentionStepParams) \
+  KERNEL(rope_repeat, RopeRepeatParams) \
+  KERNEL(rope_repeat_backward, RopeRepeatParams) \
+  KERNEL(cache_write, CacheWriteParams) \
+  KERNEL(rms_norm, RmsNormParams) \
+  KERNEL(swiglu, SwigluParams) \
+  KERNEL(swiglu_backward, SwigluBackwardParams) \
+  KERNEL(fp8_quant, Fp8QuantParams) \
+  KERNEL(route, RouteParams) \
+  KERNEL(combine, CombineParams) \
+  KERNEL(delta_rule, DeltaRuleParams) \
+  KERNEL(delta_rule_backward, DeltaRuleBackwardParams) \
+  KERNEL(delta_net, DeltaNetParams) \
+  KERNEL(causal_conv, CausalConvParams) \
+  KERNEL(gate, GateParams)
+// clang-format on
+
 // A backend's kernels. Each takes its params, and then whatever the backend needs to run it.
 template <typename... Context>
 struct KernelTable {
-  void (*gemm)(const GemmParams&, Context...);
-  void (*wgrad)(const WgradParams&, Context...);
-  void (*attention)(const AttentionParams&, Context...);
-  void (*attention_step)(const AttentionStepParams&, Context...);
-  void (*rope_repeat)(const RopeRepeatParams&, Context...);
-  void (*rope_repeat_backward)(const RopeRepeatParams&, Context...);
-  void (*cache_write)(const CacheWriteParams&, Context...);
-  void (*rms_norm)(const RmsNormParams&, Context...);
-  void (*swiglu)(const SwigluParams&, Context...);
-  void (*swiglu_backward)(const SwigluBackwardParams&, Context...);
-  void (*fp8_quant)(const Fp8QuantParams&, Context...);
-  void (*route)(const RouteParams&, Context...);
-  void (*combine)(const CombineParams&, Context...);
-  void (*delta_rule)(const DeltaRuleParams&, Context...);
-  void (*delta_rule_backward)(const DeltaRuleBackwardParams&, Context...);
-  void (*delta_net)(const DeltaNetParams&, Context...);
-  void (*causal_conv)(const CausalConvParams&, Context...);
-  void (*gate)(const GateParams&, Context...);
+#define FUSEDOPS_DECLARE_KERNEL(name, Params) void (*name)(const Params&, Context...);
+  FUSEDOPS_EACH_KERNEL(FUSEDOPS_DECLARE_KERNEL)
 };
+
+// Initialises a KernelTable with the functions of the current namespace.
+#define FUSEDOPS_NAME_KERNEL(name, Params) name,
+#define FUSEDOPS_KERNEL_TABLE {FUSEDOPS_EACH_KERNEL(FUSEDOPS_NAME_KERNEL)}
 
 }  // namespace fusedops

@@ -125,7 +125,8 @@ def attend_single_queries(
     scale: float | None, seq_lens: Tensor | None, block_table: Tensor | None,
     *, window: int, seq_starts: Tensor | None = None, mask: Tensor | None = None, q_starts: Tensor | None = None,
 ) -> None:  # fmt: skip
-    """With `q_starts`, this leaves the results of other rows alone, and so splits no row: the merge would not."""
+    """With `q_starts`, the results of rows with several queries must stay as they are. The merge kernel would overwrite
+    them, so no row is split."""
     k_cache, v_cache, k_scale, v_scale = cache
     (tokens, heads, dim), (pages, kv_heads, page_size, _) = q.shape, k_cache.shape
     group = heads // kv_heads

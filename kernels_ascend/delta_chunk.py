@@ -54,15 +54,14 @@ def inverse_of(below, blocks):
     """Of the identity plus `below`, which is zero on and above the diagonal. Each level joins pairs of diagonal blocks,
     and `blocks` holds a mask of what lies between them. A series of powers would cancel badly on repeated keys."""
     inverse = triangle(-1) - triangle(0) - below * load_tile(blocks, CHUNK, CHUNK, CHUNK, CHUNK, CHUNK)
-    for level in tl.static_range(1, LEVELS):
+    for level in range(1, LEVELS):
         between = below * load_tile(blocks + level * CHUNK * CHUNK, CHUNK, CHUNK, CHUNK, CHUNK, CHUNK)
         inverse -= tl.dot(tl.dot(inverse, between), inverse)
     return inverse
 
 
 @triton.jit
-def solve(k, v, beta, state, decays, from_start, blocks):
-    """The keys' products with each other, the inverse that undoes them, and the errors."""
+def coupling(k, beta, decays, blocks):
+    """The keys' products with each other, and the inverse that undoes them."""
     mix = tl.dot(k, tl.trans(k)) * decays * triangle(0)
-    inverse = inverse_of(mix * beta[None, :], blocks)
-    return mix, inverse, tl.dot(inverse, v - from_start[:, None] * tl.dot(k, state))
+    return mix, inverse_of(mix * beta[None, :], blocks)

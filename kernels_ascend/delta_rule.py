@@ -1,6 +1,7 @@
 """gated_delta_rule, in one launch: by chunks on the cube unit, or for one token a row on the vector unit.
 
-A task is some of the value features of one head of one sequence, and its state stays on chip.
+A task is some of the value features of one head of one sequence, and its state stays on chip. The kernels compute in
+fp32 and take only that, since each further variant would take seconds to compile.
 """
 
 import functools
@@ -15,7 +16,7 @@ from fusedops.checker import ceil_div
 from fusedops.ops.delta_rule import DeltaArguments
 
 from . import tiling
-from .delta_chunk import CHUNK, decays_of, load_keys, solve, tokens_of
+from .delta_chunk import CHUNK, coupling, decays_of, load_keys, tokens_of
 from .device import Unit, dense, kernel, launch, strided
 from .tiles import at_least, const, counting, i64, load_index, load_run, load_tile, store_run, store_tile
 
@@ -55,9 +56,12 @@ def _delta_chunks(
             values = load_tile(v + first * v_token + head * v_head + column, v_token, count, columns, CHUNK, VALUES)
             strengths = load_run(beta + head * tokens + first, count, CHUNK)
             decays, from_start, to_end, whole = decays_of(g + head * tokens + first, count)
-            _, _, errors = solve(keys, values.to(tl.float32), strengths, state, decays, from_start, blocks)
+            _, inverse = coupling(keys, strengths, decays, blocks)
+            errors = tl.dot(inverse, values - from_start[:, None] * tl.dot(keys, state))
             updates = strengths[:, None] * errors
-            if out is not None:
+            if chunk_states is not None:  # The backward pass wants the errors rather than the outputs.
+                store_tile(out + (first * heads + head) * value_dim + column, heads * value_dim, count, columns, errors)
+            else:
                 queries = load_keys(
                     q + first * q_token + head // group * q_head, q_token, count, key_dim, normalises, CHUNK, KEYS
                 )
@@ -125,7 +129,7 @@ def blocks_between(device: torch.device) -> Tensor:
 
 
 class Rule(NamedTuple):
-    """The rule's inputs with the sequences end to end, and which tokens and slots each row has."""
+    """The rule's inputs, in fp32 and with the sequences end to end, and which tokens and slots each row has."""
 
     q: Tensor
     k: Tensor
@@ -141,7 +145,7 @@ class Rule(NamedTuple):
 
     @classmethod
     def of(cls, given: DeltaArguments) -> "Rule":
-        q, k, v, g, beta = (tensor.flatten(0, 1) for tensor in given[:5])
+        q, k, v, g, beta = (tensor.flatten(0, 1).float() for tensor in given[:5])
         return cls(q, k, v, g, beta, given.output_scale, given.normalises, given.state_shape[0], given.cu_seqlens)
 
     @property
@@ -174,16 +178,16 @@ class Rule(NamedTuple):
         return self.rows * self.v.shape[1] * ceil_div(self.v.shape[2], tile.COLUMNS)
 
     def run(
-        self, out: Tensor | None, initial: Tensor | None, final: Tensor | None, chunk_states: Tensor | None = None
+        self, out: Tensor, initial: Tensor | None, final: Tensor | None, chunk_states: Tensor | None = None
     ) -> None:
         (initial, initial_slots), (final, slots) = map(self.states_or_none, (initial, final))
-        (g, beta), tile = self.gates(), tiling.delta_tile(self.q.shape[2], self.v.shape[2])
+        (g, beta), tile = self.gates(), tiling.delta_tile(self.q.shape[2])
         constants = {"KEYS": tile.ROWS, "VALUES": tile.COLUMNS}
         rest = dense(self.reads), dense(self.writes), self.scale, float(self.normalises)
         sizes = len(self.q), initial_slots, slots, *self.sizes
-        if out is not None and self.starts is not None:
+        if self.starts is not None:
             out.zero_()  # For the tokens that no row owns.
-        if out is not None and self.starts is None and self.length == 1:
+        if chunk_states is None and self.starts is None and self.length == 1:
             launch(
                 _delta_step, Unit.VECTOR, self.tasks(tile), out, initial, final, *self.vectors(), g.exp(), beta, *rest,
                 *sizes, **constants,
@@ -197,4 +201,6 @@ class Rule(NamedTuple):
 
 def gated_delta_rule(results: tuple[Tensor, Tensor], *args: Any) -> None:
     given, (out, final) = DeltaArguments(*args[:-1]), results
-    Rule.of(given).run(out, given.initial_state, final if args[-1] else None)
+    wide = out if out.dtype == torch.float32 else out.new_empty(out.shape, dtype=torch.float32)
+    Rule.of(given).run(wide, given.initial_state, final if args[-1] else None)
+    out.copy_(wide)

@@ -33,7 +33,7 @@ def launch(kernel: Any, unit: Unit, tasks: int, *args: Any, **constants: Any) ->
 
 
 def execute(kernel: Any, unit: Unit, tasks: int, args: list[Any], constants: dict[str, Any]) -> None:
-    """One program a core: more would queue at a cost, and a grid may not pass 65,535."""
+    """Launches one program for each core. More would only queue, and a grid is limited to 65,535."""
     index = next(argument for argument in args if isinstance(argument, Tensor)).device.index
     with torch.npu.device(index):  # type: ignore[attr-defined]
         kernel[(min(tasks, _core_count(index, unit)),)](*args, **constants)
@@ -61,7 +61,7 @@ def has_whole_rows(tensor: Tensor) -> bool:
 
 
 def strided(tensor: Tensor) -> tuple[Any, ...]:
-    """An input and its strides but the last, which a copy makes 1 where it is not."""
+    """An input and all its strides but the last. If that one is not 1, the input is copied first."""
     if not has_whole_rows(tensor):
         tensor = as_bytes(tensor).contiguous()
     return tensor, *tensor.stride()[:-1]

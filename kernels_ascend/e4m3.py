@@ -13,7 +13,7 @@ FP8_MAX = const(fp8.FP8_MAX)
 
 @triton.jit
 def decode_finite(codes):
-    """As fp16. Shifted into place there, a code reads as 2^-8 of its value, subnormals included."""
+    """Returns fp16. A code shifted into fp16's fields reads as 2^-8 of its value, subnormals included."""
     bits = (codes.to(tl.int16) << 7) & ~0x4000  # Widening copied the sign into the exponent's top bit.
     return bits.to(tl.float16, bitcast=True) * 256
 
@@ -26,7 +26,7 @@ def decode(codes):
 
 @triton.jit
 def encode(values):
-    """From fp32. Rounds to nearest even, saturates and keeps NaN."""
+    """Takes fp32. Rounds to nearest even, saturates and keeps NaN."""
     magnitude = at_most(tl.abs(values), FP8_MAX)
     exponent = at_least(magnitude, 2.0**-6).to(tl.int32, bitcast=True) & 0x7F800000
     # Adding a power of two 2^20 times as large leaves three bits of fraction, so the adder does the rounding.

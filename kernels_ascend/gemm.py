@@ -70,7 +70,8 @@ def _swiglu_gemm(
 def _multiply(out: Tensor, residual: Tensor | None, operands: Operands) -> None:
     """`out` must be viewable as a matrix with whole rows."""
     m, n, k = row_count(out), out.shape[-1], operands.x.shape[-1]
-    work = plan(operands, m if k else 1, n)  # Alone, one vector core cannot hold a tall tile.
+    # With nothing to multiply, the kernel runs on one vector core, whose buffer cannot hold a tall tile.
+    work = plan(operands, m if k else 1, n)
     launch(
         _gemm, Unit.CUBE, work.tile.tasks(m, n), *matrix(out), *matrix(residual), dense(operands.bias), m, n, k,
         *work.arguments, **work.constants,
@@ -103,7 +104,8 @@ def out_proj_residual(out: Tensor, residual: Tensor, out_dtype: torch.dtype | No
 
 def down_proj_writeback(results: None, out: Tensor, residual: Tensor | None, *args: Any) -> None:
     operands, residual = Operands(*args), out if residual is None else residual
-    # A task reads its own tile of the residual before it writes. Anything else that `out` covers, it might not.
+    # A task reads its own tile of the residual before it writes, so `out` may be the residual. Any other input that
+    # `out` overlaps could be overwritten before it is read.
     same_place = (residual.data_ptr(), residual.stride(), residual.dtype) == (out.data_ptr(), out.stride(), out.dtype)
     inputs = (None if same_place else residual, operands.bias, operands.x_scale)
     if _is_matrix(out) and not any(_may_overlap(out, tensor) for tensor in inputs if tensor is not None):

@@ -28,7 +28,8 @@ class Plan(NamedTuple):
 class _Weight(NamedTuple):
     values: Tensor
     stride: int  # From one output to the next; transposed, from one input to the next.
-    word_stride: int = layout.CUBE_WORD_INPUTS  # A plain row is its words, end to end.
+    # A plain row can be read as packed words that lie end to end.
+    word_stride: int = layout.CUBE_WORD_INPUTS
     transposed: bool = False
 
 
@@ -71,7 +72,7 @@ def _packed(operands: Operands) -> _Weight:
 
 
 def _exact_dtype(x: torch.dtype, weight: torch.dtype, k: int) -> torch.dtype:
-    """One that the cube unit takes, and that holds every value of both."""
+    """A dtype that the cube unit takes, and that holds every value of both operands exactly."""
     if x == weight == torch.int8 and k <= _DEEPEST_INT8_SUM:
         return torch.int8
     return next((dtype for dtype in (x, weight) if dtype.itemsize > 1), torch.float16)

@@ -38,7 +38,8 @@ def _x_tile(x, stride, scales, scale_stride, rows, step, k, ROWS: const, DEPTH: 
 
 @triton.jit
 def _nibble_tile(word, stride, columns, step, k, COLUMNS: const):
-    """As int16 from 0 to 15. The bytes hold the first inputs in their low nibbles, and the next in their high ones."""
+    """Returns the codes as int16 from 0 to 15. The bytes hold the first inputs in their low nibbles, and the next in
+    their high ones."""
     pairs = load_tile(word + step % WORD // 2, stride, columns, k - step, COLUMNS, NIBBLE_SPAN).to(tl.int16)
     tile = tl.zeros((COLUMNS, 2 * NIBBLE_SPAN), tl.int16)
     tile = insert_slice(tile, pairs, (0, 0), (COLUMNS, NIBBLE_SPAN), (1, 1))
@@ -48,14 +49,16 @@ def _nibble_tile(word, stride, columns, step, k, COLUMNS: const):
 
 @triton.jit
 def _widen_e2m1(codes):
-    """As fp16. With its sign at the top and its other bits under the exponent, a code reads as 2^-14 of its value."""
+    """Returns fp16. With its sign at the top and its other bits under the exponent, a code reads as 2^-14 of its
+    value."""
     bits = ((codes << 12) >> 3) & ~0x7000  # The shift back copies the sign into three bits of the exponent.
     return bits.to(tl.float16, bitcast=True) * 16384
 
 
 @triton.jit
 def _scaled_weights(tile, scales, columns, step, k, GROUP: const, ZERO_POINTS: const):
-    """As fp32. In slices: were the whole tile reshaped, the vector unit and not the cube would transpose it."""
+    """Returns fp32. It works in slices, since reshaping the whole tile would make the slower vector unit transpose it,
+    rather than the cube unit."""
     COLUMNS: const = tile.shape[0]
     SLICE: const = GROUP if tile.shape[1] > GROUP else GROUP // 2
     tile, panels, stride = tile.to(tl.float32), tl.cdiv(columns, PANEL), tl.cdiv(k, GROUP) * PANEL
@@ -134,7 +137,7 @@ def product(
 def place(task, rows, n, ROWS: const, COLUMNS: const):
     """A task's first row and column.
 
-    Blocks of columns are dealt in chunks. All rows pass one chunk before the next, so the cores that run together
+    Blocks of columns are handed out in chunks. All rows pass one chunk before the next, so the cores that run together
     find its weights, and each other's rows, in the L2 cache.
     """
     chunk_tasks = CHUNK * tl.cdiv(rows, ROWS)

@@ -24,7 +24,7 @@ STRIP = const(tiling.FRACTAL)
 
 @triton.jit
 def _store_zeros(first, stride, rows, columns, ROWS: const, COLUMNS: const):
-    """By the vector unit, in strips that leave its buffer to the products."""
+    """The vector unit stores the zeros in narrow strips, so that its buffer stays free for the products."""
     for row in range(0, tl.minimum(rows, ROWS), STRIP):
         store_tile(
             first + row * stride, stride, rows - row, columns, tl.zeros((STRIP, COLUMNS), first.dtype.element_ty)
@@ -40,7 +40,8 @@ def _grouped_gemm(
     X_FP8: const, X_GROUP: const, FORMAT: const, WEIGHT_GROUP: const, TRANSPOSED: const,
 ):  # fmt: skip
     begin, dealt = tl.zeros((), i64), tl.zeros((), i64)
-    for group in range(end_served + 1):  # The last stands for all remaining rows.
+    # One extra group, the last, stands for all the rows that remain.
+    for group in range(end_served + 1):
         size = m - begin
         if group < end_served:
             size = load_index(group_sizes + group, 0, size)

@@ -12,7 +12,7 @@ from .tiles import const, i64, load_run, load_tile, store_tile
 
 @triton.jit
 def sum_of_squares(x, stride, rows, begin, width, ROWS: const, COLUMNS: const):
-    """Of each row's columns from `begin` on."""
+    """Sums the squares of each row's columns from `begin` on."""
     total = tl.zeros((ROWS,), tl.float32)
     for column in range(begin, width, COLUMNS):
         tile = load_tile(x + column, stride, rows, width - column, ROWS, COLUMNS).to(tl.float32)

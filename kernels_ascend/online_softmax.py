@@ -6,7 +6,9 @@ import triton.language as tl
 from . import e4m3
 from .tiles import at_least, const, load_tile, row_max
 
-LOWEST = const(-3e38)  # Finite, so that a row which has seen nothing yet gives exp(-inf) and not exp(NaN).
+LOWEST = const(
+    -3e38
+)  # The first maximum is finite, so that a row which has seen nothing yet gives exp(-inf) and not exp(NaN).
 
 
 @triton.jit
@@ -18,7 +20,7 @@ def start(QUERIES: const, FEATURES: const):
 
 @triton.jit
 def load_cache(first, stride, positions, dim, dtype: const, POSITIONS: const, FEATURES: const):
-    """Unscaled. Every e4m3 value is exact in each of the three dtypes."""
+    """Loads keys or values without their scale. Every e4m3 value is exact in each of the three dtypes."""
     tile = load_tile(first, stride, positions, dim, POSITIONS, FEATURES)
     if tile.dtype == tl.int8:
         tile = e4m3.decode(tile).to(dtype)

@@ -101,7 +101,7 @@ def _rope_repeat(
 
 
 def _table(table: Tensor) -> tuple[Any, ...]:
-    """With its batch and token strides. One table may serve the whole batch."""
+    """Returns a table with its batch and token strides. One table may serve the whole batch."""
     table, *strides = strided(table)
     return table, strides[0] if table.dim() == 3 and len(table) > 1 else 0, strides[-1]
 
@@ -110,7 +110,8 @@ def _rope(results: tuple[Tensor, ...], backward: bool, q: Tensor, k: Tensor, v: 
     cos, sin, rotary_dim, interleaved, _ = args
     (batch, heads, tokens, dim), (_, k_out, v_out) = q.shape, results
     kv_heads, repeated_heads = sorted((k.shape[1], k_out.shape[1]))
-    if kv_heads == 0:  # Only a gradient can have heads then, and nothing is summed into them.
+    # With no query heads, only the backward pass has results, and those gradients are zeros.
+    if kv_heads == 0:
         k_out.zero_()
         v_out.zero_()
     pairs, constants = rotation(q, cos, rotary_dim, interleaved)

@@ -39,7 +39,8 @@ def load_table(table, stride, rows, pair, pairs, ROWS: const, INTERLEAVED: const
 
 @triton.jit
 def rotated(first, second, cos_first, cos_second, sin_first, sin_second, INTERLEAVED: const):
-    """As two tiles to store, which `store_rotated` takes. Interleaved, the first holds both features."""
+    """Returns the two tiles that `store_rotated` takes. With interleaved RoPE, the first holds both features of each
+    pair."""
     first, second = first * cos_first - second * sin_first, second * cos_second + first * sin_second
     if INTERLEAVED:
         first = tl.interleave(first, second)

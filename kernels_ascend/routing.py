@@ -19,7 +19,7 @@ RUN = const(tiling.ROUTING_RUN)
 
 @triton.jit
 def _sort_key(expert, token, experts, tokens):
-    """Negative, so that the zeros which pad a load sort last."""
+    """The keys are negative, so that the zeros which pad a load sort last."""
     return (expert - experts.to(tl.int32)) * tokens.to(tl.int32) + token
 
 
@@ -33,7 +33,8 @@ def _choose_experts(
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         token = task * ROWS
         scores = load_tile(logits + token * logit_stride, logit_stride, tokens - token, experts, ROWS, COLUMNS)
-        # Each expert's number, negated so that the first of equals is the largest; NONE once it is taken.
+        # Each expert's number is negated, so that the maximum picks the first of equal logits. It becomes NONE once it
+        # is chosen.
         free = tl.where(counting(COLUMNS) < experts.to(tl.float32), -counting(COLUMNS), NONE)
         free = tl.broadcast_to(free[None, :], (ROWS, COLUMNS))
         scores = tl.where(free > NONE, tl.where(scores == scores, scores, float("inf")), NONE)  # NaN sorts first.

@@ -25,7 +25,7 @@ def _dequantised(codes, scales, stride, rows, columns, GROUP: const):
 
 @triton.jit
 def _gradients(gate, up, grad, clamp):
-    """Those of the gate and of up, given that of their unweighted product; and that product."""
+    """From the gradient of silu(gate) * up, returns the gradients of the gate and of up, and that product itself."""
     g, u = clamped(gate, up, clamp)
     denominator = 1 + tl.exp(-g)
     sigmoid = 1 / denominator

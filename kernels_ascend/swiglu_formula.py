@@ -35,7 +35,7 @@ def owned_rows(expert_ends, experts, alignment, row, ROWS: const):
 
 @triton.jit
 def without_padding(tile, owned):
-    """As fp32. Padding may hold NaN, so it is replaced and not multiplied."""
+    """Returns fp32. Padding may hold NaN, so it is replaced and not multiplied."""
     tile = tile.to(tl.float32)
     if owned is not None:
         tile = tl.where(tl.broadcast_to(owned[:, None], tile.shape) > 0, tile, 0)
@@ -61,7 +61,7 @@ def clamped(gate, up, clamp):
 
 
 def gate_and_up(x: Tensor, up: Tensor | None) -> tuple[Any, ...]:
-    """Each as rows and their stride."""
+    """Returns the gate and up, each as a matrix and its row stride."""
     gate, up = as_bytes(x).tensor_split(2, -1) if up is None else (x, up)
     return *matrix(gate), *matrix(up)
 

@@ -50,7 +50,8 @@ def load_index(address, low, high):
 
 @triton.jit
 def first_turn(dealt):
-    """This program's first task in a group of tasks, after the `dealt` tasks of earlier groups."""
+    """Programs take tasks round-robin. This is this program's first task in a group, after the `dealt` tasks of earlier
+    groups."""
     programs = tl.num_programs(0)
     return (tl.program_id(0) + programs - dealt % programs) % programs
 
@@ -79,6 +80,6 @@ def row_max(tile):
 
 @triton.jit
 def scaled_in_groups(tile, scales):
-    """As fp32. Each of a row's scales covers an equal share of its columns."""
+    """Returns fp32. Each of a row's scales covers an equal share of its columns."""
     groups = tl.reshape(tile.to(tl.float32), (scales.numel, tile.numel // scales.numel))
     return tl.reshape(groups * tl.reshape(scales, (scales.numel,))[:, None], tile.shape)

@@ -11,16 +11,18 @@ from triton import next_power_of_2
 from fusedops.checker import ceil_div
 from fusedops.weights.layout import CUBE_WORD_INPUTS
 
-# Of the largest 910B. They decide how finely work is cut; the grid follows the device at hand.
+# The core counts of the largest 910B. They decide how finely work is cut; the grid follows the device at hand.
 CUBE_CORES = 24
 VECTOR_CORES = 48
 
 FRACTAL = 16  # The cube unit's smallest matrix has this many rows.
 
 GEMM_CHUNK_BLOCKS = 8  # Blocks of columns that the cores work on together.
-GEMM_DEPTH_BYTES = 512  # Of each row in a step. Two steps of the widest tile take 384 KB to stage.
+# The bytes of each row in one step along K. Two steps of the widest tile take 384 KB to stage.
+GEMM_DEPTH_BYTES = 512
 GEMM_ROWS = 128
-GEMM_COLUMNS = (64, 256)  # 128 by 256 sums fill their buffer.
+# A tile of 128 by 256 fp32 sums fills the cube core's buffer for them.
+GEMM_COLUMNS = (64, 256)
 GEMM_DECODE_COLUMNS = (32, 128)
 GEMM_WIDENED_COLUMNS = 64  # The vector core's buffer holds no more of a weight on its way to the cube unit,
 GEMM_DECODED_X = (64, 128)  # and beside them, no more rows by inputs of an 8-bit x.
@@ -34,8 +36,10 @@ SWIGLU_BACKWARD_ELEMENTS = 2048
 SWIGLU_COLUMNS = (128, 512)
 EXPERTS_AT_ONCE = 64
 
-ROUTING_LOGITS = 2048  # Whole rows of them.
-ROUTING_RUN = 2048  # Of a token's features, or of the routes being counted.
+# The router's logits in a tile, which holds whole rows.
+ROUTING_LOGITS = 2048
+# The length of a tile of a token's features, or of the routes being counted.
+ROUTING_RUN = 2048
 
 ROPE_PAIRS = 64
 ROPE_TOKENS = 16
@@ -45,12 +49,15 @@ DECODE_HEADS = FRACTAL
 DECODE_SPLIT_POSITIONS = 512  # A shorter split would not repay its share of the merge.
 DECODE_POSITIONS = 256  # Each tile costs three exchanges between the units, so tiles are as long as fit.
 PREFILL_POSITIONS = 128
-PREFILL_ELEMENTS = 8192  # Of the scores, and of the weighted values.
+# The elements in a tile of scores, and in a tile of weighted values.
+PREFILL_ELEMENTS = 8192
 ATTENTION_KV_BYTES = 64 << 10
-ATTENTION_STAGED_ELEMENTS = 8192  # Of a K or V tile that the vector unit decodes or masks.
+# The elements in a tile of K or V that the vector unit decodes or masks.
+ATTENTION_STAGED_ELEMENTS = 8192
 
 DELTA_CHUNK = FRACTAL
-DELTA_ELEMENTS = 4096  # Of a state's tile.
+# The elements in a tile of the delta rule's state.
+DELTA_ELEMENTS = 4096
 DELTA_BACKWARD_ELEMENTS = 2048  # The backward pass holds the state's gradient too.
 
 
@@ -123,7 +130,7 @@ def prefill_tokens(kv_tile: Tile) -> int:
     return PREFILL_ELEMENTS // max(kv_tile.COLUMNS, PREFILL_POSITIONS)
 
 
-def delta_tile(key_dim: int, value_dim: int, elements: int = DELTA_ELEMENTS) -> Tile:
-    """All of a state's rows, and some of its columns."""
-    rows = covering(key_dim, 32, 256)
-    return Tile(rows, covering(value_dim, FRACTAL, max(elements // rows, FRACTAL)))
+def delta_tile(key_dim: int, elements: int = DELTA_ELEMENTS) -> Tile:
+    """All of a state's rows, and some of its columns. There are few sizes, since each takes seconds to compile."""
+    rows = covering(key_dim, 64, 256)
+    return Tile(rows, max(elements // rows, FRACTAL))

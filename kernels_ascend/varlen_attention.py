@@ -32,7 +32,8 @@ def _prefill_attention(
 ):  # fmt: skip
     scale = softmax.times_scale(scale, k_scale)
     first_token, dealt = tl.zeros((), i64), tl.zeros((), i64)
-    for row in range(batch + 1):  # The last stands for the padding, which sees no keys.
+    # One extra row, the last, stands for the padding, which sees no keys.
+    for row in range(batch + 1):
         end_token, length = tokens, tl.zeros((), i64)
         if row < batch:
             end_token = load_index(q_starts + row + 1, first_token, tokens)

@@ -88,7 +88,7 @@ Attended flash_decode_attention(const Tensor& q, const Tensor& k_cache, const Te
   p.cache = check_query_and_cache(check, q, "[B, Hq, D]", k_cache, v_cache, k_scale, v_scale);
   p.batch = p.tokens = q.size(0);
   p.heads = q.size(1);
-  check_block_table(check, p, k_cache, block_table, "B is that of q");
+  check_block_table(check, p, k_cache, block_table, "the batch size of q");
   check.tensor("seq_lens", seq_lens, {p.batch}, "the rows of q", kIndexDtypes);
   check.tensor("seq_starts", seq_starts, {p.batch}, "the rows of q", kIndexDtypes);
   check.tensor("mask", mask, {p.batch, p.capacity}, "the rows of q, the positions of the cache", {Dtype::kBool});

@@ -47,7 +47,7 @@ DeltaRuleParams check_arguments(const Checker& check, const DeltaArguments& in, 
   check.that(p.key_heads > 0 && p.heads > 0 && p.heads % p.key_heads == 0, "v must have a positive multiple of the ",
              p.key_heads, " heads of q, got ", p.heads);
   check.tensor("k", in.k, shape_of(in.q), "that of q", kFloatDtypes);
-  check.tensor("v", in.v, {batch, length, p.heads, p.value_dim}, "B and T are those of q", kFloatDtypes);
+  check.tensor("v", in.v, {batch, length, p.heads, p.value_dim}, "the batch size and tokens of q", kFloatDtypes);
   check.tensor("g", in.g, {batch, length, p.heads}, "one for each head of v", kFloatDtypes);
   check.tensor("beta", in.beta, {batch, length, p.heads}, "one for each head of v", kFloatDtypes);
   p.rows = {.count = batch, .tokens = batch * length, .length = length};

@@ -48,7 +48,7 @@ Tensor grouped_gemm_wgrad(const Tensor& x, const Tensor& grad, const Tensor& gro
   const Dtype dtype = check.dtype("x", x, kFloatDtypes);
   check.rank("grad", grad, 2, "[M, N]");
   WgradParams p = {.m = x.size(0), .n = grad.size(1), .k = x.size(1)};
-  check.tensor("grad", grad, {p.m, p.n}, "M is that of x", {dtype});
+  check.tensor("grad", grad, {p.m, p.n}, "the rows of x", {dtype});
   p.sizes = check_group_sizes(check, group_sizes, p.m);
   p.groups = group_sizes.numel();
 

@@ -10,7 +10,7 @@ inline KvCache check_kv_cache(const Checker& check, const Tensor& k_cache, const
                               Dtypes allowed) {
   check.rank("k_cache", k_cache, 4, "[B, Hkv, S, D] or [pages, Hkv, page_size, D]");
   const Shape shape = shape_of(k_cache);
-  check.shape("k_cache", k_cache, with_last(shape, head_dim), "D is that of q");
+  check.shape("k_cache", k_cache, with_last(shape, head_dim), "the head size of q");
   const Dtype dtype = check.dtype("k_cache", k_cache, allowed);
   check.tensor("v_cache", v_cache, shape, "that of k_cache", {dtype});
 

@@ -20,7 +20,8 @@ RopeRepeatParams check_rope_inputs(const Checker& check, Inputs& inputs, const T
   p.heads = q.size(1);
   p.positions = q.size(2);
   p.head_dim = q.size(3);
-  check.tensor("k", k, {p.batch, k.size(1), p.positions, p.head_dim}, "B, S and D are those of q", {dtype});
+  check.tensor("k", k, {p.batch, k.size(1), p.positions, p.head_dim}, "the batch size, positions and head size of q",
+               {dtype});
   check.tensor("v", v, shape_of(k), "that of k", {dtype});
   p.rotary = check_rotary(check, inputs, q, cos, sin, p.batch, rotary_dim, interleaved);
   check.that(cos.size(cos.dim() - 2) == p.positions, "cos must have the ", p.positions, " positions of q, got ", cos);

@@ -16,7 +16,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> route_tokens(const Tensor& x, const T
   check.rank("logits", logits, 2, "[T, E]");
   RouteParams p = {
       .tokens = x.size(0), .width = x.size(1), .experts = logits.size(1), .top_k = top_k, .normalise = normalise};
-  check.tensor("logits", logits, {p.tokens, p.experts}, "T is that of x", {Dtype::kFloat32});
+  check.tensor("logits", logits, {p.tokens, p.experts}, "the tokens of x", {Dtype::kFloat32});
   check.that(top_k >= 1 && top_k <= p.experts, "top_k must be from 1 to ", p.experts, ", got ", top_k);
   const int64_t routes = p.tokens * top_k;
   check.that(routes <= kMaxRoutes, "T * top_k must be at most ", kMaxRoutes, ", got ", routes);
@@ -40,7 +40,7 @@ Tensor combine_routes(const Tensor& residual, const Tensor& rows, const Tensor& 
   const Dtype dtype = check.dtype("residual", residual, kFloatDtypes);
   check.rank("places", places, 2, "[T, top_k]");
   CombineParams p = {.tokens = residual.size(0), .width = residual.size(1), .top_k = places.size(1)};
-  check.tensor("places", places, {p.tokens, p.top_k}, "T is that of residual", {Dtype::kInt32});
+  check.tensor("places", places, {p.tokens, p.top_k}, "the tokens of residual", {Dtype::kInt32});
   const int64_t routes = p.tokens * p.top_k;
   check.tensor("rows", rows, {routes, p.width}, "one for each place", kFloatDtypes);
   p.places = view_of(places);

@@ -16,14 +16,14 @@ inline void widen_input(const GemmParams& p, int64_t row, float* target) {
 }
 
 // Rows of x that share a weight.
-struct RowRun {
+struct ServedRows {
   int64_t begin, end, weight;
 };
 
 // One run for a dense GEMM. For a grouped one, a run for each weight, and the other rows are zeroed.
-inline std::vector<RowRun> served_runs(const GemmParams& p) {
+inline std::vector<ServedRows> served_rows(const GemmParams& p) {
   if (!p.grouped) return {{0, p.m, 0}};
-  std::vector<RowRun> runs;
+  std::vector<ServedRows> runs;
   int64_t row = 0;
   for (int64_t group = 0; group < p.groups.first + p.groups.weights; ++group) {
     const int64_t begin = std::exchange(row, row + p.groups.sizes.index(group));
@@ -41,9 +41,9 @@ inline int64_t block_rows(const GemmParams& p) {
 }
 
 // All the runs share one parallel region, whose items are a block of rows by kPanelWidth outputs.
-inline void multiply_runs(const GemmParams& p, const WideRows& x, const std::vector<RowRun>& runs) {
+inline void multiply_served_rows(const GemmParams& p, const WideRows& x, const std::vector<ServedRows>& runs) {
   std::vector<std::pair<WideRows, int64_t>> blocks;
-  for (const RowRun& run : runs) {
+  for (const ServedRows& run : runs) {
     const int64_t begin = std::max(run.begin, x.first), rows = std::min(run.end, x.first + x.count) - begin;
     const int64_t parts = ceil_div(rows, block_rows(p));
     for (int64_t i = 0; i < parts; ++i) {
@@ -66,7 +66,7 @@ inline void multiply_runs(const GemmParams& p, const WideRows& x, const std::vec
 }
 
 inline void gemm(const GemmParams& p) {
-  const std::vector<RowRun> runs = served_runs(p);
+  const std::vector<ServedRows> runs = served_rows(p);
   if (runs.empty()) return;
   // An odd number of cache lines, so that the rows of a tile fall in different sets.
   const int64_t stride = round_up(p.k, kDepthAlignment) + kCacheLine / sizeof(float);
@@ -78,6 +78,6 @@ inline void gemm(const GemmParams& p) {
     parallel_for(x.count, grain_for(p.k), [&](int64_t begin, int64_t end) {
       for (int64_t r = begin; r < end; ++r) widen_input(p, x.first + r, x.row(r));
     });
-    multiply_runs(p, x, runs);
+    multiply_served_rows(p, x, runs);
   }
 }

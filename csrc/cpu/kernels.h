@@ -36,28 +36,5 @@
 #include "cpu/delta_net.h"
 
 extern const Kernels kKernels = {
-    {
-        .gemm = gemm,
-        .wgrad = wgrad,
-        .attention = attention,
-        .attention_step = attention_step,
-        .rope_repeat = rope_repeat,
-        .rope_repeat_backward = rope_repeat_backward,
-        .cache_write = cache_write,
-        .rms_norm = rms_norm,
-        .swiglu = swiglu,
-        .swiglu_backward = swiglu_backward,
-        .fp8_quant = fp8_quant,
-        .route = route,
-        .combine = combine,
-        .delta_rule = delta_rule,
-        .delta_rule_backward = delta_rule_backward,
-        .delta_net = delta_net,
-        .causal_conv = causal_conv,
-        .gate = gate,
-    },
-    input_grad,
-    sample,
-    read_probe,
-    multiply_probe,
+    FUSEDOPS_KERNEL_TABLE, input_grad, sample, read_probe, multiply_probe,
 };

@@ -5,7 +5,7 @@ constexpr int64_t kWgradDepth = 256;
 constexpr int64_t kWgradColumns = kBlockPanels * kPanelWidth;
 
 // One block of out[group]: up to kBlockRows of its rows from `row`, by kWgradColumns from `column`.
-inline void wgrad_block(const WgradParams& p, int64_t group, RowRun run, int64_t row, int64_t column) {
+inline void wgrad_block(const WgradParams& p, int64_t group, ServedRows run, int64_t row, int64_t column) {
   const int64_t rows = std::min(kBlockRows, p.n - row), columns = std::min(kWgradColumns, p.k - column);
   constexpr int64_t kSumsStride = kWgradColumns + kPanelWidth, kGradStride = kWgradDepth + kPanelWidth;
   constexpr int64_t kPanelFloats = (kWgradDepth + 1) * kPanelWidth;  // Each spare line spreads the cache sets.

@@ -1,4 +1,4 @@
-// Attention, for decode and for sequences of any lengths: one plan, on the kernel that suits the dtypes and alignment.
+// Launches decode and variable-length attention, choosing the kernel that suits the dtypes and the alignment.
 #pragma once
 
 #include "gpu/attention_fma.h"

@@ -1,5 +1,5 @@
-// Attention on plain fp32 arithmetic, for fp32 queries and for caches that are not aligned. A lane has an octet of
-// the head, so a warp splits into teams that each take a key at a time.
+// Attention on plain fp32 arithmetic, for fp32 queries and for caches that are not aligned. Each lane holds eight
+// features of a head, so a warp splits into teams of lanes, and each team takes one key at a time.
 #pragma once
 
 #include "gpu/attention_task.h"

@@ -1,5 +1,6 @@
 // Attention on matrix instructions: a warp has 16 queries, which is a whole head group in most models, and takes
-// 32 keys at a time. K and V go from memory to registers and no further, 8 KiB at a time.
+// 32 keys at a time. K and V are loaded straight into registers, 8 KiB at a time, without passing through shared
+// memory.
 #pragma once
 
 #include "gpu/attention_task.h"
@@ -9,19 +10,20 @@ namespace fusedops::gpu {
 template <typename T, bool Float8Cache>
 struct MatrixAttention {
   static constexpr int kThreads = 128, kQueries = kTileSize;
-  // An octet for each row of a fragment. A wider head takes two warps, each with all the scores and half the values.
+  // A warp sums eight features for each row of a fragment. A wider head takes two warps, each of which computes all the
+  // scores and half of the output.
   static constexpr int kFeatures = kOctet * kTileSize, kPieces = kFeatures / kFragmentDepth;
 
   using Stored = std::conditional_t<Float8Cache, HalfWord, Word>;
 
-  // It spares registers. Each lane reads back only what it wrote.
+  // This is in shared memory only to spare registers. Each lane reads back what it wrote, so it needs no barrier.
   struct Shared {
     Word queries[kThreads / kLanes][kMaxHeadDim / kFragmentDepth][kFragmentRows][kLanes];
   };
 
   AttentionPlan plan;
 
-  // A lane's eight scores are those for which it loads values: the same keys, in the same order.
+  // A lane holds the scores of the same eight keys whose values it loads, so the second product needs no shuffle.
   static FUSEDOPS_DEVICE int key_of(int e) { return e / 4 * kTileSize + tile_column(e % 4); }
 
   FUSEDOPS_DEVICE Stored load_octet(const View& cache, int64_t offset, int feature) const {
@@ -112,7 +114,7 @@ struct MatrixAttention {
     }
   }
 
-  // `offset` is that of this lane's key of the 32.
+  // Each lane has found the cache offset of one of the 32 keys, and gives it as `offset`.
   FUSEDOPS_DEVICE void score(int64_t offset, Tile (&scores)[2]) const {
     constexpr int kRows = 2 * kFragmentRows;
     int64_t offsets[kRows];
@@ -142,7 +144,8 @@ struct MatrixAttention {
     }
   }
 
-  // Takes in the scores of this lane's query `i`, and returns their weights.
+  // Updates the running softmax of this lane's query `i` with its new scores, and returns their unnormalised
+  // probabilities.
   static FUSEDOPS_DEVICE Octet update_softmax(const Octet& scores, Softmax& softmax, Tile (&sums)[kOctet], int i) {
     float peak = -kInfinity;
     FUSEDOPS_UNROLL

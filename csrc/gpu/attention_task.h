@@ -1,4 +1,4 @@
-// How attention is dealt to warps, and how their results are merged.
+// How attention's work is divided among warps, and how their results are merged.
 //
 // A warp takes some queries that share a KV head, and one split of their keys. The number of splits follows from
 // the shapes alone, and each row divides its own range among them, so a graph can be replayed with new lengths.
@@ -17,7 +17,7 @@ constexpr int kKeyBlock = kFragmentDepth;
 struct Softmax {
   float peak = -kInfinity, sum = 0;
 
-  // What scores are measured from. It is finite even when there is none yet.
+  // The value subtracted from the scores before exp. It is finite even before the first score.
   FUSEDOPS_DEVICE float origin() const { return peak == -kInfinity ? 0 : peak; }
 
   // Returns the factor by which everything summed so far must shrink.
@@ -30,12 +30,13 @@ struct Softmax {
   }
 };
 
-// Its queries count through the tokens of the row, and within a token through the heads of the group.
+// A task's queries are numbered by token, and within a token by head of the GQA group.
 struct AttentionTask {
   int64_t row, kv_head, first_query;
   QuerySpan tokens;
   int first_feature, split;
-  int queries;  // In this task; none if the warp has nothing to do.
+  // The number of queries in this task, which is 0 if the warp has nothing to do.
+  int queries;
   KeyRange keys;
 };
 
@@ -46,10 +47,12 @@ struct KeyPlace {
 
 struct AttentionPlan {
   AttentionParams p;
-  // The first counts the tiles of one row in decode, and otherwise those of all rows, with room for any q_starts.
+  // In decode, the count of query tiles is for one row. Otherwise it is for the whole batch, and is an upper bound that
+  // holds for any q_starts.
   int64_t query_tiles, feature_tiles, splits, group;
   Softmax* partial_softmax;  // [tokens * heads, splits], if there are several
-  Octet* partial_sums;       // The same, by the octets of a head.
+  // The splits' partial outputs, in the same order, with a head's features in octets.
+  Octet* partial_sums;
 
   constexpr int64_t head_octets() const { return ceil_div(p.cache.head_dim, kOctet); }
 
@@ -68,8 +71,8 @@ struct AttentionPlan {
     task.row = index;
     if (task.row >= (p.q_starts ? 1 : p.batch)) return task;
     if (p.q_starts) {
-      // Each row's tiles start one further on than its queries alone would put them, which leaves room for a partly
-      // filled last tile. Counting the rows that start no later than a tile thus finds its row.
+      // Each row gets one spare tile, since its last may be partly filled. A row's first tile thus follows from its
+      // q_start and its index, and a tile's row is found by counting the rows that start at or before it.
       const auto first_tile = [&](int64_t row) { return p.queries_of(row).first * group / queries_per_tile + row; };
       int earlier = 0;
       FUSEDOPS_NO_UNROLL
@@ -87,7 +90,7 @@ struct AttentionPlan {
     return task;
   }
 
-  // The query's place among all of them: the row of q, times its heads, plus the head.
+  // The query's flat index, which is token * heads + head.
   FUSEDOPS_DEVICE int64_t place_of(const AttentionTask& task, int64_t query) const {
     return (task.tokens.first + query / group) * p.heads + task.kv_head * group + query % group;
   }

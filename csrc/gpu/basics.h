@@ -12,7 +12,7 @@
 
 namespace fusedops::gpu {
 
-// The two 16-bit formats that matrix instructions take. A pair of either is a uint32_t, the first in its low half.
+// The two 16-bit formats that matrix instructions take. Two values share a uint32_t, with the first in its low half.
 struct BFloat16 {};
 struct Float16 {};
 
@@ -43,7 +43,8 @@ FUSEDOPS_DEVICE To bit_cast(const From& from) {
   return to;
 }
 
-// What to shift an index by to get its group, of 32, 64 or 128. A group of 0 is the whole row.
+// The right shift that turns an input's index into its scale group's, for groups of 32, 64 or 128. A size of 0 stands
+// for the whole row.
 constexpr int shift_for(int64_t group) { return group == 32 ? 5 : group == 64 ? 6 : group == 128 ? 7 : 63; }
 
 // Matrix instructions, as the shared kernels see them. Each vendor's tiles.h spreads a 16 x 32 operand and a

@@ -8,7 +8,8 @@ namespace fusedops::gpu {
 
 struct CacheWrite {
   static constexpr int kThreads = kBlockThreads;
-  static constexpr int kHeadLanes = 8;  // A piece each, for a head of 128.
+  // With a head of 128 features, each of these lanes rotates one piece.
+  static constexpr int kHeadLanes = 8;
 
   CacheWriteParams p;
 

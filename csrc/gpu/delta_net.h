@@ -7,8 +7,8 @@
 
 namespace fusedops::gpu {
 
-// A thread has an octet of one token's channels. A row's state may be overwritten in place, so one thread does all that
-// needs the old state, and then the last write: the thread of the row's first token.
+// A thread has an octet of one token's channels. A row's state may be overwritten in place. So the thread of the row's
+// first token computes every output that needs the old state, and only then writes the final one.
 struct CausalConv {
   static constexpr int kThreads = kBlockThreads;
 

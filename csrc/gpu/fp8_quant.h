@@ -11,7 +11,7 @@ constexpr float kSmallestPeak = 1e-4f;
 // Rounded up so that no group straddles two rows' threads.
 constexpr int64_t threads_per_row(int64_t width) { return round_up(width, 128) / kOctet; }
 
-// Where a thread's octet lies among rows of `width`. It has no elements if `count` is not positive.
+// The row and column of a thread's eight elements. A thread past the end of a row has a `count` of 0 or less.
 struct OctetPlace {
   int64_t row, column, count;
 };
@@ -35,9 +35,10 @@ struct Fp8Scale {
   float value, inverse;
 };
 
-// For the whole warp, in which each `lanes` adjacent lanes hold one group.
+// The whole warp must call this. Each `lanes` adjacent lanes hold one scale group.
 FUSEDOPS_DEVICE Fp8Scale scale_of_group(const Octet& values, int lanes, bool round_scale) {
-  uint32_t peak_bits = bit_cast<uint32_t>(float{kSmallestPeak});  // As integers, so that a NaN wins.
+  // Magnitudes are compared as integers, so that a NaN counts as the largest.
+  uint32_t peak_bits = bit_cast<uint32_t>(float{kSmallestPeak});
   FUSEDOPS_UNROLL
   for (int i = 0; i < kOctet; ++i) peak_bits = larger(peak_bits, bit_cast<uint32_t>(values.at[i]) & 0x7fffffff);
   const float peak = bit_cast<float>(max_lanes(peak_bits, lanes));
@@ -46,7 +47,8 @@ FUSEDOPS_DEVICE Fp8Scale scale_of_group(const Octet& values, int lanes, bool rou
   return {scale, (round_scale ? 1 : kFloat8Max) / (round_scale ? scale : peak)};
 }
 
-// For the whole warp. `width` is that of the codes. A padding row's values are zero, and so are its scales.
+// The whole warp must call this. `width` is the number of codes in a row. A padding row's values are zero, and so are
+// its scales.
 FUSEDOPS_DEVICE void quantise(const Fp8Output& out, int64_t width, const OctetPlace& at, const Octet& values,
                               bool padding) {
   const auto [scale, inverse] = scale_of_group(values, out.group / kOctet, out.round_scale);

@@ -38,7 +38,8 @@ template <typename T, Weights Kind, bool GroupedX>
 void multiply_on_matrix_units(GemmParams p, const Queue& queue) {
   using Step = MatrixStep<T, Kind, GroupedX>;
   p.x = aligned_inputs(p, kIsBFloat16<T> ? Dtype::kBFloat16 : Dtype::kFloat16, queue);
-  const int64_t rows = p.grouped ? p.m / larger(p.groups.count, 1) : p.m;  // That share a weight, on average.
+  // The average number of rows that share a weight.
+  const int64_t rows = p.grouped ? p.m / larger(p.groups.count, 1) : p.m;
   if constexpr (Step::kMaxRowTiles >= 8) {
     if (rows > 4 * kTileSize) return launch_gemm<TiledGemm<Step, 8>>(p, queue);
   }
@@ -58,7 +59,8 @@ void multiply_weights(const GemmParams& p, Dtype dtype, bool grouped_x, const Qu
     launch_gemm<FmaGemm>(p, queue);
   } else if (dtype == Dtype::kFloat16) {
     multiply_on_matrix_units<Float16, Kind, true>(p, queue);
-  } else if constexpr (Kind == Weights::k16Bit) {  // Only bf16 weights make 8-bit x bf16.
+    // An 8-bit x is widened to bf16 only when the weights are bf16.
+  } else if constexpr (Kind == Weights::k16Bit) {
     multiply_on_matrix_units<BFloat16, Kind, true>(p, queue);
   }
 }

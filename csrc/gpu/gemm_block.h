@@ -1,4 +1,4 @@
-// What every GEMM kernel shares: which outputs and which part of K a block has, and how its sums get out.
+// What every GEMM kernel shares: which outputs and which part of K a block has, and the epilogue.
 #pragma once
 
 #include "gpu/octet.h"
@@ -6,7 +6,8 @@
 
 namespace fusedops::gpu {
 
-// The row of the weight for one of column_count's columns. Columns past the last one repeat an earlier row.
+// The row of the weight that gives a column of the product. Columns past the last repeat an earlier row, so that no
+// load is out of bounds.
 template <typename Index>
 FUSEDOPS_DEVICE Index weight_row(Index column, std::type_identity_t<Index> n, bool swiglu) {
   if (!swiglu) return smaller(column, n - 1);
@@ -61,7 +62,8 @@ struct GemmPlan {
   // With SwiGLU, the thread that has an octet of gates finishes their ups too.
   constexpr bool starts_outputs(int64_t column) const { return !p.swiglu || column % (2 * kOctet) == 0; }
 
-  // After a barrier: adds up the first `parts` in order, and stores them as the block's rows from `first_row`.
+  // Call this after a barrier. It adds up the first `parts` partial sums in order, and stores them as the block's rows
+  // from `first_row` on.
   template <int Width, int Parts, int Height, int Stride>
   FUSEDOPS_DEVICE void finish(const GemmBlock& block, const float (&sums)[Parts][Height][Stride], int parts,
                               int first_row = 0) const {
@@ -87,7 +89,7 @@ struct GemmPlan {
   }
 };
 
-// A second kernel rather than atomics, so that the order of the sum is fixed.
+// The split-K reduction. It is a second kernel rather than atomics, so that the order of the sum is fixed.
 struct SumSplits {
   static constexpr int kThreads = 128;
 

@@ -1,5 +1,5 @@
 // The GEMM on plain fp32 arithmetic, for operands that matrix instructions would round. A block has one panel, and
-// its threads are 16 outputs by 16 turns along K.
+// 16 threads share the K of each of its 16 outputs.
 #pragma once
 
 #include "gpu/gemm_block.h"

@@ -1,5 +1,5 @@
-// One step along K of a GEMM on matrix instructions. Weights go from memory to registers and no further: each
-// lane loads one word for each of its rows of a panel, and widens it there into one, two or four fragments.
+// One step along K of a GEMM on matrix instructions. Weights never pass through shared memory. Each lane loads one word
+// for each of its rows of a panel, and widens it there into one, two or four fragments.
 #pragma once
 
 #include "gpu/gemm_block.h"
@@ -92,7 +92,7 @@ struct MatrixStep : WeightWords<T, Kind> {
 
   static FUSEDOPS_DEVICE GroupScale weight_scale(const GemmParams& p, const Loaded& loaded, int i, int run) {
     if constexpr (!kQuantised) return {};
-    // Every tile has rows of the same parities as the first.
+    // Tiles start at even rows, so the first tile shows whether this row is odd in all of them.
     const bool odd_row = weight_row<int64_t>(fragment_row(i), p.n, p.swiglu) & 1;
     return Words::scale_of_run(Words::scale_from(loaded.scales[i], has_bf16_scales(p), odd_row), run);
   }

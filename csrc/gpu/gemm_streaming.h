@@ -11,9 +11,11 @@ struct StreamingGemm {
   // Large blocks finish a small matrix soonest. Several small blocks fit on one SM, so one can load while another
   // writes its results.
   static constexpr int kThreads = 8 * kLanes, kLeastThreads = 4 * kLanes;
-  static constexpr int kPanels = 2;  // They share each load of x, which comes from the cache.
+  // A block's panels share each load of x, which comes from L2.
+  static constexpr int kPanels = 2;
   static constexpr int kHeight = kTileSize, kWidth = kPanels * kPanelWidth, kDepth = Step::kDepth;
-  // Steps loaded before any is used: 4 to 8 KiB a warp. A multiprocessor needs some 20 KiB to cover memory's latency.
+  // A warp loads this many steps, or 4 to 8 KiB, before it uses any. An SM needs about 20 KiB in flight to hide
+  // memory's latency.
   static constexpr int kInFlight = Step::kMaxRowTiles == 1 ? 1 : Step::kQuantised || Step::kHeavy ? 2 : 4;
 
   struct Shared {
@@ -30,7 +32,8 @@ struct StreamingGemm {
     FUSEDOPS_UNROLL
     for (int i = 0; i < kPanels; ++i) panels[i].open(p, block, block.column + i * kPanelWidth);
 
-    const std::byte* rows[kFragmentRows];  // Those past the last repeat it.
+    // Indices past the last one repeat it, so that no load is out of bounds.
+    const std::byte* rows[kFragmentRows];
     FUSEDOPS_UNROLL
     for (int i = 0; i < kFragmentRows; ++i) {
       rows[i] = p.x.at(block.rows.first + smaller(block.rows.count - 1, fragment_row(i))).data;

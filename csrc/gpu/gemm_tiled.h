@@ -1,5 +1,5 @@
 // The GEMM for many rows. Each warp has one or two panels of its own and all the block's rows, so only x is
-// shared. It passes through two buffers in turn, and the next stage's x and weights load while this one's multiply.
+// shared. It is double-buffered in shared memory, and the next stage's x and weights load while this one's multiply.
 #pragma once
 
 #include "gpu/gemm_step.h"
@@ -13,10 +13,11 @@ struct TiledGemm {
   static constexpr int kStageSteps = Step::kQuantised || Tiles > 4 ? 1 : 2, kPieces = kStageSteps * Step::kPieces;
   static constexpr int kHeight = Tiles * kTileSize, kWidth = kWarps * kPanels * kPanelWidth;
   static constexpr int kDepth = kStageSteps * Step::kDepth;  // The plan's steps are this kernel's stages.
-  static constexpr int kFinishTiles = 4;                     // As many as fit the shared memory at a time.
+  // The epilogue takes as many row tiles at a time as fit in shared memory.
+  static constexpr int kFinishTiles = 4;
   static constexpr int kCopies = Tiles * kPieces / kWarps * kFragmentRows;
 
-  // Fragments lie as the lanes hold them, so that no two accesses meet in a bank.
+  // Fragments are stored in the order of the lanes that hold them, which avoids bank conflicts.
   using Stage = Word[Tiles][kPieces][kFragmentRows][kLanes];
   union Shared {
     Stage stages[2];
@@ -40,7 +41,8 @@ struct TiledGemm {
     const auto start = [&](int stage) {
       for_each_copy(shared.stages[stage & 1], [&](int copy, Word* target, int row, int piece) {
         const int octet = Step::octet(stage * kStageSteps + piece / Step::kPieces, piece % Step::kPieces);
-        // Rows past the last are zeros that nothing loads. Loads of any one address would queue at its line in L2.
+        // Rows past the last are filled with zeros without a load. If they all loaded one dummy address, they would
+        // queue at its line in L2.
         const bool present = row < block.rows.count && octet < Step::octets(p);
         const std::byte* source = p.x.at(block.rows.first + row).data + octet * sizeof(Word);
         copies[copy].start(target, source, present);

@@ -70,7 +70,7 @@ struct RowTeam {
   }
   FUSEDOPS_DEVICE int member() const { return thread_index() % threads; }
 
-  // Once in a kernel, since nothing guards the shared memory afterwards.
+  // A kernel may call this only once, since no barrier protects the shared memory afterwards.
   FUSEDOPS_DEVICE float sum(float value) const {
     value = sum_lanes(value);
     if (threads == kLanes) return value;

@@ -34,7 +34,7 @@ void launch(const Queue& queue, const Kernel& kernel, int64_t blocks, int thread
   }
 }
 
-// With at least this many threads. The last block's spare ones must do nothing but take part in shuffles.
+// Launches at least this many threads. The last block's spare threads must do nothing but take part in shuffles.
 template <typename Kernel>
 void launch_threads(const Queue& queue, const Kernel& kernel, int64_t threads) {
   launch(queue, kernel, ceil_div(threads, Kernel::kThreads));

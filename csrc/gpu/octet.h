@@ -14,7 +14,8 @@ struct alignas(16) Octet {
   float at[kOctet];
 };
 
-// As they lie in memory. A load stalls only when its value is used, so kernels fetch all they need and then widen.
+// Eight elements as they lie in memory, not yet widened. A load stalls only when its value is used, so kernels fetch
+// all they need and then widen.
 struct RawOctet {
   uint32_t at[kOctet];
 
@@ -23,14 +24,15 @@ struct RawOctet {
 
 FUSEDOPS_DEVICE RawOctet raw_of(const Word& word) { return {{word.at[0], word.at[1], word.at[2], word.at[3]}}; }
 
-__device__ Word zeros;  // Not const, which would put it in another address space than the tensors.
+// This is not const, since that would put it in another address space than the tensors.
+__device__ Word zeros;
 
 // Loading zeros from memory, rather than skipping the load, needs no branch. Loads can then be issued far ahead.
 FUSEDOPS_DEVICE const std::byte* or_zeros(const std::byte* source, bool present) {
   return present ? source : reinterpret_cast<const std::byte*>(&zeros);
 }
 
-// One access, or for fp32 each of two.
+// The bytes of one vector access. An fp32 octet takes two of them.
 template <typename Element>
 using OctetAccess = std::conditional_t<sizeof(Element) == 1, HalfWord, Word>;
 
@@ -84,7 +86,8 @@ FUSEDOPS_DEVICE void put_as(std::byte* target, const RawOctet& raw, int64_t coun
   }
 }
 
-// Which dtypes a call may meet. Most never see 8-bit ones, and are the smaller for it.
+// The dtypes that a load or store must handle. Most callers never see 8-bit data, and leaving it out makes their code
+// smaller.
 enum Dtypes { kFloats, kAnyDtype };
 
 template <Dtypes Allowed = kFloats>
@@ -202,7 +205,7 @@ FUSEDOPS_DEVICE Word column_of(const Word (&words)[kOctet], int feature) {
   return column;
 }
 
-// Whether every octet of a view, with this many to a row, is one aligned access.
+// Whether rows of this many elements can be read entirely by aligned vector accesses.
 inline bool has_whole_octets(const View& view, int dimensions, int64_t width) {
   int64_t bits = reinterpret_cast<uintptr_t>(view.data);
   for (int d = 0; d < dimensions; ++d) bits |= view.byte_strides[d];

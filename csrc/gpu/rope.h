@@ -5,7 +5,8 @@
 
 namespace fusedops::gpu {
 
-// A thread's piece of a head: two octets that hold each other's partners, or their own, or are only copied.
+// A thread's piece of a head is two octets. With rotate-half RoPE they are rotated with each other, with interleaved
+// RoPE each is rotated within itself, and past rotary_dim they are only copied.
 struct HeadPiece {
   int64_t start[2], count[2];
   bool rotates;
@@ -77,7 +78,8 @@ class Rotation {
     return octet_of([&](int i) { return choose(interleaved_, x[side].at[i ^ 1], x[1 - side].at[i]); });
   }
 
-  // A plain ?: between two elements becomes a variable index, which moves the array from registers to memory.
+  // The compiler turns a conditional between two elements into a variable index, which would move the array from
+  // registers to local memory.
   static FUSEDOPS_DEVICE float choose(bool first, float a, float b) {
     const uint32_t mask = first ? ~0u : 0;
     return bit_cast<float>((bit_cast<uint32_t>(a) & mask) | (bit_cast<uint32_t>(b) & ~mask));
@@ -130,7 +132,7 @@ struct RopeRepeat {
 };
 
 template <bool Backward>
-void rope_repeat(const RopeRepeatParams& p, const Queue& queue) {
+void launch_rope_repeat(const RopeRepeatParams& p, const Queue& queue) {
   if (!Backward && try_lean_rope_repeat(p, queue)) return;
   const int64_t pieces = HeadPiece::per_head(p.rotary, p.head_dim), heads = p.heads + (p.v_out ? 2 : 1) * p.kv_heads;
   const int64_t per_head = p.batch * p.positions * pieces;
@@ -139,5 +141,8 @@ void rope_repeat(const RopeRepeatParams& p, const Queue& queue) {
   launch_threads(queue, RopeRepeat<Backward>{p, pieces, heads, heads_per_thread},
                  per_head * ceil_div(heads, heads_per_thread));
 }
+
+inline void rope_repeat(const RopeRepeatParams& p, const Queue& queue) { launch_rope_repeat<false>(p, queue); }
+inline void rope_repeat_backward(const RopeRepeatParams& p, const Queue& queue) { launch_rope_repeat<true>(p, queue); }
 
 }  // namespace fusedops::gpu

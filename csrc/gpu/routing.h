@@ -1,4 +1,5 @@
-// Deals tokens out to a mixture's experts, and collects their results. Without atomics, the order is fixed.
+// Sends tokens to a mixture's experts, and combines their results. It uses no atomics, so the order is the same in
+// every run.
 #pragma once
 
 #include "gpu/lanes.h"
@@ -42,7 +43,8 @@ struct ChooseExperts {
   }
 };
 
-// A team for each route, which counts those that sort before it, and then one for each expert, which counts its own.
+// A route is one token's choice of one expert. A team of threads finds each route's place by counting the routes that
+// sort before it. Further teams count the routes of each expert.
 struct PlaceRoutes {
   static constexpr int kThreads = kBlockThreads;
   using Shared = RowTeam::Shared;
@@ -55,7 +57,8 @@ struct PlaceRoutes {
     const int count = p.tokens * p.top_k, index = team.row(block);
     if (index >= count + p.experts) return;
     const int expert = index < count ? routes[index].expert : index - count;
-    float found = 0;  // Exact, since there are fewer than 2^24.
+    // Counting in floats is exact, since there are fewer than 2^24 routes.
+    float found = 0;
     for (int i = team.member(); i < count; i += team.threads) {
       const int other = routes[i].expert;
       found += other == expert ? i < index : other < expert && index < count;
@@ -79,7 +82,8 @@ inline void route(const RouteParams& p, const Queue& queue) {
 }
 
 struct Combine {
-  static constexpr int kThreads = 64, kInFlight = 8;  // Small blocks spread one token over several multiprocessors.
+  // Small blocks spread one token over several SMs.
+  static constexpr int kThreads = 64, kInFlight = 8;
 
   CombineParams p;
 

@@ -40,7 +40,8 @@ FUSEDOPS_DEVICE RowTile<Index> find_row_tile(bool grouped, const RowGroups& grou
   row = smaller(sum_earlier_lanes(row), m);
   slot -= sum_earlier_lanes(tiles);
 
-  // Sizes that pass `m` count too many tiles above, but only for groups that have no rows left.
+  // If the sizes add up to more than `m`, the count above is too high, but only for groups that have no rows left
+  // anyway.
   RowTile<Index> found = {};
   FUSEDOPS_NO_UNROLL
   for (Index group = first_group; group < end_group && slot >= 0; ++group) {

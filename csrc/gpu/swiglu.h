@@ -51,7 +51,8 @@ struct Swiglu {
   }
 
   FUSEDOPS_DEVICE void count_clamped(const Octet& gate, const Octet& up, int outputs) const {
-    uint64_t counts = uint64_t(outputs) << 48;  // 16 bits each, which a warp's 512 elements cannot overflow.
+    // Each count takes 16 bits, which a warp's 512 elements cannot overflow.
+    uint64_t counts = uint64_t(outputs) << 48;
     FUSEDOPS_UNROLL
     for (int i = 0; i < kOctet; ++i) {
       counts +=

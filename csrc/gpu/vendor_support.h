@@ -46,7 +46,8 @@ struct ExpandWeights {
 
 template <typename T, Weights Kind>
 void launch_expand_weights(const VendorGemmParams& chunk, const Queue& queue) {
-  using Moved = std::conditional_t<Kind == Weights::k16Bit, BFloat16, T>;  // 16-bit weights only move their bits.
+  // 16-bit weights are copied without any conversion.
+  using Moved = std::conditional_t<Kind == Weights::k16Bit, BFloat16, T>;
   const int64_t steps = ceil_div(chunk.gemm.k, WeightWords<T, Kind>::kDepth);
   launch_threads(queue, ExpandWeights<Moved, Kind>{chunk, steps},
                  ceil_div(chunk.columns, kPanelWidth) * steps * kLanes);
@@ -95,8 +96,8 @@ inline void finish_vendor_gemm(const VendorGemmParams& chunk, const Queue& queue
   launch_threads(queue, kernel, chunk.rows * kernel.row_octets());
 }
 
-// For one warp: writes 0 and then the running totals of `count` sizes, none above `limit`. The vendor's kernels trust
-// such offsets, so this is where bad sizes are clamped.
+// One warp runs this. It writes 0 and then the running totals of `count` sizes, none above `limit`. The vendor's
+// kernels trust such offsets, so this is where bad sizes are clamped.
 template <typename SizeOf>
 FUSEDOPS_DEVICE void write_offsets(int32_t* offsets, int64_t count, int64_t limit, SizeOf size_of) {
   if (lane_index() == 0) offsets[0] = 0;

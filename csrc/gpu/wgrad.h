@@ -10,7 +10,7 @@ namespace fusedops::gpu {
 struct WgradBlock {
   int64_t group, output, input, begin, end;
 
-  // For the whole warp.
+  // The whole warp must call this.
   FUSEDOPS_DEVICE WgradBlock(const WgradParams& p, int64_t index, int outputs, int inputs) {
     input = take(index, ceil_div(p.k, inputs)) * inputs;
     output = take(index, ceil_div(p.n, outputs)) * outputs;
@@ -83,7 +83,7 @@ struct MatrixWgrad {
   }
 };
 
-// For fp32. A thread has an octet of outputs by an octet of inputs.
+// The kernel for fp32. Each thread sums an 8 x 8 tile of the gradient.
 struct FmaWgrad {
   static constexpr int kSide = 8, kThreads = kSide * kSide, kOutputs = kSide * kOctet, kInputs = kOutputs;
 

@@ -95,7 +95,7 @@ def _decode_fake(
     check = Checker("flash_decode_attention")
     check_query_and_cache(check, q, "[B, Hq, D]", CacheArguments(k_cache, v_cache, k_scale, v_scale))
     batch = q.shape[0]
-    capacity = check_block_table(check, batch, k_cache, block_table, "B is that of q")
+    capacity = check_block_table(check, batch, k_cache, block_table, "the batch size of q")
     check.tensor("seq_lens", seq_lens, [batch], "the rows of q", INDEX_DTYPES)
     check.tensor("seq_starts", seq_starts, [batch], "the rows of q", INDEX_DTYPES)
     check.tensor("mask", mask, [batch, capacity], "the rows of q, the positions of the cache", [torch.bool])

@@ -81,7 +81,7 @@ class DeltaArguments(NamedTuple):
         divides = key_heads > 0 and heads > 0 and heads % key_heads == 0
         check.that(divides, "v must have a positive multiple of the ", key_heads, " heads of q, got ", heads)
         check.tensor("k", self.k, q.shape, "that of q", FLOAT_DTYPES)
-        check.tensor("v", v, [batch, length, heads, value_dim], "B and T are those of q", FLOAT_DTYPES)
+        check.tensor("v", v, [batch, length, heads, value_dim], "the batch size and tokens of q", FLOAT_DTYPES)
         for name in ("g", "beta"):
             check.tensor(name, getattr(self, name), [batch, length, heads], "one for each head of v", FLOAT_DTYPES)
         if self.cu_seqlens is not None:

@@ -91,7 +91,7 @@ def _wgrad_fake(x: Tensor, grad: Tensor, group_sizes: Tensor, out_dtype: torch.d
     check.rank("x", x, 2, "[M, K]")
     check.dtype("x", x.dtype, FLOAT_DTYPES)
     check.rank("grad", grad, 2, "[M, N]")
-    check.tensor("grad", grad, [x.shape[0], grad.shape[1]], "M is that of x", [x.dtype])
+    check.tensor("grad", grad, [x.shape[0], grad.shape[1]], "the rows of x", [x.dtype])
     shape = _check_group_sizes(check, group_sizes), grad.shape[1], x.shape[1]
     return x.new_empty(shape, dtype=check.out_dtype(out_dtype, x.dtype))
 

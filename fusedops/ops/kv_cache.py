@@ -17,7 +17,7 @@ class CacheArguments(NamedTuple):
 
     def check(self, check: Checker, head_dim: int, allowed: Sequence[torch.dtype]) -> None:
         check.rank("k_cache", self.k, 4, "[B, Hkv, S, D] or [pages, Hkv, page_size, D]")
-        check.shape("k_cache", self.k, [*self.k.shape[:3], head_dim], "D is that of q")
+        check.shape("k_cache", self.k, [*self.k.shape[:3], head_dim], "the head size of q")
         dtype = check.dtype("k_cache", self.k.dtype, allowed)
         check.tensor("v_cache", self.v, self.k.shape, "that of k_cache", [dtype])
         for side, cache, scale in (("k", self.k, self.k_scale), ("v", self.v, self.v_scale)):

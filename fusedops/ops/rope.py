@@ -54,7 +54,9 @@ def _check_inputs(
     check.rank("k", k, 4, "[B, Hkv, S, D]")
     check.dtype("q", q.dtype, FLOAT_DTYPES)
     batch, _, positions, head_dim = q.shape
-    check.tensor("k", k, [batch, k.shape[1], positions, head_dim], "B, S and D are those of q", [q.dtype])
+    check.tensor(
+        "k", k, [batch, k.shape[1], positions, head_dim], "the batch size, positions and head size of q", [q.dtype]
+    )
     check.tensor("v", v, k.shape, "that of k", [q.dtype])
     check_rotary(check, q, cos, sin, batch, rotary_dim)
     check.that(cos.shape[-2] == positions, "cos must have the ", positions, " positions of q, got ", cos)

@@ -55,7 +55,7 @@ def _route_fake(x: Tensor, logits: Tensor, top_k: int, normalise: bool) -> _Rout
     check.dtype("x", x.dtype, FLOAT_DTYPES)
     check.rank("logits", logits, 2, "[T, E]")
     (tokens, width), experts = x.shape, logits.shape[1]
-    check.tensor("logits", logits, [tokens, experts], "T is that of x", [torch.float32])
+    check.tensor("logits", logits, [tokens, experts], "the tokens of x", [torch.float32])
     check.that(1 <= top_k <= experts, "top_k must be from 1 to ", experts, ", got ", top_k)
     check.that(tokens * top_k <= MAX_ROUTES, "T * top_k must be at most ", MAX_ROUTES, ", got ", tokens * top_k)
     return (
@@ -86,7 +86,7 @@ def _combine_fake(residual: Tensor, rows: Tensor, places: Tensor) -> Tensor:
     check.rank("residual", residual, 2, "[T, H]")
     check.dtype("residual", residual.dtype, FLOAT_DTYPES)
     check.rank("places", places, 2, "[T, top_k]")
-    check.tensor("places", places, [residual.shape[0], places.shape[1]], "T is that of residual", [torch.int32])
+    check.tensor("places", places, [residual.shape[0], places.shape[1]], "the tokens of residual", [torch.int32])
     check.tensor("rows", rows, [places.numel(), residual.shape[1]], "one for each place", FLOAT_DTYPES)
     return residual.new_empty(residual.shape)
 

@@ -21,7 +21,8 @@ PANEL_WIDTH = 16
 # tile's whole depth, and the panels interleave: word 0 of every panel comes first in memory.
 CUBE_WORD_INPUTS = 256
 CUBE_NIBBLE_SPAN = 64
-_GPU_WORD_BYTES = 16  # One lane's load. This is the layout of AMD's aiter.
+# A word is what one GPU lane loads at once. This is the layout of AMD's aiter.
+_GPU_WORD_BYTES = 16
 
 # A zero point takes the place of the lowest four bits of its fp32 scale, so one load brings both. A scale that came
 # from bf16 or fp16 has only zeros there.
@@ -133,7 +134,8 @@ def for_device(weight_format: int, device: torch.device) -> Layout:
 def _by_row(panels: Tensor) -> Tensor:
     """Views the stored bytes as [panels, 16 rows, words, parts of a word]. This is the whole permutation."""
     word_bytes = int(panels.shape[-1]) // PANEL_WIDTH
-    unit = _INTEGERS[min(word_bytes, 8)]  # The wider, the faster it copies.
+    # The bytes are viewed as the widest integer that fits, which copies fastest.
+    unit = _INTEGERS[min(word_bytes, 8)]
     return panels.view(unit).unflatten(-1, (PANEL_WIDTH, word_bytes // unit.itemsize)).transpose(-3, -2)
 
 

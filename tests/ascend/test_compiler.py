@@ -190,7 +190,7 @@ def test_gated_delta_rule(compiled, dim):
         )
         ops.gated_delta_rule(q, q, v, g, g, state, None, None, True, True)
     ops.gated_delta_rule_backward(q, q, v, g, g, state, None, None, True, v, state)
-    assert len(compiled) == 4
+    assert len(compiled) == 6
 
 
 def test_norms(compiled):

@@ -47,33 +47,33 @@ X86_USES = [
 ]
 
 
-@pytest.mark.parametrize(("isa", "each", "instruction"), X86_USES, ids=str)
-def test_x86_uses_the_intended_instruction(isa, each, instruction):
-    server = emulator.server(isa)
+@pytest.mark.parametrize(("name", "each", "instruction"), X86_USES, ids=str)
+def test_x86_uses_the_intended_instruction(name, each, instruction):
+    server = emulator.server(name)
     server.instructions.clear()
     check_on(server, each)
     assert server.instructions == {instruction} - {None}
 
 
 @pytest.mark.parametrize(
-    ("isa", "older_processor", "each"),
+    ("name", "older_processor", "each"),
     [
         *(("neon_dot", "cortex-a53", each) for each in (gemm(3, "int8"), *FOUR_BITS)),
         *(("neon_i8mm_bf16", "neoverse-n1", each) for each in (gemm(1, "packed"), *FOUR_BITS)),
     ],
     ids=str,
 )
-def test_arm_uses_an_instruction_that_an_older_processor_lacks(isa, older_processor, each):
+def test_arm_uses_an_instruction_that_an_older_processor_lacks(name, older_processor, each):
     with pytest.raises(ChildProcessError, match=f"status {-signal.SIGILL}"):
-        check_on(emulator.on_arm(older_processor, detects=False, FUSEDOPS_CPU_ISA=isa), each)
+        check_on(emulator.on_arm(older_processor, detects=False, FUSEDOPS_CPU_ISA=name), each)
 
 
 @pytest.mark.parametrize(
-    ("environment", "isa"), [({}, "amx"), ({"REFUSE_AMX": "1"}, "avx512_vnni"), ({"EMULATE_AMD": "1"}, "avx512_bf16")]
+    ("environment", "name"), [({}, "amx"), ({"REFUSE_AMX": "1"}, "avx512_vnni"), ({"EMULATE_AMD": "1"}, "avx512_bf16")]
 )
-def test_the_choice_on_x86(environment, isa):
+def test_the_choice_on_x86(environment, name):
     server = emulator.Server(builds.server("x86"), **environment)
-    assert server.isa == isa
+    assert server.isa == name
     check_on(server, gemm(40, "packed"))
 
 

@@ -83,8 +83,9 @@ def nvcc(*arguments):
 @pytest.mark.vendor("cuda")
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "sm_120"])
 def test_cuda(target, tmp_path):
+    output = "-c" if target == "sm_90" else "-cubin"  # The host's code is the same for every target.
     report = nvcc(
-        f"-arch={target}", "-Xptxas=-v", "--keep", f"--keep-dir={tmp_path}", "-c", "-o", tmp_path / "kernels.o"
+        f"-arch={target}", "-Xptxas=-v", "--keep", f"--keep-dir={tmp_path}", output, "-o", tmp_path / "kernels.o"
     )
     usage = re.findall(r"properties for (\S+)\n\s*(\d+) bytes stack frame, (\d+) bytes spill stores", report)
     assert [name for name, stack, spilled in usage if int(stack) or int(spilled)] == []
@@ -102,7 +103,7 @@ def test_cuda(target, tmp_path):
 
 @pytest.mark.vendor("cuda")
 def test_an_older_cuda_target_in_the_list_does_not_break_the_build(tmp_path):
-    nvcc("-arch=sm_75", "-ptx", "-o", tmp_path / "kernels.ptx")
+    nvcc("-arch=sm_75", "--Ofast-compile=max", "-ptx", "-o", tmp_path / "kernels.ptx")
     assert "mma.sync" not in (tmp_path / "kernels.ptx").read_text()
 
 

@@ -47,6 +47,10 @@ def check_gradients(arguments):
     ids=str,
 )
 def test_gradients_match_float64(backend, sizes, options):
+    if backend == "ascend" and sizes[3] > 64:
+        pytest.skip(
+            "larger tiles of the same kernels take a minute to build, and ascend/test_compiler.py compiles them"
+        )
     check_gradients(rule_inputs(*sizes, **options))
 
 
