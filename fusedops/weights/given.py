@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fusedops.checker import FLOAT_DTYPES, FP8, Checker, ceil_div
+from fusedops.weights import float8
 from fusedops.weights.bit_fields import from_e8m0, join_nibbles, split_nibbles, to_e8m0
 from fusedops.weights.formats import FORMATS, QUANT_FORMATS, SCALE_BLOCK, WHOLE_ROW, WeightFormat, WeightRows
 
@@ -69,4 +70,4 @@ def as_given(rows: WeightRows, block_scales: bool) -> tuple[Tensor, Tensor | Non
     if scales is not None:
         scales = scales[..., :: SCALE_BLOCK if block_scales else 1, :] if rows.group else scales[..., 0]
         scales = scales.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-    return values.clone(memory_format=torch.contiguous_format), scales
+    return float8.cloned(values), scales

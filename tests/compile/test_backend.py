@@ -109,10 +109,8 @@ def test_a_residual_is_written_in_place_and_a_new_weight_is_seen():
 
 
 @pytest.mark.parametrize("inside", [False, True])
-def test_training_under_autocast_with_checkpointing(inside):
+def test_training_under_autocast(inside):
     models = [make_model(num_hidden_layers=1, head_dim=32, initializer_range=0.05).train() for _ in range(2)]
-    models[0].gradient_checkpointing_enable({"use_reentrant": False})
-    models[0].disable_input_require_grads()  # Its hook would break the graph.
     ids = torch.randint(300, (2, 9))
 
     def loss(model):
@@ -139,14 +137,17 @@ def test_a_causal_prefill_where_pytorchs_is_slow(monkeypatch):
     assert_agree(output, attend(q, k), 0.01)
 
 
-def test_a_joined_gate_and_up_become_one_op():
+def test_a_joined_gate_and_up_become_one_op_even_in_a_checkpointed_region():
     layer, x = torch.nn.Linear(32, 64).requires_grad_(False), randn(4, 32)
 
     def mlp(x):
         gate, up = layer(x).chunk(2, -1)
         return torch.nn.functional.silu(gate) * up
 
-    output, ops = ops_run_by(lambda: torch.compile(mlp, backend=without_inductor, fullgraph=True)(x))
+    def checkpointed(x):
+        return torch.utils.checkpoint.checkpoint(mlp, x, use_reentrant=False)
+
+    output, ops = ops_run_by(lambda: torch.compile(checkpointed, backend=without_inductor, fullgraph=True)(x))
     assert set(ops) == {"swiglu_gemm"}
     assert_agree(output, mlp(x), 1e-5)
 
@@ -183,4 +184,4 @@ def test_explain_reports_a_graph_break(capsys):
     model.gradient_checkpointing_enable({"use_reentrant": False})
     fusedops.explain(model, torch.tensor([[1, 2, 3]]), use_cache=False)
     out = capsys.readouterr().out
-    assert "graph break" in out or "SwiGLU" in out
+    assert "graph break" in out or "SwiGLU" in out  # In transformers 5.27, a side effect in each layer breaks it.

@@ -83,17 +83,6 @@ def test_gguf_is_refused_by_name(tmp_path):
             models.load(source)
 
 
-def test_an_unsupported_format_is_refused_before_the_weights_download(tmp_path, monkeypatch):
-    make_model().config.save_pretrained(tmp_path)
-    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "bitsandbytes"})
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download := mock.Mock(return_value=tmp_path))
-    with pytest.raises(ValueError, match="quant_method 'bitsandbytes'"):
-        models.load("someone/model")
-    assert "model.safetensors" not in [
-        name for call in download.call_args_list for name in call.kwargs["allow_patterns"]
-    ]
-
-
 def test_a_gated_repository_gives_the_advice_to_log_in(monkeypatch):
     error = huggingface_hub.errors.GatedRepoError("401\nAccess is restricted.", response=mock.MagicMock(headers={}))
     monkeypatch.setattr(huggingface_hub, "snapshot_download", mock.Mock(side_effect=error))

@@ -29,7 +29,7 @@ def resolve(source: Source, revision: str | None = None, *, tokenizer: bool = Fa
     repository = str(source)
     folder = download(
         repository,
-        [CONFIG_FILE, GENERATION_FILE, *_ADAPTER_FILES, *(files.TOKENIZER_FILES if tokenizer else ())],
+        [CONFIG_FILE, GENERATION_FILE, *(files.TOKENIZER_FILES if tokenizer else ())],
         revision,
     )
     if (folder / CONFIG_FILE).exists():
@@ -37,11 +37,12 @@ def resolve(source: Source, revision: str | None = None, *, tokenizer: bool = Fa
         for name in files.weight_candidates(folder):
             if (download(repository, [glob.escape(name)], revision) / name).exists():
                 shards = [glob.escape(shard) for shard in files.weight_files(folder)[0]]
-                return download(repository, shards, revision) if name.endswith(".json") else folder
+                return download(repository, [*shards, *_ADAPTER_FILES], revision)
     if _holds_gguf(repository, revision):
         raise ValueError(f"{repository}: {GGUF_REFUSAL}")
     if (folder / CONFIG_FILE).exists():
         raise FileNotFoundError(f"{repository} has no {files.SINGLE_FILE}")
+    download(repository, [files.ADAPTER_CONFIG_FILE], revision)
     raise FileNotFoundError(f"{repository} has no {CONFIG_FILE}{files.adapter_advice(folder)}")
 
 
