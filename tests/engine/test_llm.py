@@ -99,11 +99,26 @@ def runner_for(request, monkeypatch):
     return request.param
 
 
+@pytest.fixture
+def informed_lookup(alone, monkeypatch):
+    """A seeded model seldom repeats itself. Where lookup finds nothing, it gets the answer, a fifth of it wrong."""
+    look_up = speculation.Lookup._what_followed
+    texts = [prompt + completion.token_ids for prompt, completion in zip(PROMPTS, alone, strict=True)]
+
+    def what_followed(lookup, sequence, count):
+        done = len(sequence.tokens)
+        text = next(text for text in texts if text[:done] == list(sequence.tokens))
+        hinted = [token ^ (position % 5 == 0) for position, token in enumerate(text)]
+        return look_up(lookup, sequence, count) or hinted[done : done + count]
+
+    monkeypatch.setattr(speculation.Lookup, "_what_followed", what_followed)
+
+
 @also_recurrent
+@pytest.mark.usefixtures("informed_lookup")
 @pytest.mark.parametrize("speculate", [None, "lookup", "draft"])
 @pytest.mark.parametrize(("max_batch", "cache_tokens"), [(None, None), (3, None), (8, 288)])
-def test_every_way_of_scheduling(runner_for, folder, draft, alone, max_batch, cache_tokens, speculate, monkeypatch):
-    monkeypatch.setattr(speculation, "_MATCHED_TOKENS", 1)  # A seeded model seldom repeats more.
+def test_every_way_of_scheduling(runner_for, folder, draft, alone, max_batch, cache_tokens, speculate):
     llm = LLM(
         folder, max_batch=max_batch, cache_tokens=cache_tokens, speculate=draft if speculate == "draft" else speculate
     )
@@ -115,7 +130,7 @@ def test_every_way_of_scheduling(runner_for, folder, draft, alone, max_batch, ca
     assert preempt.called == (cache_tokens is not None)
     outcomes = {count == accepted for _, count, accepted in (call.args for call in guessed.call_args_list)}
     assert (False in outcomes) == (speculate is not None)
-    assert True in outcomes or speculate is None or (speculate, max_batch) == ("lookup", None)
+    assert True in outcomes or speculate is None
     assert_no_page_is_held(llm)
 
 
@@ -233,6 +248,14 @@ def test_the_fixed_batch_on_a_gpus_runner(runner_for, folder):
         assert cache.lengths.tolist() == [len(p) + len(ids) - 1 for p, ids in zip(prompts, expected, strict=True)]
 
 
+def test_lookup_saves_most_steps_of_an_answer_that_repeats_itself(folder):
+    repeating = SamplingParams(max_tokens=80, presence_penalty=-2, repetition_penalty=0.05)
+    with spy_on(Scheduler, "schedule") as steps:
+        completions = LLM(folder, speculate="lookup").generate([PROMPTS[0]], repeating)
+    assert steps.call_count <= 25
+    assert_same(completions, one_at_a_time(folder, PROMPTS[:1], [repeating]))
+
+
 def test_speculation_backs_off_while_guesses_miss(folder):
     llm = LLM(folder, speculate="lookup")
     llm._loop._guesser = guesser = mock.Mock()
@@ -338,7 +361,7 @@ def test_the_pool_is_sized_from_free_memory(folder, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("fields", "equivalent"),
+    ("saved", "equivalent"),
     [
         (
             {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.95},
@@ -348,9 +371,9 @@ def test_the_pool_is_sized_from_free_memory(folder, monkeypatch):
         ({"do_sample": False, "temperature": 2.0, "repetition_penalty": 0.5}, {"repetition_penalty": 0.5}),
     ],
 )
-def test_the_checkpoints_settings_are_the_defaults(folder, tmp_path, fields, equivalent):
+def test_the_checkpoints_settings_are_the_defaults(folder, tmp_path, saved, equivalent):
     make_model(head_dim=32).save_pretrained(tmp_path)
-    edit_json(tmp_path / "generation_config.json", **fields)
+    edit_json(tmp_path / "generation_config.json", **saved)
 
     def tokens(source, **settings):
         return LLM(source).generate(PROMPTS[1], SamplingParams(seed=3, max_tokens=30, **settings))[0].token_ids
