@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusedops.checker import FLOAT_DTYPES, FP8, Checker, ceil_div
 from fusedops.ops.autograd import is_under_torch_func
-from fusedops.weights import layout
+from fusedops.weights import float8, layout
 from fusedops.weights.formats import FORMATS, WeightFormat, scaled
 from fusedops.weights.frozen_rows import FrozenRows
 from fusedops.weights.packed_weight import PackedWeight
@@ -93,7 +93,8 @@ class Operands(NamedTuple):
         check.fail("x_scale must have shape ", [*rows, 1], *alternative, ", got ", x_scale)
 
     def real_x(self) -> Tensor:
-        return scaled(self.x, self.x_scale, self._x_group(Checker("gemm")))
+        x = float8.converted(self.x, torch.float32) if self.x.dtype == FP8 else self.x
+        return scaled(x, self.x_scale, self._x_group(Checker("gemm")))
 
     def real_weight(self, which: int | slice = slice(None)) -> Tensor:
         """`which` picks one of a grouped weight's matrices."""

@@ -153,5 +153,5 @@ def test_gradients_are_those_of_our_own_kernels(calls, op):
 
 def test_autocast_does_not_reach_the_library(calls):
     with torch.autocast("cpu", torch.bfloat16):
-        verify("preshuffle_gemm", inputs.gemm((20,), 40, 72, "plain", FP16))
+        verify("preshuffle_gemm", inputs.gemm((130,), 40, 72, "packed", FP16, out_dtype=FP32))
     assert calls == {"mm": 1}
