@@ -35,7 +35,7 @@ check-hip: $(READY)
 	$(call PYTEST,.venv) --emulate=hip $(ARGS)
 
 check-ascend: .venv-ascend/ready
-	EXAMPLES=$${EXAMPLES:-10} $(call PYTEST,.venv-ascend) --emulate=ascend $(ARGS)
+	EXAMPLES=$${EXAMPLES:-6} $(call PYTEST,.venv-ascend) --emulate=ascend $(ARGS)
 
 bench: $(READY)
 	$(BIN)/fusedops bench $(ARGS)

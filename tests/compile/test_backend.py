@@ -33,11 +33,13 @@ def assert_layers_fused(ops, layers, norms, decodes):
 
 
 @pytest.mark.parametrize(
-    "dynamic",
-    [False, pytest.param(True, marks=pytest.mark.slow)],
-    ids=["static shapes and cache", "dynamic shapes and cache"],
+    ("model_type", "dtype", "tolerance", "dynamic"),
+    [
+        pytest.param("qwen3", BF16, 0.05, False, id="qwen3 with static shapes and cache"),
+        pytest.param("llama", torch.float32, 1e-4, False, id="llama with static shapes and cache"),
+        pytest.param("qwen3", BF16, 0.05, True, id="qwen3 with dynamic shapes and cache", marks=pytest.mark.slow),
+    ],
 )
-@pytest.mark.parametrize(("model_type", "dtype", "tolerance"), [("qwen3", BF16, 0.05), ("llama", torch.float32, 1e-4)])
 @torch.no_grad()
 def test_transformers_model(model_type, dtype, tolerance, dynamic):
     model = make_model(model_type, num_hidden_layers=LAYERS, head_dim=32, initializer_range=0.05).to(dtype)

@@ -31,12 +31,12 @@ TASKS = {
 
 def leaves(value):
     """The harness logs numbers as strings."""
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [leaf for item in value for leaf in leaves(item)]
     try:
-        return [float(value)]
+        return [float(str(value))]
     except ValueError:
-        return [value]
+        return [str(value)]
 
 
 def test_the_three_kinds_of_request(tmp_path, monkeypatch):
@@ -49,16 +49,17 @@ def test_the_three_kinds_of_request(tmp_path, monkeypatch):
         task["metric_list"] = [{"metric": task.pop("metric")}]
         (tmp_path / f"{kind}.yaml").write_text(json.dumps(task))
 
-    def evaluate(model):
-        command = [sys.executable, "-m", "fusedops.integrations.lm_eval", "--model", model, "--device", "cpu"]
-        command += ["--model_args", f"pretrained={SMOLLM2},dtype=float32,max_length=48", "--log_samples"]
-        command += ["--tasks", ",".join(f"own_{kind}" for kind in TASKS), "--include_path", tmp_path]
-        result = subprocess.run([*command, "--output_path", tmp_path / model], capture_output=True, text=True)
-        assert result.returncode == 0, result.stderr[-3000:]
-        logs = sorted((tmp_path / model).rglob("samples_*.jsonl"))
-        assert len(logs) == len(TASKS)
-        return leaves([json.loads(line)["resps"] for log in logs for line in log.read_text().splitlines()])
+    names, model_args = [f"own_{kind}" for kind in sorted(TASKS)], f"pretrained={SMOLLM2},dtype=float32,max_length=48"
+    command = [sys.executable, "-m", "fusedops.integrations.lm_eval", "--model", "fusedops", "--device", "cpu"]
+    command += ["--model_args", model_args, "--log_samples", "--tasks", ",".join(names), "--include_path", tmp_path]
+    result = subprocess.run([*command, "--output_path", tmp_path / "logs"], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    logs = [next((tmp_path / "logs").rglob(f"samples_{name}_2*.jsonl")) for name in names]
+    ours = leaves([json.loads(line)["resps"] for log in logs for line in log.read_text().splitlines()])
 
-    ours = evaluate("fusedops")
-    assert ours == pytest.approx(evaluate("hf"), abs=1e-3)
+    import lm_eval.tasks  # Only `make test-slow` installs it.
+
+    manager = lm_eval.tasks.TaskManager(include_path=str(tmp_path), include_defaults=False)  # Theirs are thousands.
+    samples = lm_eval.simple_evaluate("hf", model_args, names, device="cpu", task_manager=manager)["samples"]
+    assert ours == pytest.approx(leaves([sample["resps"] for name in names for sample in samples[name]]), abs=1e-3)
     assert {"True", "False"} < set(ours)
