@@ -1,6 +1,7 @@
 """The `fusedops` command: its arguments, and how it reports errors."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -124,6 +125,8 @@ def _add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         _interrupt.raise_from_now_on()
+        if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write a character that the terminal lacks.
+            sys.stdout.reconfigure(errors="backslashreplace")
         args = make_parser().parse_args(argv)
         if args.threads is not None:
             torch.set_num_threads(args.threads)

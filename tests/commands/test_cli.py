@@ -39,6 +39,12 @@ def test_a_named_model_is_never_replaced(run, hub_serving):
     assert err == "fusedops: error: Qwen/Qwen3-0.6B is not a folder, and the hub did not serve it (403 Forbidden)\n"
 
 
+def test_a_character_that_the_terminal_lacks_is_escaped(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert cli.main(["generate", "--model", SMOLLM2, "--raw", "--prompt", "é é é é é é", "--max-new-tokens=4"]) == 0
+    assert b"\\xe9" in sys.stdout.buffer.getvalue()
+
+
 def test_raw_text_is_what_the_model_generates(run, tiny):
     (ids,) = models.load(tiny).generate([[LETTERS.index(letter) for letter in "hello"]], 12)
     out, _ = run("generate", "--model", tiny, "--raw", "--prompt", "hello", "--max-new-tokens", 12)
