@@ -32,13 +32,15 @@ int64_t run_chains(int64_t rounds, const Step& step) {
   parallel_for(parts, 1, [&](int64_t begin, int64_t end) {
     const Vec decay = splat(probe_sink * 0 + 0.5f);  // Not a constant that the compiler knows.
     Vec chains[kAccumulators];
-    FUSEDOPS_UNROLL
+#pragma GCC unroll 32
     for (int c = 0; c < kAccumulators; ++c) chains[c] = splat(c);
     for (int64_t i = 0; i < rounds * (end - begin); ++i) {
-      FUSEDOPS_UNROLL
+      // Unless this unrolls completely, the chains stay in memory, and the probe measures loads and stores.
+      static_assert(kAccumulators <= 32);
+#pragma GCC unroll 32
       for (int c = 0; c < kAccumulators; ++c) chains[c] = step(chains[c], decay);
     }
-    FUSEDOPS_UNROLL
+#pragma GCC unroll 32
     for (int c = 0; c < kAccumulators; ++c) probe_sink = sum_lanes(chains[c]);
   });
   return 2 * kAccumulators * kLanes * rounds * parts;
