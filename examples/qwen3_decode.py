@@ -57,5 +57,6 @@ if prints:
     speed = (len(times) - 1) / max(times[-1] - times[0], 1e-9)
     print(f"\n{speed:.1f} tokens/s, {speed * llm.model.bytes_per_step([len(prompt) + len(times) // 2]) / 1e9:.1f} GB/s")
 if group is not None:
-    del llm  # It keeps the recorded steps, and NCCL waits for those to go.
+    # NCCL waits for the recorded steps to go, and gloo's threads can abort the exit unless the group has gone.
+    del llm, group
     torch.distributed.destroy_process_group()

@@ -147,16 +147,26 @@ def test_a_rank_that_dies_ends_the_other(tmp_path):
     assert [rank.exitcode for rank in ranks] == [7, -signal.SIGKILL]
 
 
+# Gloo's threads now and then abort a process that exits while they live. Looking for them fails every time.
+RUN_AND_LOOK_FOR_THREADS = """
+import pathlib, runpy, sys
+del sys.argv[0]
+variables = runpy.run_path(sys.argv[0])
+assert not any("gloo" in name.read_text() for name in pathlib.Path("/proc/self/task").glob("*/comm"))
+"""
+
+
 def test_the_example_under_torchrun(tiny):
     script = [ROOT / "examples" / "qwen3_decode.py", "--model", tiny, "--prompt", "hello", "--max-new-tokens", "20"]
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1"]
+    launcher += ["--no-python", sys.executable, "-c", RUN_AND_LOOK_FOR_THREADS]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     alone, together = (
         subprocess.run([sys.executable, *command], capture_output=True, text=True, env=environment, check=True).stdout
         for command in (script, [*launcher, *script, "--tensor-parallel"])
     )
     assert together.count("tokens/s") == 1
-    assert together.splitlines()[0] == alone.splitlines()[0]
+    assert together.splitlines()[-2] == alone.splitlines()[0]  # Older releases of gloo print a greeting first.
     assert len(set(alone.splitlines()[0])) > 5
 
 
