@@ -22,7 +22,7 @@ def check_agreement(what: str, ours: Any, theirs: Any, tolerance: float = 0.03) 
     """Refuses to time results that differ by more than bf16 explains."""
     pairs = [(ours, theirs)] if isinstance(ours, Tensor) else zip(ours, theirs, strict=True)
     for mine, other in pairs:
-        error = float((mine.float() - other.float()).norm() / other.float().norm())
+        error = ((mine.float() - other.float()).norm() / other.float().norm()).item()
         if not error <= tolerance:
             raise RuntimeError(f"{what}: the results differ by {error:.1%}, so their times mean nothing")
 
