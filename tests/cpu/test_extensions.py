@@ -125,3 +125,11 @@ def test_the_libraries_hold_the_instructions():
     assert all(f"\t{name}" in x86 for name in ("ldtilecfg", "tileloadd", "tdpbf16ps", "tilestored", "tilerelease"))
     arm = disassembly("aarch64-linux-gnu-objdump", builds.compiled("arm", builds.KERNELS / "isa_portable.cpp"))
     assert all(f"\t{name}\t" in arm for name in ("sdot", "smmla", "bfdot"))
+
+
+@pytest.mark.parametrize("instruction", [r"vfmadd\d+ps", "vdpbf16ps"])
+def test_the_arithmetic_probe_keeps_its_chains_in_registers(instruction):
+    """With chains in memory it understates the peak, and the benchmarks report more than 100% of it."""
+    # Only the probe uses one register for two operands. The loop's counter may be stepped between two chains.
+    step = rf"\t{instruction} %zmm(\d+),%zmm\1,%zmm\d+\n(?:\t(?:add|sub|inc|dec) .*\n)?"
+    assert re.search(rf"(?:{step}){{24}}", disassembly("objdump", native.load()))
