@@ -121,7 +121,9 @@ class LlamaCpp:
     def _run(self, rows: list[list[int]], start: int) -> np.ndarray:
         """Replaces whatever each row holds from `start` on."""
         batch, self._end = self._batch, start + len(rows[0])
-        llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self._context), -1, start, -1)
+        for row in range(len(rows)):  # A recurrent model's memory does not take -1 for all rows.
+            if not llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self._context), row, start, -1):
+                raise RuntimeError(f"llama.cpp could not rewind to token {start}")
         entries = [(row, i, token) for row, tokens in enumerate(rows) for i, token in enumerate(tokens)]
         for at, (row, i, token) in enumerate(entries):
             batch.token[at], batch.pos[at], batch.logits[at] = token, start + i, i + 1 == len(rows[row])
