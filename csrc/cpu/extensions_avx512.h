@@ -17,7 +17,7 @@ inline const PackedKernel* amx_kernel(const GemmParams& p) { return suits_amx(p)
 inline ExtendedTiles extended_tiles() {
   switch (instruction_set().extension) {
     case Extension::kAvx512Vnni: return {vnni_kernel};
-    case Extension::kAvx512Bf16: return {bf16_kernel, nullptr, pair_probe<Avx512Bf16>};
+    case Extension::kAvx512Bf16: return {bf16_kernel, nullptr, pair_probe<Avx512Bf16>, kPairDotTiles<Avx512Bf16>};
     case Extension::kAmx: return {amx_kernel, attend_panels<AmxProducts>, amx_probe};
     default: return {};
   }

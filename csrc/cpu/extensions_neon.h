@@ -32,7 +32,7 @@ inline const PackedKernel* i8mm_bf16_kernel(const GemmParams& p) {
 inline ExtendedTiles extended_tiles() {
   switch (instruction_set().extension) {
     case Extension::kNeonDot: return {integer_dot_kernel<Int8ByteDots, NeonDot>};
-    case Extension::kNeonI8mmBf16: return {i8mm_bf16_kernel, nullptr, pair_probe<NeonBf16>};
+    case Extension::kNeonI8mmBf16: return {i8mm_bf16_kernel, nullptr, pair_probe<NeonBf16>, kPairDotTiles<NeonBf16>};
     default: return {};
   }
 }

@@ -6,7 +6,9 @@ inline void widen_input(const GemmParams& p, int64_t row, float* target) {
   const int64_t depth = round_up(p.k, kDepthAlignment);
   load_row(target, p.x.at(row), p.k);
   std::fill(target + p.k, target + depth, 0.0f);
-  const auto prepare = p.format == WeightFormat::kPlain ? nullptr : packed_kernel(p).prepare_inputs;
+  const bool is_plain = p.format == WeightFormat::kPlain;
+  if (is_plain && bf16_dot_tiles(p)) return narrow_inputs(p, row, target);
+  const auto prepare = is_plain ? nullptr : packed_kernel(p).prepare_inputs;
   if (p.x_scale && !(prepare && p.x.dtype == Dtype::kInt8)) {
     for (int64_t k = 0; k < p.k; k += p.x_group) {
       scale_row(target + k, p.x_scale.get<float>(row, k / p.x_group), std::min(p.x_group, p.k - k));

@@ -13,6 +13,13 @@ struct WideRows {
   WideRows slice(int64_t begin, int64_t size) const { return {row(begin), stride, first + begin, size}; }
 };
 
+// Overwrites the start of a row of x, in fp32, with the bf16 values that it was widened from.
+inline void narrow_inputs(const GemmParams& p, int64_t, float* wide) {
+  for (int64_t k = 0; k < round_up(p.k, kDepthAlignment); k += kLanes) {
+    store_16_bits(reinterpret_cast<BFloat16*>(wide) + k, (Words)load(wide + k) >> 16);
+  }
+}
+
 // Part `index` of `count` items dealt into `parts` runs that differ by at most one.
 struct Share {
   int64_t begin, size;

@@ -38,13 +38,6 @@ const PackedKernel* integer_dot_kernel(const GemmParams& p) {
   return nullptr;
 }
 
-// Overwrites the start of a row of x, in fp32, with the bf16 values that it was widened from.
-inline void narrow_inputs(const GemmParams& p, int64_t, float* wide) {
-  for (int64_t k = 0; k < round_up(p.k, kDepthAlignment); k += kLanes) {
-    store_16_bits(reinterpret_cast<BFloat16*>(wide) + k, (Words)load(wide + k) >> 16);
-  }
-}
-
 // A lane of a bf16 panel holds two inputs, which is just what the instruction takes.
 template <typename Unit>
 struct PairStep {
@@ -74,6 +67,51 @@ constexpr PackedKernel kPairKernel = [] {
   kernel.prepare_inputs = narrow_inputs;
   return kernel;
 }();
+
+// On a plain bf16 weight, a lane holds two neighbouring inputs of x and of one output.
+template <typename Unit, int Rows>
+void pair_dot_tile(const DotTile& t) {
+  constexpr int kLineDepth = kCacheLine / sizeof(BFloat16);
+  const int64_t x_stride = t.x_stride, weight_bytes = t.weight_bytes, upcoming_step = t.upcoming_step;
+  const std::byte *weights = t.weights, *upcoming = t.upcoming;
+  const float* x = t.x;
+  Vec sums[Rows][kDotOutputs] = {};
+
+  const auto add_line = [&](const std::byte* line, int64_t output_bytes) FUSEDOPS_INLINE_LAMBDA {
+    FUSEDOPS_UNROLL
+    for (int v = 0; v < kPanelVectors; ++v, x += kLanes) {
+      Words inputs[Rows];
+      FUSEDOPS_UNROLL
+      for (int r = 0; r < Rows; ++r) inputs[r] = load_bits<Words>(x + r * x_stride);
+      FUSEDOPS_UNROLL
+      for (int o = 0; o < kDotOutputs; ++o) {
+        const Words pairs = load_bits<Words>(line + o * output_bytes + v * sizeof(Vec));
+        FUSEDOPS_UNROLL
+        for (int r = 0; r < Rows; ++r) sums[r][o] = Unit::add_pair_dots(sums[r][o], pairs, inputs[r]);
+      }
+    }
+  };
+  // x is padded to a whole line with zeros, but the weight is the caller's, so its last values are copied.
+  const int64_t lines = t.depth / kLineDepth, tail_bytes = t.depth % kLineDepth * sizeof(BFloat16);
+  std::byte tails[kDotOutputs][kCacheLine];
+  for (int o = 0; o < kDotOutputs && tail_bytes > 0; ++o) {
+    std::memset(tails[o], 0, kCacheLine);
+    std::memcpy(tails[o], weights + o * weight_bytes + lines * kCacheLine, tail_bytes);
+  }
+  for (int64_t line = 0; line < lines; ++line, weights += kCacheLine, upcoming += upcoming_step) {
+    FUSEDOPS_UNROLL
+    for (int o = 0; o < kDotOutputs; ++o) prefetch(upcoming + o * weight_bytes);
+    add_line(weights, weight_bytes);
+  }
+  if (tail_bytes > 0) add_line(tails[0], kCacheLine);
+
+  FUSEDOPS_UNROLL
+  for (int r = 0; r < Rows; ++r) t.sums[r] += sum_each(sums[r][0], sums[r][1], sums[r][2], sums[r][3]);
+}
+
+template <typename Unit>
+constexpr DotTileFunction kPairDotTiles[kDotRows] = {pair_dot_tile<Unit, 1>, pair_dot_tile<Unit, 2>,
+                                                     pair_dot_tile<Unit, 3>};
 
 inline bool is_bf16_by_bf16(const GemmParams& p) {
   return p.format == WeightFormat::kBFloat16 && p.x.dtype == Dtype::kBFloat16;

@@ -56,9 +56,15 @@ void dot_tile(const DotTile& t) {
 
 inline void run_dot_tile(const DotTile& tile, Dtype dtype, int64_t rows) {
   visit_floats({nullptr, dtype}, [&]<typename T>(T*) {
-    constexpr void (*kByRows[])(const DotTile&) = {dot_tile<T, 1>, dot_tile<T, 2>, dot_tile<T, 3>};
+    constexpr DotTileFunction kByRows[] = {dot_tile<T, 1>, dot_tile<T, 2>, dot_tile<T, 3>};
     kByRows[rows - 1](tile);
   });
+}
+
+// The tiles that multiply bf16 values without widening them, or null. They take x as narrow_inputs leaves it.
+inline const DotTileFunction* bf16_dot_tiles(const GemmParams& p) {
+  const bool is_bf16 = p.x.dtype == Dtype::kBFloat16 && p.weight.dtype == Dtype::kBFloat16;
+  return is_bf16 && p.weight.byte_strides[1] == sizeof(BFloat16) ? extended_tiles().bf16_dot_tiles : nullptr;
 }
 
 // Widens `depth` weights of one output from a tensor whose K is not contiguous.
@@ -74,7 +80,8 @@ inline void gather_weights(float* target, const View& weight, int64_t output, in
 }
 
 // Adds one segment of K to the sums of the rows of x with four outputs that lie `run` apart.
-inline void dot_segment(const GemmParams& p, const WideRows& x, int64_t output, int64_t run, int64_t k, Quad* sums) {
+inline void dot_segment(const GemmParams& p, const WideRows& x, const DotTileFunction* bf16_tiles, int64_t output,
+                        int64_t run, int64_t k, Quad* sums) {
   const int64_t rows = x.count, tiles = ceil_div(rows, kDotRows);
   DotTile tile = {};
   tile.x_stride = x.stride;
@@ -97,10 +104,10 @@ inline void dot_segment(const GemmParams& p, const WideRows& x, int64_t output, 
   for (int64_t i = 0, row = 0; i < tiles; ++i, next += segment_bytes / kCacheLine * tile.upcoming_step) {
     // Four rows are two and two, not three and one.
     const int64_t height = rows - row == kDotRows + 1 ? 2 : std::min<int64_t>(kDotRows, rows - row);
-    tile.x = x.row(row) + k;
+    tile.x = x.row(row) + (bf16_tiles ? k / 2 : k);
     tile.sums = sums + row;
     tile.upcoming = next;
-    run_dot_tile(tile, dtype, height);
+    bf16_tiles ? bf16_tiles[height - 1](tile) : run_dot_tile(tile, dtype, height);
     row += height;
   }
 }
@@ -112,13 +119,14 @@ inline void dot_outputs(const GemmParams& p, const WideRows& x, int64_t first_ou
   float* const row = task_scratch((rows + 1) * width);
   Quad* const sums = reinterpret_cast<Quad*>(row + width);  // [quads][rows]
   std::fill_n(sums, quads * rows, Quad{});
+  const DotTileFunction* const bf16_tiles = bf16_dot_tiles(p);
 
   // As much of K as lets these rows of x stay in L2.
   const int64_t block_depth = kDotDepth * std::max<int64_t>(kDotBlockFloats / (kDotDepth * rows), 1);
   for (int64_t block = 0; block < p.k; block += block_depth) {
     for (int64_t quad = 0; quad < quads; ++quad) {
       for (int64_t k = block; k < std::min(p.k, block + block_depth); k += kDotDepth) {
-        dot_segment(p, x, first_output + quad, outputs / kDotOutputs, k, sums + quad * rows);
+        dot_segment(p, x, bf16_tiles, first_output + quad, outputs / kDotOutputs, k, sums + quad * rows);
       }
     }
   }

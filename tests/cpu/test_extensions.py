@@ -35,7 +35,8 @@ FOUR_BITS = [gemm(3, kind) for kind in ("int4", "uint4", "mxfp4")]
 X86_USES = [
     *((isa, gemm(3, "int8"), "vpdpwssd") for isa in ("avx_vnni", "avx512_vnni", "avx512_bf16", "amx")),
     *((isa, each, "vpdpbusd") for isa in ("avx_vnni", "avx512_vnni", "avx512_bf16", "amx") for each in FOUR_BITS),
-    *(("avx512_bf16", gemm(rows, "packed"), "vdpbf16ps") for rows in (1, 40)),
+    *(("avx512_bf16", gemm(rows, kind), "vdpbf16ps") for rows in (1, 40) for kind in ("packed", "plain")),
+    ("avx512_bf16", gemm(3, "transposed"), None),
     *(("amx", gemm(32, kind), "tdpbf16ps") for kind in inputs.WEIGHT_KINDS[1:]),
     ("amx", gemm(1, "packed"), "tdpbf16ps"),
     ("amx", case("grouped_gemm", [3, 0, 40], 40, 64), "tdpbf16ps"),
@@ -59,7 +60,7 @@ def test_x86_uses_the_intended_instruction(name, each, instruction):
     ("name", "older_processor", "each"),
     [
         *(("neon_dot", "cortex-a53", each) for each in (gemm(3, "int8"), *FOUR_BITS)),
-        *(("neon_i8mm_bf16", "neoverse-n1", each) for each in (gemm(1, "packed"), *FOUR_BITS)),
+        *(("neon_i8mm_bf16", "neoverse-n1", each) for each in (gemm(1, "packed"), gemm(1, "plain"), *FOUR_BITS)),
     ],
     ids=str,
 )
