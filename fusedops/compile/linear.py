@@ -18,8 +18,8 @@ from fusedops.ops.gemm import down_proj_writeback, out_proj_residual, preshuffle
 
 # Up to here a GEMM is bound by memory, which our kernel reads faster than a BLAS does.
 _FEW_ROWS = 8
-# On an accelerator that lasts longer, and beyond it the vendor's library gains more than a fused add saves.
-_FEW_ACCELERATOR_ROWS = 16
+# Beyond this, a vendor's library that has instructions for 16-bit products gains more than a fused add saves.
+_FEW_ROWS_FOR_A_VENDOR = 16
 # The instruction sets of processors on which PyTorch has a fast GEMM for each dtype.
 _NATIVE_ARITHMETIC = {
     torch.bfloat16: {"avx512_bf16", "amx", "neon_i8mm_bf16"},
@@ -59,8 +59,9 @@ def _as_linear(node: Any) -> _Linear | None:
     if linear.transposed and not along_k:
         return None  # An ordinary matrix product.
     require(along_k, "the weight is not contiguous along K")
-    few = example(node).is_cpu or _rows(linear) <= _FEW_ACCELERATOR_ROWS
-    require(few, "the vendor's GEMM is expected to be faster for this many rows")
+    keeps_up = example(node).is_cpu and (linear.dtype == torch.float32 or torch_lacks_a_fast_gemm(linear.dtype))
+    is_few = _rows(linear) <= _FEW_ROWS_FOR_A_VENDOR
+    require(keeps_up or is_few, "the vendor's GEMM is expected to be faster for this many rows")
     if linear.bias is not None:
         per_output = nodes.is_float(linear.bias) and nodes.equal(example(linear.bias).shape, example(node).shape[-1:])
         require(per_output, "the bias is not one value per output")

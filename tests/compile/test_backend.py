@@ -54,7 +54,7 @@ def test_transformers_model(model_type, dtype, tolerance, dynamic):
     mask, held = torch.ones(3, 16, dtype=torch.int64), 0
     mask[0, :2] = 0  # Left padding.
 
-    for tokens in (7, 1, 1):
+    for tokens in (5, 1, 1):
         held += tokens
         inputs = {
             "input_ids": torch.randint(300, (3, tokens)),
@@ -63,7 +63,7 @@ def test_transformers_model(model_type, dtype, tolerance, dynamic):
         compiled(**inputs, **{cache_argument: copy.deepcopy(caches[0])})  # Tracing would show in the profile.
         output, ops = ops_run_by(lambda: compiled(**inputs, **{cache_argument: caches[0]}))  # noqa: B023
         expected = model(**inputs, **{cache_argument: caches[1]})
-        assert_agree(output.logits[:, -5:], expected.logits[:, -5:], tolerance)
+        assert_agree(output.logits[:, -3:], expected.logits[:, -3:], tolerance)
         norms = 1 + LAYERS * (4 if model_type == "qwen3" else 2)
         assert_layers_fused(ops, LAYERS, norms, decodes=tokens == 1)
 
@@ -73,7 +73,7 @@ def test_transformers_model(model_type, dtype, tolerance, dynamic):
 def test_gpt_fast_style_block(dynamic):
     block = gpt_fast_style.Block(3).to(BF16)
     compiled = torch.compile(copy.deepcopy(block), backend="fusedops", fullgraph=True, dynamic=dynamic)
-    for positions in (torch.arange(7), torch.tensor([7]), torch.tensor([8])):
+    for positions in (torch.arange(5), torch.tensor([5]), torch.tensor([6])):
         x = randn(3, len(positions), gpt_fast_style.HIDDEN, dtype=BF16)
         compiled(x, positions)
         output, ops = ops_run_by(lambda: compiled(x, positions))  # noqa: B023
@@ -113,7 +113,7 @@ def test_a_residual_is_written_in_place_and_a_new_weight_is_seen():
 @pytest.mark.parametrize("inside", [False, True])
 def test_training_under_autocast(inside):
     models = [make_model(num_hidden_layers=1, head_dim=32, initializer_range=0.05).train() for _ in range(2)]
-    ids = torch.randint(300, (2, 9))
+    ids = torch.randint(300, (2, 8))
 
     def loss(model):
         with torch.autocast("cpu") if inside else contextlib.nullcontext():
@@ -125,6 +125,14 @@ def test_training_under_autocast(inside):
     assert {"out_proj_residual", "swiglu", "rms_norm", "rope_repeat"} <= set(ops)
     ours.backward(), theirs.backward()
     assert_agree(*([p.grad for p in model.parameters()] for model in models), 0.05)
+
+
+@pytest.mark.parametrize(("is_slow", "rows", "fuses"), [(True, 17, True), (False, 16, True), (False, 17, False)])
+def test_many_bf16_rows_are_left_to_pytorch_where_its_gemm_is_fast(monkeypatch, is_slow, rows, fuses):
+    monkeypatch.setattr("fusedops.compile.linear.torch_lacks_a_fast_gemm", lambda dtype: is_slow)
+    layer, x = torch.nn.Linear(32, 32, dtype=BF16), randn(rows, 32, dtype=BF16)
+    _, ops = ops_run_by(lambda: torch.compile(lambda: x + layer(x), backend=without_inductor, fullgraph=True)())
+    assert set(ops) == ({"out_proj_residual"} if fuses else set())
 
 
 def test_a_causal_prefill_where_pytorchs_is_slow(monkeypatch):
