@@ -19,10 +19,13 @@ test: $(READY)
 	$(BIN)/fusedops build
 	$(call PYTEST,.venv) -m "not slow" $(ARGS)
 
-# Installs, whole compiled models, lm-eval, a long batch job, and the benchmarks at a tiny size.
+# Installs, whole compiled models, torchrun, lm-eval, a long batch job, and the benchmarks at a tiny size.
 test-slow: .venv/eval-ready
 	$(BIN)/fusedops build
 	$(call PYTEST,.venv) -m slow $(ARGS)
+
+# A compiler chases pointers through a large heap, so it runs faster on huge pages.
+check-%: export GLIBC_TUNABLES = glibc.malloc.hugetlb=1
 
 # Each compiles a backend's kernels for its device and runs them in an emulator. None needs the device.
 check-cpu: $(READY)

@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 
@@ -15,6 +16,8 @@ os.environ["FUSEDOPS_STRICT"] = "1"
 # Spares Inductor its trial builds and its pool of compilers, each of which imports torch again.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+# A full collection walks every object of torch and transformers, and tracing sets one off very often.
+gc.set_threshold(50_000, 20, 20)
 
 hypothesis.settings.register_profile(
     "seeded",

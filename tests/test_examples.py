@@ -38,6 +38,7 @@ def test_patch_example(run_example):
     assert len(re.findall(r"tokens/s, ' five, six, seven", run_example("patch_transformers.py"))) == 2
 
 
+@pytest.mark.slow
 def test_compile_example(run_example, tiny):
     out = run_example("compile_backend.py", "--model", tiny)
     assert "3 x SwiGLU -> swiglu" in out

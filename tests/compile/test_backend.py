@@ -32,12 +32,13 @@ def assert_layers_fused(ops, layers, norms, decodes):
     assert counts == [2 * layers, layers, layers, norms, layers * decodes]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "dtype", "tolerance", "dynamic"),
     [
         pytest.param("qwen3", BF16, 0.05, False, id="qwen3 with static shapes and cache"),
         pytest.param("llama", torch.float32, 1e-4, False, id="llama with static shapes and cache"),
-        pytest.param("qwen3", BF16, 0.05, True, id="qwen3 with dynamic shapes and cache", marks=pytest.mark.slow),
+        pytest.param("qwen3", BF16, 0.05, True, id="qwen3 with dynamic shapes and cache"),
     ],
 )
 @torch.no_grad()
@@ -81,6 +82,7 @@ def test_gpt_fast_style_block(dynamic):
         assert_layers_fused(ops, 1, 2, decodes=len(positions) == 1)
 
 
+@pytest.mark.slow
 def test_training_gives_eagers_gradients_and_sees_each_update():
     models = [make_model(num_hidden_layers=1, head_dim=32).train() for _ in range(2)]
     runs = [torch.compile(models[0], backend="fusedops", fullgraph=True), models[1]]

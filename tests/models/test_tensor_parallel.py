@@ -156,6 +156,7 @@ assert not any("gloo" in name.read_text() for name in pathlib.Path("/proc/self/t
 """
 
 
+@pytest.mark.slow
 def test_the_example_under_torchrun(tiny):
     script = [ROOT / "examples" / "qwen3_decode.py", "--model", tiny, "--prompt", "hello", "--max-new-tokens", "20"]
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1"]
