@@ -98,6 +98,8 @@ class Machine:
     def time(self, rivals: Mapping[str, Run], rounds: int = _ROUNDS) -> Timings:
         probes = {name: probe.run for name, probe in self._probes.items()}
         seconds = median_seconds({**probes, **rivals}, rounds, self.seconds)
+        if rounds < 3:  # A probe is brief, so without a median one hiccup would halve the limit.
+            seconds |= median_seconds(probes, _ROUNDS, self.seconds)
         bandwidth, flops = (probe.work / seconds.pop(name) for name, probe in self._probes.items())
         return Timings(seconds, bandwidth, flops, self.arithmetic)
 
