@@ -19,7 +19,7 @@ test: $(READY)
 	$(BIN)/fusedops build
 	$(call PYTEST,.venv) -m "not slow" $(ARGS)
 
-# Installs, whole compiled models, torchrun, lm-eval, a long batch job, and the benchmarks at a tiny size.
+# The tests that take seconds each. docs/developing.md lists them.
 test-slow: .venv/eval-ready
 	$(BIN)/fusedops build
 	$(call PYTEST,.venv) -m slow $(ARGS)

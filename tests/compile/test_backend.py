@@ -69,6 +69,7 @@ def test_transformers_model(model_type, dtype, tolerance, dynamic):
         assert_layers_fused(ops, LAYERS, norms, decodes=tokens == 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 @torch.no_grad()
 def test_gpt_fast_style_block(dynamic):
@@ -164,6 +165,7 @@ def test_a_joined_gate_and_up_become_one_op_even_in_a_checkpointed_region():
     assert_agree(output, mlp(x), 1e-5)
 
 
+@pytest.mark.slow
 def test_the_backend_is_found_without_an_import():
     code = (
         "import torch; linear = torch.nn.functional.linear;"

@@ -297,12 +297,13 @@ def check(name, backend, dynamic):
         ]
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", PATTERNS)
 def test_pattern(name, dynamic):
     check(name, without_inductor, dynamic)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["in place", "in place on a view", "quantised", "token-major", "spelled out"])
 def test_pattern_through_inductor(name):
     check(name, fusedops.compile.backend, dynamic=True)

@@ -16,6 +16,7 @@ PROMPT = random.Random(1).choices(range(VOCAB), k=100)  # It has most runs of th
 SETTINGS = {"temperature": 1.5, "top_k": 3, "repetition_penalty": 1.2, "presence_penalty": 0.3}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("speculate", [None, "lookup", "draft"])
 def test_chi_squared(tmp_path, speculate):
     sizes = {"vocab_size": VOCAB, "num_hidden_layers": 1, "head_dim": 16}

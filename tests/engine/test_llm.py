@@ -90,7 +90,7 @@ def test_greedy_is_what_the_model_generates(folder):
     assert {(c.text, c.finish_reason, c.logprobs, c.error) for c in completions} == {(None, "length", None, None)}
 
 
-@pytest.fixture(params=["cpu", "gpu"])
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.slow)])
 def runner_for(request, monkeypatch):
     """The second runs a GPU's logic on the CPU's kernels: padded graphs, PyTorch's sampler, and running ahead."""
     if request.param == "gpu":

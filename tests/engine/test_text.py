@@ -35,6 +35,7 @@ def theirs():
     return transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
 
 
+@pytest.mark.slow
 def test_greedy_chat_is_transformers_text(llm, theirs):
     completions = llm.chat([asking(text) for text in QUESTIONS], SamplingParams(max_tokens=24))
     for text, completion in zip(QUESTIONS, completions, strict=True):

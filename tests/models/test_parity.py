@@ -80,6 +80,7 @@ def test_seeded_checkpoint(tmp_path, variant):
     check_parity(tmp_path, random_prompt(23), median_error if "moe" in variant else relative_error)
 
 
+@pytest.mark.slow
 def test_smollm2():
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
     check_parity(SMOLLM2, tokenizer.encode("The history of the printing press begins"))

@@ -95,6 +95,7 @@ def run_rank(rank, root):
     distributed.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_two_ranks(tmp_path):
     for name, (save, fields, *_) in (CHECKPOINTS | REFUSED).items():
         model = make_model(**fields)
@@ -136,6 +137,7 @@ def generate_until_killed(rank, folder):
         os._exit(7)
 
 
+@pytest.mark.slow
 def test_a_rank_that_dies_ends_the_other(tmp_path):
     make_model().save_pretrained(tmp_path)
     context = multiprocessing.get_context("spawn")

@@ -55,6 +55,7 @@ def test_import_builds_nothing_and_loads_no_extra(tmp_path):
     assert not (tmp_path / "cache").exists()
 
 
+@pytest.mark.slow
 def test_four_first_uses_at_once_after_a_killed_build(tmp_path, small_build):
     cache = tmp_path / "the cache"
     killed = start(small_build, FUSEDOPS_CACHE_DIR=cache)
@@ -72,6 +73,7 @@ def test_four_first_uses_at_once_after_a_killed_build(tmp_path, small_build):
     assert not [path for path in cache.iterdir() if path.is_dir()]
 
 
+@pytest.mark.slow
 def test_a_source_that_does_not_compile_names_its_log(tmp_path, small_build):
     (tmp_path / "source files" / "csrc" / "only.cpp").write_text("not C++")
     _, err = finish(start(small_build, FUSEDOPS_CACHE_DIR=tmp_path), 1)
@@ -156,6 +158,7 @@ def test_recordings_can_share_their_activations():
     assert torch.equal(second.result, fusedops.rms_norm(y))
 
 
+@pytest.mark.slow
 def test_a_cached_library_that_was_cut_short_is_built_again(tmp_path, small_build):
     finish(start(small_build, FUSEDOPS_CACHE_DIR=tmp_path))
     (library,) = tmp_path.glob("*.so")
@@ -163,6 +166,7 @@ def test_a_cached_library_that_was_cut_short_is_built_again(tmp_path, small_buil
     assert "building the CPU kernels" in finish(start(small_build, FUSEDOPS_CACHE_DIR=tmp_path))[1]
 
 
+@pytest.mark.slow
 def test_a_library_that_builds_but_does_not_load_gives_the_loaders_reason(tmp_path, small_build):
     (tmp_path / "source files" / "csrc" / "only.cpp").write_text("extern int absent; int copy = absent;")
     _, err = finish(start(small_build, FUSEDOPS_CACHE_DIR=tmp_path), 1)

@@ -114,6 +114,7 @@ def test_gradients_match_autograd(backend, case):
     check_gradients(case, getattr(fusedops, case.op))
 
 
+@pytest.mark.slow
 @cases.parametrize(DIFFERENTIABLE)
 def test_gradients_when_compiled(case):
     torch.compiler.reset()

@@ -43,6 +43,7 @@ def test_opcheck(case):
     assert set(torch.library.opcheck(op, args, test_utils=checks).values()) == {"SUCCESS"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("index", range(len(cases.traced_cases(5))), ids=[c.op for c in cases.traced_cases(5)])
 @shape_config.patch(use_duck_shape=False)  # Some of the first case's sizes coincide by chance.
 def test_one_dynamic_graph_serves_two_sizes(index):
