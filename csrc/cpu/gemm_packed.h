@@ -1,7 +1,7 @@
 // Walks packed weights: as long streams when x has few rows, and in cache blocks when it has many.
 
-// A segment of a panel stays in L1 while the rows pass, and the same segment of those rows (192 KiB) stays
-// in L2 while the panels pass.
+// A segment of a tile's panels stays near the core while the rows pass, and the same segment of those rows (192 KiB)
+// stays in L2 while the panels pass.
 constexpr int64_t kBlockRows = 96;
 constexpr int64_t kBlockPanels = 16;
 
@@ -10,14 +10,19 @@ struct PackedKernel {
   int64_t line_depth;  // Inputs in one cache line of a panel.
   int64_t tile_rows, accumulators;
   std::array<TileFunction, kTileRows> one_panel, streams;
-  // Set where widening is dear enough to do once per block, into L1, rather than in every tile.
+  // Set where widening is dear enough to do once per block, rather than in every tile.
   void (*widen)(float*, const std::byte*, int64_t);
   void (*prepare_inputs)(const GemmParams&, int64_t row, float* wide);  // Set where the tiles do not take x in fp32.
   int64_t block_rows = kBlockRows;
   // Set by a matrix unit, whose tiles have other shapes than those above.
   void (*multiply)(const GemmParams&, const WideRows&, int64_t first_panel, int64_t panels);
+  // Set where tiles of kTilePanels adjacent panels are faster than those of one.
+  std::array<TileFunction, kTileRows> adjacent_panels;
 
   int64_t bytes(int64_t depth) const { return depth / line_depth * kCacheLine; }
+  // How many of the remaining panels the next tiles take, and the function for such a tile.
+  int64_t tile_width(int64_t panels) const { return adjacent_panels[0] && panels >= kTilePanels ? kTilePanels : 1; }
+  TileFunction tile(int64_t rows, int64_t width) const { return (width == 1 ? one_panel : adjacent_panels)[rows - 1]; }
 };
 
 template <typename Step, int... I>
@@ -26,8 +31,18 @@ constexpr PackedKernel float_kernel(std::integer_sequence<int, I...>) {
           kTileRows,
           kAccumulators,
           {multiply_tile<Step, I + 1, 1>...},
-          {multiply_tile<Step, I + 1, streams_for(I + 1, kAccumulators)>...},
-          std::is_same_v<Step, FmaStep<Float8>> ? widen_panel<Float8> : nullptr};
+          {multiply_tile<Step, I + 1, streams_for(I + 1, kAccumulators)>...}};
+}
+
+template <typename T, int... I>
+constexpr PackedKernel fma_kernel(std::integer_sequence<int, I...> rows) {
+  PackedKernel kernel = float_kernel<FmaStep<T>>(rows);
+  if constexpr (std::is_same_v<T, Float8>) {
+    kernel.widen = widen_panel<T>;
+  } else {
+    kernel.adjacent_panels = {multiply_tile<FmaStep<T>, I + 1, kTilePanels>...};
+  }
+  return kernel;
 }
 
 // An integer product takes a register on its way to the accumulator, so these tiles are shorter.
@@ -48,7 +63,7 @@ constexpr PackedKernel integer_kernel(std::integer_sequence<int, I...>) {
 }
 
 template <typename T>
-constexpr PackedKernel kFloatKernel = float_kernel<FmaStep<T>>(std::make_integer_sequence<int, kTileRows>());
+constexpr PackedKernel kFloatKernel = fma_kernel<T>(std::make_integer_sequence<int, kTileRows>());
 template <typename Weights>
 constexpr PackedKernel kIntegerKernel =
     integer_kernel<Weights>(std::make_integer_sequence<int, kIntegerTileRows<Weights>>());
@@ -70,12 +85,14 @@ inline const PackedKernel& packed_kernel(const GemmParams& p) {
   std::abort();  // The bindings let only packed formats come here.
 }
 
-// A tile over one panel and all of K, with x, sums and prefetching still to be filled in.
+// A tile from one panel on and over all of K, with x, sums and prefetching still to be filled in.
 inline Tile tile_at(const GemmParams& p, const WideRows& x, int64_t panel) {
   Tile tile = {};
   tile.x_stride = x.stride;
   tile.weights = p.weight.at(panel).data;
+  tile.panel_bytes = p.weight.byte_strides[0];
   tile.scales = p.weight_scale.at(panel);
+  tile.scale_panel_bytes = p.weight_scale.byte_strides[0];
   tile.k_end = round_up(p.k, kDepthAlignment);
   tile.group = p.weight_group ? p.weight_group : tile.k_end;
   return tile;
@@ -93,8 +110,8 @@ inline void stream_panels(const GemmParams& p, const WideRows& x, int64_t first,
     alignas(kCacheLine) float sums[kAccumulators * kLanes] = {};
     Tile tile = tile_at(p, x, panel);
     tile.x = x.data;
-    tile.panel_bytes = run * p.weight.byte_strides[0];
-    tile.scale_panel_bytes = run * p.weight_scale.byte_strides[0];
+    tile.panel_bytes *= run;
+    tile.scale_panel_bytes *= run;
     tile.sums = sums;
     tile.sums_stride = panels * kPanelWidth;
     tile.upcoming = tile.weights + kBytesInFlight / panels;
@@ -116,8 +133,9 @@ inline void multiply_block(const GemmParams& p, const WideRows& x, int64_t first
   const PackedKernel& kernel = packed_kernel(p);
   const int64_t depth = round_up(p.k, kDepthAlignment), tiles = ceil_div(rows, kernel.tile_rows);
   const int64_t sums_stride = (panels + 1) * kPanelWidth;  // The spare line spreads rows over cache sets.
-  float* const widened = task_scratch(kSegmentDepth * kPanelWidth + rows * sums_stride);
-  float* const sums = widened + kSegmentDepth * kPanelWidth;
+  constexpr int64_t kSegmentFloats = kSegmentDepth * kPanelWidth;
+  float* const widened = task_scratch(kTilePanels * kSegmentFloats + rows * sums_stride);
+  float* const sums = widened + kTilePanels * kSegmentFloats;
   std::fill_n(sums, rows * sums_stride, 0.0f);
   const PackedKernel& tile_kernel = kernel.widen ? kFloatKernel<float> : kernel;
 
@@ -126,20 +144,24 @@ inline void multiply_block(const GemmParams& p, const WideRows& x, int64_t first
     const auto segment = [&](int64_t panel, int64_t from) {
       return p.weight.at(first_panel + panel).data + kernel.bytes(from);
     };
-    for (int64_t panel = 0; panel < panels; ++panel) {
+    for (int64_t panel = 0, width; panel < panels; panel += width) {
+      width = tile_kernel.tile_width(panels - panel);
       Tile tile = tile_at(p, x, first_panel + panel);
       tile.k_begin = k;
       tile.k_end = k_end;
       tile.weights = segment(panel, k);
       tile.sums_stride = sums_stride;
       if (kernel.widen) {
-        kernel.widen(widened, tile.weights, k_end - k);
+        for (int64_t i = 0; i < width; ++i) {
+          kernel.widen(widened + i * kSegmentFloats, segment(panel + i, k), k_end - k);
+        }
         tile.weights = reinterpret_cast<const std::byte*>(widened);
+        tile.panel_bytes = kSegmentFloats * sizeof(float);
       }
       // Each tile prefetches its share of the next segment, so memory is busy for the whole of this one.
-      const std::byte* next = panel + 1 < panels ? segment(panel + 1, k)
-                              : k_end < depth    ? segment(0, k_end)
-                                                 : segment(panels, 0);
+      const std::byte* next = panel + width < panels ? segment(panel + width, k)
+                              : k_end < depth        ? segment(0, k_end)
+                                                     : segment(panels, 0);
       const int64_t lines = (k_end - k) / tile_kernel.line_depth;
       tile.upcoming_step = ceil_div(kernel.bytes(k_end - k), lines * tiles);
       for (int64_t i = 0; i < tiles; ++i) {
@@ -147,7 +169,7 @@ inline void multiply_block(const GemmParams& p, const WideRows& x, int64_t first
         tile.x = x.row(share.begin);
         tile.sums = sums + share.begin * sums_stride + panel * kPanelWidth;
         tile.upcoming = next + i * lines * tile.upcoming_step;
-        tile_kernel.one_panel[share.size - 1](tile);
+        tile_kernel.tile(share.size, width)(tile);
       }
     }
   }

@@ -2,6 +2,8 @@
 
 // 3 rows x 4 outputs: 12 accumulators, 3 vectors of x and 1 of weights.
 constexpr int kDotRows = 3;
+// Twice the rows halve the cost of widening the weights, and AVX-512 has the registers for them.
+constexpr int kWideningDotRows = kPanelVectors == 1 ? 2 * kDotRows : kDotRows;
 constexpr int kDotOutputs = 4;
 constexpr int64_t kDotDepth = 1024;  // Four rows of weights this long stay in L1 while the rows of x pass.
 constexpr int64_t kDotBlockRows = 48;
@@ -54,9 +56,10 @@ void dot_tile(const DotTile& t) {
   for (int r = 0; r < Rows; ++r) t.sums[r] += sum_each(sums[r][0], sums[r][1], sums[r][2], sums[r][3]);
 }
 
-inline void run_dot_tile(const DotTile& tile, Dtype dtype, int64_t rows) {
+template <int... I>
+void run_dot_tile(const DotTile& tile, Dtype dtype, int64_t rows, std::integer_sequence<int, I...>) {
   visit_floats({nullptr, dtype}, [&]<typename T>(T*) {
-    constexpr DotTileFunction kByRows[] = {dot_tile<T, 1>, dot_tile<T, 2>, dot_tile<T, 3>};
+    constexpr DotTileFunction kByRows[] = {dot_tile<T, I + 1>...};
     kByRows[rows - 1](tile);
   });
 }
@@ -82,7 +85,7 @@ inline void gather_weights(float* target, const View& weight, int64_t output, in
 // Adds one segment of K to the sums of the rows of x with four outputs that lie `run` apart.
 inline void dot_segment(const GemmParams& p, const WideRows& x, const DotTileFunction* bf16_tiles, int64_t output,
                         int64_t run, int64_t k, Quad* sums) {
-  const int64_t rows = x.count, tiles = ceil_div(rows, kDotRows);
+  const int64_t rows = x.count, tiles = ceil_div(rows, bf16_tiles ? kDotRows : kWideningDotRows);
   DotTile tile = {};
   tile.x_stride = x.stride;
   tile.depth = std::min(kDotDepth, p.k - k);
@@ -102,12 +105,12 @@ inline void dot_segment(const GemmParams& p, const WideRows& x, const DotTileFun
   const std::byte* next = tile.weights + (tiles == 1 ? kBytesInFlight / kDotOutputs : segment_bytes);
   tile.upcoming_step = ceil_div(kCacheLine, tiles);
   for (int64_t i = 0, row = 0; i < tiles; ++i, next += segment_bytes / kCacheLine * tile.upcoming_step) {
-    // Four rows are two and two, not three and one.
-    const int64_t height = rows - row == kDotRows + 1 ? 2 : std::min<int64_t>(kDotRows, rows - row);
+    const int64_t height = Share(rows, tiles, i).size;
     tile.x = x.row(row) + (bf16_tiles ? k / 2 : k);
     tile.sums = sums + row;
     tile.upcoming = next;
-    bf16_tiles ? bf16_tiles[height - 1](tile) : run_dot_tile(tile, dtype, height);
+    bf16_tiles ? bf16_tiles[height - 1](tile)
+               : run_dot_tile(tile, dtype, height, std::make_integer_sequence<int, kWideningDotRows>());
     row += height;
   }
 }

@@ -5,6 +5,8 @@
 constexpr int kAccumulators = kRegisters * 3 / 4;
 // Each row also takes an address register, and eight chains already hide the latency of the FMA.
 constexpr int kTileRows = std::min(8, kAccumulators / kPanelVectors);
+// On AVX-512 a panel is one vector, so a tile of one panel would load x for every FMA. Three share each load.
+constexpr int kTilePanels = kAccumulators / (kTileRows * kPanelVectors);
 
 // With few rows, the spare accumulators go to more panels: each is a stream for the memory system.
 constexpr int kMaxStreams = 4;
@@ -63,19 +65,25 @@ struct FmaStep : Panel<T> {
   template <int Rows, int Panels>
   static FUSEDOPS_INLINE void multiply(Vec (&sums)[Rows][Panels][kPanelVectors], const Input*& x, int64_t x_stride,
                                        const std::byte*& line, int64_t panel_bytes) {
+    // Only AVX-512 has the registers to hold every panel's weights while the rows pass.
+    constexpr int kHeld = kPanelVectors == 1 && Rows > 1 ? Panels : 1;
     FUSEDOPS_UNROLL
     for (int i = 0; i < Panel<T>::kLineDepth; ++i) {
       if constexpr (Rows * Panels > 4) forget(line);
       FUSEDOPS_UNROLL
-      for (int p = 0; p < Panels; ++p) {
-        if constexpr (Rows > 1 && Panels > 1) forget(x);
-        Vec weights[kPanelVectors];
-        Panel<T>::widen(line + p * panel_bytes, i, weights);
+      for (int first = 0; first < Panels; first += kHeld) {
+        if constexpr (Rows > 1 && Panels > kHeld) forget(x);
+        Vec weights[kHeld][kPanelVectors];
+        FUSEDOPS_UNROLL
+        for (int p = 0; p < kHeld; ++p) Panel<T>::widen(line + (first + p) * panel_bytes, i, weights[p]);
         FUSEDOPS_UNROLL
         for (int r = 0; r < Rows; ++r) {
           const Vec input = splat(x[r * x_stride + i]);
           FUSEDOPS_UNROLL
-          for (int v = 0; v < kPanelVectors; ++v) sums[r][p][v] = fma(weights[v], input, sums[r][p][v]);
+          for (int at = 0; at < kHeld * kPanelVectors; ++at) {
+            const int p = at / kPanelVectors, v = at % kPanelVectors;
+            sums[r][first + p][v] = fma(weights[p][v], input, sums[r][first + p][v]);
+          }
         }
       }
     }

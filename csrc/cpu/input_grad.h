@@ -39,13 +39,15 @@ inline void add_input_grad_block(const GemmParams& p, const TransposedGrad& grad
       visit_weight_pairs(p, (grad.first_output + first + n) / kPanelWidth, begin, end, widen);
     }
     Tile tile = {.x_stride = kStride, .group = depth, .k_end = depth, .sums_stride = sums_stride};
-    for (int64_t row = 0; row < grad.rows; row += kPanelWidth) {
+    tile.panel_bytes = kGradPanelFloats * sizeof(float);
+    for (int64_t row = 0, width; row < grad.rows; row += width * kPanelWidth) {
+      width = kFloatKernel<float>.tile_width(ceil_div(grad.rows - row, kPanelWidth));
       const float* const panel = grad.panels + row / kPanelWidth * kGradPanelFloats + first * kPanelWidth;
       tile.upcoming = tile.weights = reinterpret_cast<const std::byte*>(panel);
       for (int64_t k = begin; k < end; k += kTileRows) {
         tile.x = block + (k - begin) * kStride;
         tile.sums = sums + k * sums_stride + row;
-        kFloatKernel<float>.one_panel[std::min<int64_t>(kTileRows, end - k) - 1](tile);
+        kFloatKernel<float>.tile(std::min<int64_t>(kTileRows, end - k), width)(tile);
       }
     }
   }

@@ -25,12 +25,14 @@ inline void wgrad_block(const WgradParams& p, int64_t group, ServedRows run, int
       for (int64_t r = 0; r < rows; ++r) grad[r * kGradStride + i] = grad_row[r];
     }
     Tile tile = {.x_stride = kGradStride, .group = depth, .k_end = depth, .sums_stride = kSumsStride};
-    for (int64_t c = 0; c < columns; c += kPanelWidth) {
+    tile.panel_bytes = kPanelFloats * sizeof(float);
+    for (int64_t c = 0, width; c < columns; c += width * kPanelWidth) {
+      width = kFloatKernel<float>.tile_width(ceil_div(columns - c, kPanelWidth));
       tile.upcoming = tile.weights = reinterpret_cast<const std::byte*>(panels + c / kPanelWidth * kPanelFloats);
       for (int64_t r = 0; r < rows; r += kTileRows) {
         tile.x = grad + r * kGradStride;
         tile.sums = sums + r * kSumsStride + c;
-        kFloatKernel<float>.one_panel[std::min<int64_t>(kTileRows, rows - r) - 1](tile);
+        kFloatKernel<float>.tile(std::min<int64_t>(kTileRows, rows - r), width)(tile);
       }
     }
   }
