@@ -151,7 +151,8 @@ def _compile_side_by_side(source: Recipe, paths: list[str], folder: str) -> list
             raise RuntimeError(result.stderr)
         return target
 
-    with ThreadPoolExecutor() as pool:
+    # With more compilers than cores, the longest source would be slowed down and then finish alone.
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
         return list(pool.map(compile_one, paths))
 
 
