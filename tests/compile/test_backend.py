@@ -44,7 +44,9 @@ def assert_layers_fused(ops, layers, norms, decodes):
 @torch.no_grad()
 def test_transformers_model(model_type, dtype, tolerance, dynamic):
     model = make_model(model_type, num_hidden_layers=LAYERS, head_dim=32, initializer_range=0.05).to(dtype)
-    compiled = torch.compile(model, backend="fusedops", fullgraph=True, dynamic=dynamic)
+    # Inductor 2.10 writes invalid C++ for the bounds check in transformers' mask. The docs give this way around it.
+    options = {"assert_indirect_indexing": False} if dynamic and torch.__version__ < "2.11" else None
+    compiled = torch.compile(model, backend="fusedops", fullgraph=True, dynamic=dynamic, options=options)
     cache_argument = engines.cache_argument(model)
     caches = [
         transformers.DynamicCache(config=model.config) if dynamic else transformers.StaticCache(model.config, 16)
