@@ -3,6 +3,7 @@
 import argparse
 import io
 import os
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -113,13 +114,18 @@ def _add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
     sampling = parser.add_argument_group("sampling").add_argument
     sampling("--max-new-tokens", type=positive, default=256, metavar="N", help="default: 256")
     sampling("--sample", action="store_true", help="take the checkpoint's own settings, where no flag below gives one")
-    sampling("--temperature", type=float, metavar="T", help="default: 0, the likeliest token")
+    sampling("--temperature", type=float, metavar="T", help="default: 0, the likeliest token; 1 with a filter below")
     sampling("--top-k", type=positive, metavar="K", help="sample from the K likeliest tokens")
     sampling("--top-p", type=float, metavar="P", help="sample from the fewest likeliest tokens that hold P")
     sampling("--min-p", type=float, metavar="P", help="drop tokens less than P times as likely as the likeliest")
     sampling("--repetition-penalty", type=float, metavar="X", help="above 1, makes tokens already seen less likely")
     sampling("--stop", action="append", metavar="TEXT", help="end an answer at this text; give it again for more")
     sampling("--seed", type=int, help="make sampling repeatable")
+
+
+def _exit_on_signal(number: int, _: object) -> None:
+    """Unlike the default action, an exception lets a half-written folder be removed."""
+    raise SystemExit(128 + number)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -130,6 +136,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         args = make_parser().parse_args(argv)
         if args.threads is not None:
             torch.set_num_threads(args.threads)
+        if argv is None:  # A program that calls this keeps its own handlers.
+            signal.signal(signal.SIGTERM, _exit_on_signal)
         return args.run(args) or 0
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more on exit.

@@ -10,7 +10,7 @@ from fusedops.checker import Checker
 from fusedops.ops.gemm import out_proj_residual, preshuffle_gemm, swiglu_gemm
 from fusedops.ops.norm import rms_norm
 from fusedops.ops.swiglu import swiglu
-from fusedops.weights.packed_weight import preshuffle
+from fusedops.weights.packed_weight import PackedWeight, preshuffle
 
 __all__ = ["Linear", "RMSNorm", "SwiGLUMLP"]
 
@@ -21,6 +21,8 @@ class Linear(torch.nn.Module):
     The state has `weight`, `weight_scale` if it is quantised, `weight_zero_point` for uint4, and `bias`. An unquantised
     `weight`, such as `torch.nn.Linear` saves, also loads into a quantised layer.
     """
+
+    _awaits_weight = False
 
     def __init__(
         self,
@@ -33,13 +35,26 @@ class Linear(torch.nn.Module):
         device: str | torch.device | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        """Starts at zero, for `load_state_dict` to fill."""
+        """Makes a layer for `load_state_dict` to fill. It cannot run before that."""
         super().__init__()
         self.in_features, self.out_features = in_features, out_features
         zero = torch.zeros((), device=device, dtype=dtype)
         self.weight = preshuffle(zero.expand(out_features, in_features), quant=quant, group_size=group_size)
         self.bias = torch.nn.Parameter(zero.repeat(out_features)) if bias else None
-        self._group_size = group_size
+        self._group_size, self._awaits_weight = group_size, True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "weight":
+            self._awaits_weight = False
+
+    def _loaded_weight(self) -> PackedWeight:
+        if self._awaits_weight:
+            raise RuntimeError(
+                "this fusedops.nn.Linear has no weight yet, and a packed weight does not train; make the layer with "
+                "from_linear, or fill it with load_state_dict"
+            )
+        return self.weight
 
     @classmethod
     def from_linear(cls, linear: torch.nn.Linear, *, quant: str | None = None, group_size: int = 32) -> "Linear":
@@ -64,9 +79,10 @@ class Linear(torch.nn.Module):
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
         """`preshuffle_gemm`, or with a residual `out_proj_residual`."""
+        weight = self._loaded_weight()
         if residual is None:
-            return preshuffle_gemm(x, self.weight, x_scale=x_scale, bias=self.bias, out_dtype=out_dtype)
-        return out_proj_residual(x, self.weight, residual, x_scale=x_scale, bias=self.bias, out_dtype=out_dtype)
+            return preshuffle_gemm(x, weight, x_scale=x_scale, bias=self.bias, out_dtype=out_dtype)
+        return out_proj_residual(x, weight, residual, x_scale=x_scale, bias=self.bias, out_dtype=out_dtype)
 
     def extra_repr(self) -> str:
         return f"bias={self.bias is not None}"
@@ -77,7 +93,7 @@ class Linear(torch.nn.Module):
         if self.weight.quant is None:
             dtype = fn(torch.empty(0, dtype=self.weight.dtype, device=self.weight.device)).dtype
             if dtype != self.weight.dtype:
-                self.weight = preshuffle(self.weight.unpack()[0].to(dtype))
+                self.weight, self._awaits_weight = preshuffle(self.weight.unpack()[0].to(dtype)), self._awaits_weight
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -101,8 +117,8 @@ class Linear(torch.nn.Module):
         # load_state_dict hands each module a copy of the dict, so popping leaves the caller's alone.
         names = ("weight", "weight_scale", "weight_zero_point")
         values, scale, zero_point = (state_dict.pop(prefix + name, None) for name in names)
-        if values is None:
-            missing_keys.append(prefix + "weight")
+        if missing := self.weight._missing_from(values, scale, zero_point):
+            missing_keys.extend(prefix + names[index] for index in missing)
         else:
             try:
                 self.weight = self.weight._like(values, scale, zero_point, self._group_size)
@@ -169,4 +185,4 @@ class SwiGLUMLP(torch.nn.Module):
         joined = self.gate_up_proj
         if type(joined) is not Linear or joined._forward_hooks or joined._forward_pre_hooks:
             return self.down_proj(swiglu(joined(x)), residual)
-        return self.down_proj(swiglu_gemm(x, joined.weight, bias=joined.bias), residual)
+        return self.down_proj(swiglu_gemm(x, joined._loaded_weight(), bias=joined.bias), residual)

@@ -41,11 +41,6 @@ def is_accelerator(backend):
     return backend not in (*ISAS, *EMULATED_ISAS, "reference")
 
 
-def is_extension(backend):
-    """Whether it differs from another instruction set only in the tiles of the GEMMs and of prefill attention."""
-    return any(word in backend for word in ("vnni", "bf16", "amx", "dot"))
-
-
 def flushes_bf16(backend):
     return backend.endswith(("bf16", "amx"))
 

@@ -1,6 +1,7 @@
 """The table of cases that every backend runs."""
 
 import functools
+import inspect
 from typing import NamedTuple
 
 import delta_oracles
@@ -13,6 +14,12 @@ from inputs import BF16, FLOATS, FP8, FP16, FP32, WEIGHT_KINDS
 class Case(NamedTuple):
     op: str
     make: functools.partial
+
+    def fields(self):
+        """The arguments of its maker by name, defaults included."""
+        bound = inspect.signature(self.make.func).bind(*self.make.args, **self.make.keywords)
+        bound.apply_defaults()
+        return bound.arguments | self.make.keywords
 
     def __str__(self):
         parts = [*map(str, self.make.args), *(f"{k}={v}" for k, v in self.make.keywords.items())]

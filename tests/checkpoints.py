@@ -2,6 +2,7 @@
 
 import json
 
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -55,6 +56,18 @@ def make_model(model_type="qwen3", **fields):
             if name.endswith("dt_bias"):
                 parameter.uniform_(-6, 0)  # Some heads remember hundreds of tokens, and some only a few.
             parameter.copy_(parameter.bfloat16())  # So that every dtype holds the same weights.
+    return model.eval()
+
+
+def make_multimodal_model():
+    """As Qwen3.5 is published: the text model lies beside a vision tower."""
+    text, vision = make_model(**HYBRID), {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    config = transformers.Qwen3_5Config(
+        text_config=text.config.to_dict(), vision_config=vision | {"out_hidden_size": 96}
+    )
+    model = transformers.Qwen3_5ForConditionalGeneration(config)
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    model.lm_head.load_state_dict(text.lm_head.state_dict())
     return model.eval()
 
 
@@ -139,3 +152,13 @@ def held_weights(model):
             real = torch.zeros(len(real), int(inputs.max()) + 1).index_add_(1, inputs, real)
         weights[f"{place.layer}.weight"] = real
     return weights
+
+
+def write_letter_tokenizer(folder, letters=LETTERS):
+    """One token for each letter. Any other character reads as the first."""
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({letter: i for i, letter in enumerate(letters)}, [], unk_token=letters[0])
+    )
+    tokenizer.decoder = tokenizers.decoders.Fuse()
+    template = "{% for message in messages %}{{ message.role }}: {{ message.content }} {% endfor %}assistant: "
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template).save_pretrained(folder)

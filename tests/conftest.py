@@ -1,15 +1,13 @@
 import gc
 import os
-import re
 
 import backends
+import extensions
 import hypothesis
 import oracles
 import pytest
 import torch
 from backends import DEVICES, EMULATED_ISAS, EMULATORS, ISAS, use_isa
-
-from fusedops.models.checkpoints import seeded
 
 # Any fallback is then an error, so a passing test has run the kernels. Child processes inherit it.
 os.environ["FUSEDOPS_STRICT"] = "1"
@@ -55,21 +53,8 @@ def pytest_generate_tests(metafunc):
             metafunc.parametrize(name, choices, indirect=True)
 
 
-def _adds_something(item):
-    """An extension of an instruction set takes only the tests that may reach its tiles."""
-    chosen = getattr(item, "callspec", None) and item.callspec.params
-    backend = chosen and (chosen.get("backend") or chosen.get("isa"))
-    if not backend or not backends.is_extension(backend):
-        return True
-    has_integer_weights = re.search("-u?int[48]|mxfp4|integer", item.name)
-    if not backends.flushes_bf16(backend) or has_integer_weights:
-        return bool(has_integer_weights) and not backend.endswith("avx512_bf16")  # Its integer tiles are VNNI's.
-    changed = "gemm|proj|rounded|subnormal" + "|varlen|prefill" * backend.endswith("amx")
-    return re.search(changed, item.name) and not re.search("plain|transposed|wgrad|-float(16|32)", item.name)
-
-
 def pytest_collection_modifyitems(config, items):
-    items[:] = filter(_adds_something, items)
+    items[:] = filter(extensions.is_worth_running, items)
     if folder := _own_folder(config):
         served = {"backend", "isa"} if folder == "cpu" else {"backend"}
         items[:] = [item for item in items if served & set(item.fixturenames) or item.path.parent.name == folder]
@@ -124,11 +109,11 @@ def set_threads():
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A small Qwen3 checkpoint with a tokenizer."""
-    from checkpoints import LETTERS, make_model  # The op tests run without transformers.
+    from checkpoints import LETTERS, make_model, write_letter_tokenizer  # The op tests run without transformers.
 
     folder = tmp_path_factory.mktemp("tiny")
     make_model(head_dim=32, vocab_size=len(LETTERS), max_position_embeddings=200).save_pretrained(folder)
-    seeded.write_letter_tokenizer(folder, LETTERS)
+    write_letter_tokenizer(folder)
     return str(folder)
 
 

@@ -93,3 +93,18 @@ def test_a_layer_made_on_the_meta_device_loads(quant):
     layer = nn.Linear(40, 24, quant=quant, device="meta")
     layer.load_state_dict(saved.state_dict(), assign=True)
     assert torch.equal(layer(x), saved(x))
+
+
+@pytest.mark.parametrize("make", [lambda: nn.Linear(4, 4), lambda: nn.SwiGLUMLP(4, 8, quant="int8")])
+@pytest.mark.parametrize("then", [lambda m: m, copy.deepcopy, lambda m: m.half().float()])
+def test_a_layer_that_was_never_loaded_does_not_run(make, then):
+    layer = then(make())
+    layer.load_state_dict({}, strict=False)
+    with pytest.raises(RuntimeError, match=r"from_linear.*load_state_dict"):
+        layer(torch.ones(1, 4))
+
+
+def test_a_layer_runs_once_it_is_given_a_weight():
+    layer = nn.Linear(4, 4)
+    layer.weight = fusedops.preshuffle(torch.eye(4))
+    assert layer(torch.ones(4)).tolist() == [1] * 4

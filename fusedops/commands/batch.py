@@ -1,16 +1,16 @@
 """`fusedops batch`: one line of JSON out for each line in, in order, written as it goes."""
 
 import argparse
-import collections
 import dataclasses
 import itertools
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fusedops.commands.digests import digest_of
+from fusedops.commands.feed import Feed, answered
 from fusedops.commands.lines import Line, read_lines
-from fusedops.commands.results import Results
+from fusedops.commands.results import Results, Source
 from fusedops.commands.session import Session, nth_params, say
 from fusedops.commands.speed import Speedometer
 from fusedops.engine.llm import LLM
@@ -22,8 +22,7 @@ _SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)}
 
 class _Job(NamedTuple):
     index: int  # type: ignore[assignment]  # Among the lines that are not blank.
-    line_number: int
-    id: Any
+    source: Source
     fields: dict[str, Any]
     error: str | None
 
@@ -42,7 +41,11 @@ def _parse(index: int, line: Line) -> _Job:
         error = f"it is not valid JSON: {cause}"
     if not isinstance(fields, dict):
         fields, error = {}, 'it must be a JSON object, such as {"prompt": "Hello"}'
-    return _Job(index, line.number, fields.pop("id", index + 1), fields, error)
+    return _Job(index, Source(fields.pop("id", index + 1), line.number, digest_of(line.text)), fields, error)
+
+
+def _source_of(index: int, line: Line | None) -> Source | None:
+    return line and _parse(index, line).source
 
 
 def _request(session: Session, llm: LLM, job: _Job) -> Request:
@@ -75,33 +78,43 @@ def _count_lines(name: str) -> int:
     return total
 
 
-def run(args: argparse.Namespace) -> int:
-    from tqdm import tqdm
+def _refuse_same_file(name: str, output: Path) -> None:
+    source = Path("/dev/stdin" if name == "-" else name)
+    if output.exists() and source.exists() and output.samefile(source):
+        raise ValueError(f"{output} is the input; name another file for the output")
 
+
+def run(args: argparse.Namespace) -> int:
+    _refuse_same_file(args.input, Path(args.output))
     # A pipe can be read only once, so its progress has no total.
     total = _count_lines(args.input) if args.input != "-" and Path(args.input).is_file() else None
-    jobs = (_parse(index, line) for index, line in enumerate(read_lines(args.input)))
     with Results(Path(args.output), resume=args.resume) as results:
-        results.skip_finished(job.id for job in jobs)
-        if (first := next(jobs, None)) is None:
-            if results.lines == 0:
-                raise ValueError(f"{args.input} holds no lines")
-        else:
-            session = Session(args)
-            llm = session.load(args.batch_size)
-            speedometer, running = Speedometer(llm), collections.deque[tuple[Any, int]]()
-
-            def requests() -> Iterator[Request]:
-                for job in itertools.chain([first], jobs):
-                    running.append((job.id, job.line_number))
-                    yield _request(session, llm, job)
-
-            for request in tqdm(llm._in_order(requests()), initial=results.lines, total=total, unit="line"):
-                speedometer.note_end(request)
-                (job_id, line_number), completion = running.popleft(), llm._completion(request)
-                error = completion.error and f"line {line_number}: {completion.error}"
-                results.write({"id": job_id, **vars(completion), "error": error})
-            speedometer.report()
+        feed = Feed.of_file(args.input)
+        if feed.peek() is None:
+            raise ValueError(f"{args.input} holds no lines")
+        session = Session(args)
+        settings = session.digest()
+        for _ in results.earlier(lambda: _source_of(results.lines, feed.peek()), settings):
+            next(feed)
+        if feed.peek() is not None:
+            _answer(session, feed, results, settings, total)
     if results.errors:
         say(f"{results.errors} of {results.lines} lines failed; {args.output} gives each one's error")
     return 1 if results.errors else 0
+
+
+def _answer(session: Session, feed: Feed, results: Results, settings: str, total: int | None) -> None:
+    from tqdm import tqdm
+
+    llm = session.load(session.args.batch_size)
+    speedometer, indices = Speedometer(llm), itertools.count(results.lines)
+
+    def job_for(line: Line) -> tuple[Source, Request]:
+        job = _parse(next(indices), line)
+        return job.source, _request(session, llm, job)
+
+    answers = answered(llm, feed, job_for)
+    for source, request in tqdm(answers, initial=results.lines, total=total, unit="line"):
+        speedometer.note_end(request)
+        results.write(source, llm._completion(request), settings)
+    speedometer.report()

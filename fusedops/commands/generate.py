@@ -1,14 +1,14 @@
 """`fusedops generate`. Answers go to standard output, and everything else to standard error."""
 
 import argparse
-import collections
 import contextlib
 import dataclasses
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Sequence
 
-from fusedops.commands.lines import read_lines
+from fusedops.commands.feed import Feed, answered
+from fusedops.commands.lines import Line
 from fusedops.commands.session import Session, nth_params, say
 from fusedops.commands.speed import Speedometer
 from fusedops.engine.assembly import MAX_BATCH
@@ -20,31 +20,37 @@ _CHAT_CONTEXT = 32768  # At most, since an accelerator commits a cache's memory 
 
 
 def run(args: argparse.Namespace) -> int:
-    texts = iter(args.prompt or [_DEFAULT_PROMPT]) if args.prompts_file is None else _read_prompts(args.prompts_file)
-    first_two = list(itertools.islice(texts, 2))
-    if not first_two:
-        raise ValueError(f"{args.prompts_file} holds no prompts")
-    session = Session(args)
+    if args.think and args.raw:
+        raise ValueError("--think needs the chat template, which --raw leaves out")
+    if args.prompts_file is not None:
+        return _answer_file(args)
+    session, texts = Session(args, may_substitute=True), args.prompt or [_DEFAULT_PROMPT]
     if args.chat:
         return _chat(session)
-    if len(first_two) == 1:
-        llm = session.load(1, _tokens_needed(session, first_two))
-        _stream(llm, session.request(llm, first_two[0], session.params))
-        return 0
-    # A file may be of any length, so its prompts are checked as they come.
-    needed = (
-        None if args.prompt is None else _tokens_needed(session, args.prompt) * min(len(args.prompt), args.batch_size)
-    )
-    return _answer_all(
-        session, session.load(min(args.batch_size, MAX_BATCH), needed), itertools.chain(first_two, texts)
-    )
+    if len(texts) == 1:
+        return _answer_one(session, texts[0])
+    batch = min(len(texts), args.batch_size, MAX_BATCH)
+    llm = session.load(batch, _tokens_needed(session, texts) * batch)
+    return _answer_all(session, llm, Feed(Line(number, text) for number, text in enumerate(texts, 1)))
 
 
-def _read_prompts(name: str) -> Iterator[str]:
-    for line in read_lines(name):
-        if line.error is not None:
-            raise ValueError(f"{name}, line {line.number}: {line.error}")
-        yield line.text
+def _answer_file(args: argparse.Namespace) -> int:
+    """A file may be of any length, so its prompts are checked as they come."""
+    feed = Feed.of_file(args.prompts_file)
+    if (first := next(feed, None)) is None:
+        raise ValueError(f"{args.prompts_file} holds no prompts")
+    if first.error is not None:
+        raise ValueError(f"{args.prompts_file}, line {first.number}: {first.error}")
+    session = Session(args, may_substitute=True)
+    if feed.is_ready() and feed.peek() is None:
+        return _answer_one(session, first.text)
+    return _answer_all(session, session.load(min(args.batch_size, MAX_BATCH)), feed, [first])
+
+
+def _answer_one(session: Session, text: str) -> int:
+    llm = session.load(1, _tokens_needed(session, [text]))
+    _stream(llm, session.request(llm, text, session.params))
+    return 0
 
 
 def _tokens_needed(session: Session, texts: list[str]) -> int:
@@ -69,18 +75,18 @@ def _stream(llm: LLM, request: Request) -> str:
     return "".join(pieces)
 
 
-def _answer_all(session: Session, llm: LLM, texts: Iterator[str]) -> int:
+def _answer_all(session: Session, llm: LLM, feed: Feed, taken: Sequence[Line] = ()) -> int:
     """A prompt that fails gets a line on standard error, and the others are still answered."""
-    speedometer, asked, status = Speedometer(llm), collections.deque[str](), 0
+    speedometer, indices, status = Speedometer(llm), itertools.count(), 0
 
-    def requests() -> Iterator[Request]:
-        for index, text in enumerate(texts):
-            asked.append(text)
-            yield session.request(llm, text, nth_params(session.params, index))
+    def job_for(line: Line) -> tuple[str, Request]:
+        params = nth_params(session.params, next(indices))
+        if line.error is not None:
+            return line.text, Request.refused(f"line {line.number}: {line.error}")
+        return line.text, session.request(llm, line.text, params)
 
-    for number, request in enumerate(llm._in_order(requests()), 1):
+    for number, (text, request) in enumerate(answered(llm, feed, job_for, taken), 1):
         speedometer.note_end(request)
-        text = asked.popleft()
         if request.error is None:
             print(f"> {text}\n{llm._completion(request).text}\n", flush=True)
         else:

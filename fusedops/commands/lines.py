@@ -4,9 +4,9 @@ import contextlib
 import io
 import sys
 from collections.abc import Iterator
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple, cast
 
-from fusedops.engine.tokenizer import is_unicode
+from fusedops.engine.text import is_unicode
 
 MAX_LINE_CHARACTERS = 1 << 24
 
@@ -19,13 +19,12 @@ class Line(NamedTuple):
 
 def read_lines(name: str) -> Iterator[Line]:
     """The lines that are not blank, stripped. `-` is standard input."""
-    with contextlib.nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb") as data:
-        # A byte that is not UTF-8 becomes a surrogate, so that it spoils only its own line.
-        file = io.TextIOWrapper(data, encoding="utf-8-sig", errors="surrogateescape")
-        try:
-            yield from _lines_of(file)
-        finally:
-            file.detach()  # Otherwise it would close standard input.
+    # A byte that is not UTF-8 becomes a surrogate, so that it spoils only its own line.
+    decoding: dict[str, Any] = {"encoding": "utf-8-sig", "errors": "surrogateescape", "newline": None}
+    if name == "-":
+        cast(io.TextIOWrapper, sys.stdin).reconfigure(**decoding)
+    with contextlib.nullcontext(sys.stdin) if name == "-" else open(name, **decoding) as file:
+        yield from _lines_of(file)
 
 
 def _lines_of(file: IO[str]) -> Iterator[Line]:

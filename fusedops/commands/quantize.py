@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fusedops import models
 from fusedops.commands.session import say
-from fusedops.models.checkpoints.saving import check_free
+from fusedops.models.checkpoints.staging import check_free
 
 
 def run(args: argparse.Namespace) -> None:

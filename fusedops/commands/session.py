@@ -10,15 +10,23 @@ from typing import Any
 import torch
 
 from fusedops import models
+from fusedops.commands.digests import settings_digest
+from fusedops.engine.chat import Conversation
 from fusedops.engine.llm import LLM
 from fusedops.engine.params import SamplingParams
 from fusedops.engine.request import Request
-from fusedops.engine.tokenizer import Conversation, Tokenizer
+from fusedops.engine.tokenizer import Tokenizer
 from fusedops.models.checkpoints import hub
+from fusedops.models.checkpoints.default import DEFAULT_MODEL
 from fusedops.models.config import read_config
 from fusedops.models.loading import usable_device
+from fusedops.models.sampling import Settings
 
 _GPU_FILES = ("/dev/nvidiactl", "/dev/kfd")  # NVIDIA's and AMD's drivers make these.
+_DECIDING_FLAGS = (
+    "dtype", "quant", "fp8_cache", "system", "think", "raw", "max_new_tokens", "sample", "temperature", "top_k",
+    "top_p", "min_p", "repetition_penalty", "stop", "seed",
+)  # fmt: skip
 
 
 def say(message: str) -> None:
@@ -26,11 +34,8 @@ def say(message: str) -> None:
 
 
 def sampling_params(args: argparse.Namespace) -> SamplingParams:
-    """Without --sample, a setting that no flag gives is greedy or off, whatever the checkpoint says."""
-    off = {"temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
-    given = {name: getattr(args, name) for name in off if getattr(args, name) is not None}
-    settings = given if args.sample else off | given
-    return SamplingParams(**settings, seed=args.seed, max_tokens=args.max_new_tokens, stop=args.stop or ())
+    given = {name: getattr(args, name) for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
+    return SamplingParams(**given, seed=args.seed, max_tokens=args.max_new_tokens, stop=args.stop or ())
 
 
 def nth_params(params: SamplingParams, index: int) -> SamplingParams:
@@ -57,35 +62,45 @@ def choose_device(name: str) -> torch.device:
 class Session:
     """Making one refuses whatever can be refused before the weights load."""
 
-    def __init__(self, args: argparse.Namespace) -> None:
-        self._args, self.params = args, sampling_params(args)
+    def __init__(self, args: argparse.Namespace, *, may_substitute: bool = False) -> None:
+        """With `may_substitute`, another model stands in for a default one that the hub does not serve."""
+        self.args, self.params = args, sampling_params(args)
         if args.model is None and args.revision is not None:
             raise ValueError("--revision needs --model")
         self._device = choose_device(args.device)
         self._folder = (
             models.default_checkpoint()
-            if args.model is None
-            else hub.resolve(args.model, args.revision, tokenizer=True)
+            if args.model is None and may_substitute
+            else hub.resolve(args.model or DEFAULT_MODEL, args.revision, tokenizer=True)
         )
         self.context = read_config(self._folder).context
         self.tokenizer = Tokenizer(self._folder, self.context)
         self.is_templated = not args.raw and self.tokenizer.has_template
         if args.system is not None and not self.is_templated:
             raise ValueError("--system needs a chat template, but the model has none or --raw was given")
-        self._template_options = {"enable_thinking": args.think}
+        can_think = self.tokenizer.has_template and self.tokenizer.template.reads("enable_thinking")
+        if args.think and not can_think:
+            raise ValueError("--think needs a chat template with a switch for thinking")
+        self._template_options = {"enable_thinking": args.think} if can_think else {}
         if args.system is not None:
             self.encode_chat([{"role": "user", "content": "Hello"}])  # Some templates refuse a system message.
 
+    def digest(self) -> str:
+        """Of the model, and of the flags that decide an answer."""
+        flags = {name: getattr(self.args, name) for name in _DECIDING_FLAGS}
+        return settings_digest(self._folder, flags)
+
     def load(self, max_batch: int | None, cache_tokens: int | None = None) -> LLM:
-        args = self._args
-        hinted = args.think or any(flag is not None for flag in (args.top_k, args.top_p, args.min_p, args.seed))
-        if hinted and args.temperature is None and not args.sample:
+        args = self.args
+        is_greedy = args.temperature is None and not args.sample and not self.params._settings(Settings()).temperature
+        if is_greedy and (args.think or args.seed is not None):
             say("decoding greedily; to sample, pass --sample for the checkpoint's settings, or --temperature")
         return LLM(
             self._folder,
             max_batch=max_batch,
             cache_tokens=cache_tokens,
             speculate=args.speculate,
+            checkpoint_sampling=args.sample,
             device=self._device,
             dtype=args.dtype,
             quant=args.quant,
@@ -115,6 +130,6 @@ class Session:
         has_own = any(isinstance(first, dict) and first.get("role") == "system" for first in messages[:1])
         return (
             messages
-            if self._args.system is None or has_own
-            else [{"role": "system", "content": self._args.system}, *messages]
+            if self.args.system is None or has_own
+            else [{"role": "system", "content": self.args.system}, *messages]
         )

@@ -1,18 +1,20 @@
 """Turns what a caller passes into a Request, or into one that has already failed and says why."""
 
+import functools
 from array import array
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from fusedops.engine import scheduler
+from fusedops.engine.chat import Conversation
+from fusedops.engine.defaults import Defaults
 from fusedops.engine.params import SamplingParams
 from fusedops.engine.request import Request
 from fusedops.engine.text import TextStream
-from fusedops.engine.tokenizer import Conversation, Tokenizer
-from fusedops.models.sampling import Settings
+from fusedops.engine.tokenizer import Tokenizer
+from fusedops.models.prompts import refuse_unordered
+from fusedops.models.sampling import fresh_seed
 
 Prompt = str | Sequence[int]
 
@@ -24,7 +26,7 @@ def is_conversation(given: Any) -> bool:
 @dataclass(frozen=True)
 class Intake:
     tokenizer: Tokenizer | None
-    defaults: Settings
+    defaults: Defaults
     eos_ids: Collection[int]
     vocab: int
     context: int
@@ -71,8 +73,7 @@ class Intake:
 
     def _checked(self, ids: Any, *, may_be_empty: bool = False) -> "array[int]":
         try:
-            if isinstance(ids, (bytes, bytearray, Mapping)):
-                raise TypeError(f"got {type(ids).__name__}")
+            refuse_unordered("it", ids)
             tokens = array("i", ids.tolist() if hasattr(ids, "tolist") else ids)
         except (TypeError, OverflowError) as error:
             raise ValueError(f"a prompt must be a string or a list of integer token ids: {error}") from error
@@ -90,24 +91,31 @@ class Intake:
                 raise ValueError(f"the prompt has {len(tokens)} tokens; the model takes 1 to {self.context - 1}")
             if len(tokens) > self.cache_tokens:
                 raise ValueError(self._too_large_for_cache(f"the prompt has {len(tokens)} tokens"))
-            if params.stop:
+            if stops := params.stop or self.defaults.stops:
                 self.tokenizer_for("a stop string")
+            for token in params.stop_token_ids:
+                if not 0 <= token < self.vocab:
+                    raise ValueError(f"stop_token_ids has {token}, which is out of range 0 to {self.vocab - 1}")
         except ValueError as error:
             return Request.refused(str(error))
 
-        settings, wanted_length = params._settings(self.defaults), min(len(tokens) + params.max_tokens, self.context)
+        settings, new_text = params._settings(self.defaults.settings), None
+        if self.tokenizer is not None:
+            new_text = functools.partial(
+                TextStream, self.tokenizer.vocabulary, stops, tokens[:] if continues_text else ()
+            )
+        wanted_length = min(len(tokens) + params.max_tokens, self.context)
         max_length = min(wanted_length, self.cache_tokens + 1)
         request = Request(
             scheduler.Sequence(tokens, max_length, len(tokens) - 1),
             len(tokens),
             settings,
             stop_ids={*params.stop_token_ids, *(() if params.ignore_eos else self.eos_ids)},
+            new_text=new_text,
             logprob_count=params.logprobs,
         )
         if settings.temperature:
-            request.seed = int(torch.randint(2**63 - 1, (), device="cpu") if params.seed is None else params.seed)
-        if self.tokenizer is not None:
-            request.text = TextStream(self.tokenizer.backend, params.stop, tokens if continues_text else ())
+            request.seed = fresh_seed() if params.seed is None else params.seed
         if max_length < wanted_length:  # It may still end in time, so it gets its chance.
             request.error_at_max_length = self._too_large_for_cache(f"the answer had not ended at {max_length} tokens")
         if params.max_tokens == 0:

@@ -1,13 +1,11 @@
-"""What a caller asks for and gets back, and the checkpoint's own sampling settings."""
+"""What a caller asks for and gets back."""
 
-import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from fusedops.models.checkpoints.files import read_json
-from fusedops.models.sampling import Settings, check_settings
+from fusedops.engine.text import is_unicode
+from fusedops.models.sampling import Settings, as_integer, checked_setting, settled
 
 MAX_STOPS, MAX_STOP_CHARACTERS = 256, 4096
 
@@ -21,7 +19,7 @@ class SamplingParams:
     that is greedy or off. A value out of range raises ValueError.
 
     Args:
-        temperature: 0 picks the likeliest token.
+        temperature: 0 picks the likeliest token. If nothing sets it, giving one of the three filters samples at 1.
         top_k: sample only from so many of the likeliest tokens; 0 or -1 for all.
         top_p: of those, keep the fewest that hold this much probability.
         min_p: of those, drop any that is less than this times as likely as the likeliest.
@@ -49,32 +47,36 @@ class SamplingParams:
     logprobs: int | None = None
 
     def __post_init__(self) -> None:
-        given = {name: getattr(self, name) for name in (*_OPTIONAL, "presence_penalty", "seed", "logprobs")}
-        check_settings(**given | {"top_k": None if self.top_k in (0, -1) else self.top_k})
-        if not isinstance(self.max_tokens, numbers.Integral) or self.max_tokens < 0:
-            raise ValueError(f"max_tokens must be an integer of at least 0, got {self.max_tokens!r:.80}")
+        for name in (*_OPTIONAL, "presence_penalty", "seed", "max_tokens", "logprobs"):
+            value = getattr(self, name)
+            keeps_all = name == "top_k" and as_integer(value) in (0, -1)
+            object.__setattr__(self, name, int(value) if keeps_all else checked_setting(name, value))
+        if self.max_tokens is None:
+            raise ValueError("max_tokens must be an integer of at least 0, got None")
         if self.ignore_eos not in (False, True):
             raise ValueError(f"ignore_eos must be true or false, got {self.ignore_eos!r:.80}")
-        stops = _as_tuple("stop", [self.stop] if isinstance(self.stop, str) else self.stop, str, "strings")
+        stops = _as_tuple("stop", [self.stop] if isinstance(self.stop, str) else self.stop, _as_text, "strings")
         if len(stops) > MAX_STOPS:
             raise ValueError(f"stop may have up to {MAX_STOPS} strings, got {len(stops)}")
         for stop in stops:
             if not 0 < len(stop) <= MAX_STOP_CHARACTERS:
                 raise ValueError(f"a stop string must have 1 to {MAX_STOP_CHARACTERS} characters, got {len(stop)}")
         object.__setattr__(self, "stop", stops)
-        object.__setattr__(
-            self, "stop_token_ids", _as_tuple("stop_token_ids", self.stop_token_ids, numbers.Integral, "ids")
-        )
+        object.__setattr__(self, "stop_token_ids", _as_tuple("stop_token_ids", self.stop_token_ids, as_integer, "ids"))
 
     def _settings(self, defaults: Settings) -> Settings:
-        given = {name: value for name in (*_OPTIONAL, "presence_penalty") if (value := getattr(self, name)) is not None}
-        settings = defaults._replace(**given)
-        return settings._replace(top_k=max(settings.top_k, 0))
+        return settled(defaults, **{name: getattr(self, name) for name in (*_OPTIONAL, "presence_penalty")})
 
 
-def _as_tuple(name: str, values: Any, kind: type, plural: str) -> tuple[Any, ...]:
-    items = () if values is None else tuple(values) if isinstance(values, Iterable) else None
-    if items is None or not all(isinstance(item, kind) for item in items):
+def _as_text(value: Any) -> str | None:
+    return value if isinstance(value, str) and is_unicode(value) else None
+
+
+def _as_tuple(name: str, values: Any, convert: Callable[[Any], Any], plural: str) -> tuple[Any, ...]:
+    """`convert` gives None for a bad item."""
+    is_list = isinstance(values, Iterable) and not isinstance(values, Mapping | bytes)
+    items = () if values is None else tuple(map(convert, values)) if is_list else (None,)
+    if None in items:
         raise ValueError(f"{name} must be a list of {plural}, got {values!r:.80}")
     return items
 
@@ -98,17 +100,3 @@ class Completion:
     logprobs: list[dict[int, float]] | None = None
     cached_tokens: int = 0
     error: str | None = None
-
-
-def checkpoint_settings(folder: Path) -> Settings:
-    path = folder / "generation_config.json"
-    fields = read_json(path) if path.exists() else {}
-    given: dict[str, Any] = {name: fields.get(name) for name in _OPTIONAL}
-    if fields.get("do_sample") is False:
-        given["temperature"] = 0.0
-    elif fields.get("do_sample") and given["temperature"] is None:
-        given["temperature"] = 1.0
-    try:
-        return SamplingParams(**given)._settings(Settings())
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from error

@@ -1,18 +1,14 @@
 """One prompt on its way through the engine: its draws, its answer so far, and when it ends."""
 
 from array import array
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-
-import torch
 
 from fusedops.engine.params import Completion
 from fusedops.engine.scheduler import Piece, Sequence
 from fusedops.engine.text import TextStream
 from fusedops.models.runner import Choice
-from fusedops.models.sampling import Draw, Settings, draw_uniforms
-
-_UNIFORMS_AT_ONCE = 64
+from fusedops.models.sampling import Draw, Settings, uniform_for
 
 
 @dataclass(eq=False)
@@ -22,17 +18,20 @@ class Request:
     settings: Settings = field(default_factory=Settings)
     seed: int = 0
     stop_ids: Collection[int] = ()
-    text: TextStream | None = None
+    new_text: Callable[[], TextStream] | None = None  # If the model has a tokenizer.
     logprob_count: int | None = None
     # The tokens after the prompt are given, and this request only reports their log-probabilities.
     scores: bool = False
     error_at_max_length: str | None = None  # If it is the pool of pages that sets `max_length`.
+    id: int | None = None  # If `LLM.add` made it.
 
+    text: TextStream | None = field(init=False)
     logprobs: list[dict[int, float]] = field(default_factory=list)
     finish_reason: str | None = None
     error: str | None = None
-    _generator: torch.Generator | None = None
-    _uniforms: list[float] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.text = self.new_text and self.new_text()
 
     @classmethod
     def refused(cls, error: str) -> "Request":
@@ -44,8 +43,16 @@ class Request:
         return len(self.logprobs) if self.scores else len(self.sequence.tokens) - self.prompt_length
 
     def restart(self) -> None:
-        """Forgets all that was scheduled, and keeps the answer so far."""
+        """Forgets all that was scheduled, and keeps the answer so far.
+
+        An interrupt may have come anywhere in the delivery of a token. The token counts once it is in the sequence, and
+        all else is worked out again from that.
+        """
         old = self.sequence
+        del self.logprobs[self.answered :]
+        self.text = self.new_text and self.new_text()
+        for index in range(self.answered):
+            self.follow(old.tokens[self.prompt_length + index], index + 1)
         self.sequence = Sequence(
             old.tokens, old.max_length, self.prompt_length + self.answered - 1, cached_tokens=old.cached_tokens
         )
@@ -60,7 +67,7 @@ class Request:
         return [
             Draw(
                 self.settings,
-                self._uniform(position - self.prompt_length) if self.settings.temperature else 0.0,
+                uniform_for(self.seed, position - self.prompt_length) if self.settings.temperature else 0.0,
                 tokens + guesses[:index] if self.settings.penalises else (),
                 self.prompt_length,
                 self.logprob_count is not None,
@@ -68,32 +75,28 @@ class Request:
             for index, position in enumerate(positions)
         ]
 
-    def _uniform(self, index: int) -> float:
-        """Each token of the answer has its own, so neither preemption nor a rejected guess changes the answer."""
-        if self._generator is None:
-            self._generator = torch.Generator().manual_seed(self.seed)
-        while index >= len(self._uniforms):
-            self._uniforms += draw_uniforms(_UNIFORMS_AT_ONCE, self._generator)
-        return self._uniforms[index]
-
-    def note(self, choice: Choice) -> None:
-        """Follows the choice that has just joined the sequence, and ends the request if it should."""
+    def note_logprobs(self, choice: Choice) -> None:
         if self.logprob_count is not None:
             self.logprobs.append(dict(choice.logprobs[: 1 + self.logprob_count]))
-        if choice.token in self.stop_ids:
+
+    def follow(self, token: int, answered: int) -> None:
+        """Takes the token that has made the answer so long, and ends the request if it should."""
+        if token in self.stop_ids:
             return self.finish("stop")
         if self.text is not None:
-            self.text.add(choice.token)
+            self.text.add(token)
         if self.text is not None and self.text.stopped:
             self.finish("stop")
-        elif self.prompt_length + self.answered == self.sequence.max_length:
+        elif self.prompt_length + answered == self.sequence.max_length:
             self.finish("length" if self.error_at_max_length is None else "error", self.error_at_max_length)
 
     def finish(self, reason: str, error: str | None = None) -> None:
         if self.text is not None:
             self.text.finish()
-        self.finish_reason, self.error = reason, error
-        self._generator, self._uniforms = None, []
+        self.error = error
+        self.finish_reason = (
+            reason  # Another thread, or the recovery from an interrupt, takes this to mean all is done.
+        )
 
     def completion(self, has_tokenizer: bool) -> Completion:
         return Completion(

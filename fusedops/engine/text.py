@@ -1,49 +1,103 @@
 """From token ids to text, a token at a time, up to the first stop string."""
 
+import os
 import re
 from collections.abc import Sequence
 from typing import Any
 
 _INCOMPLETE = "\ufffd"  # What the bytes of an unfinished character decode to.
-_CONTEXT_TOKENS = 8  # Enough of the prompt for the decoder to know that the answer does not begin the text.
+_CHARACTER_TOKENS = 4  # A character has up to four bytes, and so spans up to four tokens.
+_MOST_UNSETTLED = 32  # After so many tokens that end inside a character, the text up to that one is given anyway.
+_SURROGATE = re.compile("[\ud800-\udfff]")  # What Python makes of bytes that are not UTF-8.
+
+
+def is_unicode(text: str) -> bool:
+    return text.isascii() or not _SURROGATE.search(text)
+
+
+class Vocabulary:
+    """The text of ids, by a tokenizer of the tokenizers library."""
+
+    def __init__(self, backend: Any) -> None:
+        self.decode, self._token_of = backend.decode, backend.id_to_token
+        self.special = {i: token.content for i, token in backend.get_added_tokens_decoder().items() if token.special}
+
+    def has_text(self, token: int) -> bool:
+        """Answers leave special tokens out, and a model may have more ids than its tokenizer."""
+        return token not in self.special and self._token_of(token) is not None
+
+
+class _Detokenizer:
+    """A token's text depends on the one before it, so each is decoded after a few others, whose text is then cut off.
+
+    The library's own DecodeStream raises at bytes that are not UTF-8, and takes quadratic time over a run of them.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, continued: Sequence[int]) -> None:
+        self._decode, self._window, self._given = vocabulary.decode, list[int](), ""
+        self._start_after([token for token in continued[-_MOST_UNSETTLED:] if vocabulary.has_text(token)])
+
+    def add(self, token: int) -> str:
+        """Returns the text that is now settled."""
+        self._window.append(token)
+        text = self._decode(self._window)
+        is_whole = not text.endswith(_INCOMPLETE)
+        if not is_whole and len(self._window) < _MOST_UNSETTLED:
+            return ""
+        new = self._new_part(text if is_whole else text[:-1])
+        self._start_after(self._window)
+        self._given = self._given if is_whole else self._given[:-1]
+        return new
+
+    def rest(self) -> str:
+        """What comes before a character that will never be finished."""
+        return self._new_part(self._decode(self._window)).rstrip(_INCOMPLETE)
+
+    def _new_part(self, text: str) -> str:
+        """Bytes that are not UTF-8 can change the text before them, which has been given and cannot be taken back."""
+        if text.startswith(self._given):
+            return text[len(self._given) :]
+        return text[len(os.path.commonprefix([self._given, text])) :]  # noqa: RUF071 (these are not paths)
+
+    def _start_after(self, tokens: list[int]) -> None:
+        """Keeps the fewest last tokens that begin with a whole character."""
+        for count in range(1, _CHARACTER_TOKENS + 1):
+            self._window = tokens[-count:]
+            self._given = self._decode(self._window)
+            if not self._given.startswith(_INCOMPLETE):
+                return
 
 
 class TextStream:
     """`pieces` only grows, and never holds part of a character or of a stop string."""
 
-    def __init__(self, tokenizer: Any, stops: Sequence[str], continued: Sequence[int] = ()) -> None:
-        """`tokenizer` is one of the tokenizers library. With the prompt as `continued`, a leading space is kept."""
-        self._tokenizer, self._stops = tokenizer, stops
-        self._any_stop = re.compile("|".join(map(re.escape, stops))) if stops else None
-        self._decoder = self._decoder_after(list(continued[-_CONTEXT_TOKENS:]))
-        self._undecoded: list[int] = []  # The decoder waits for more after these.
+    def __init__(self, vocabulary: Vocabulary, stops: Sequence[str], continued: Sequence[int] = ()) -> None:
+        """With the prompt as `continued`, the answer keeps its leading space."""
+        self._vocabulary, self._detokenizer = vocabulary, _Detokenizer(vocabulary, continued)
+        # A special token has no text, but a stop string may name it. There it stands as a mark that no text can hold.
+        joined = "\0".join(stops)
+        named = [token for token, text in vocabulary.special.items() if text in joined] if stops else []
+        self._marks = {token: chr(0xD800 + i // 1024) + chr(0xDC00 + i % 1024) for i, token in enumerate(named)}
+        self._stops = {*stops, *map(self._with_marks, stops)}
+        self._any_stop = re.compile("|".join(map(re.escape, sorted(self._stops)))) if stops else None
         self._held = ""  # This may yet become a stop string.
         self.pieces: list[str] = []
         self.stopped = False
 
     def add(self, token: int) -> None:
-        self._undecoded.append(token)
-        try:
-            text = self._decoder.step(self._tokenizer, token)
-        except (
-            Exception
-        ):  # The library raises plain Exception if bytes that are not UTF-8 alter text that it has given.
-            text, self._decoder = self._tokenizer.decode(self._undecoded), self._decoder_after(self._undecoded)
-        if text is not None:
-            self._undecoded.clear()
+        text = self._detokenizer.add(token) if self._vocabulary.has_text(token) else self._marks.get(token)
+        if text:
             self._release(text)
 
     def finish(self) -> None:
         """Gives up waiting for the rest of a character or of a stop string."""
         if not self.stopped:
-            self._release(self._tokenizer.decode(self._undecoded).rstrip(_INCOMPLETE), is_last=True)
+            self._release(self._detokenizer.rest(), is_last=True)
 
-    def _decoder_after(self, context: list[int]) -> Any:
-        """Given a context that ends inside a character, the decoder would repeat that context."""
-        from tokenizers.decoders import DecodeStream
-
-        is_whole = not self._tokenizer.decode(context).endswith(_INCOMPLETE)
-        return DecodeStream(context if is_whole else [], skip_special_tokens=True)
+    def _with_marks(self, stop: str) -> str:
+        for token in sorted(self._marks, key=lambda token: -len(self._vocabulary.special[token])):
+            stop = stop.replace(self._vocabulary.special[token], self._marks[token])
+        return stop
 
     def _release(self, new_text: str, *, is_last: bool = False) -> None:
         text = self._held + new_text
@@ -53,5 +107,5 @@ class TextStream:
         elif self._stops and not is_last:
             end = next((i for i in range(end) if any(stop.startswith(text[i:]) for stop in self._stops)), end)
         self._held = text[end:]
-        if end:
-            self.pieces.append(text[:end])
+        if piece := _SURROGATE.sub("", text[:end]) if self._marks else text[:end]:
+            self.pieces.append(piece)

@@ -1,53 +1,26 @@
 """From text and conversations to token ids, by the checkpoint's tokenizer and chat template."""
 
-import re
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from fusedops.models.checkpoints.files import one_line, read_json
-
-Conversation = Sequence[Mapping[str, Any]]
+from fusedops.engine.chat import ChatTemplate, Conversation
+from fusedops.engine.text import Vocabulary, is_unicode
+from fusedops.models.checkpoints.tokenizer_files import load_tokenizer
 
 # Text has about four characters to a token. Longer text than this is refused without the cost of tokenising it.
 MAX_CHARACTERS_PER_TOKEN = 32
-
-_SURROGATE = re.compile("[\ud800-\udfff]")  # What Python makes of bytes that are not UTF-8.
-
-
-def is_unicode(text: str) -> bool:
-    return text.isascii() or not _SURROGATE.search(text)
-
-
-def has_tokenizer(folder: Path) -> bool:
-    """Without these files, transformers makes an empty tokenizer and says nothing."""
-    return any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
-
-
-class _Mark(NamedTuple):
-    """Where a special token lies in a text, and among its ids."""
-
-    start: int
-    end: int
-    index: int  # type: ignore[assignment]
+# Tokenising takes hundreds of bytes a token. So a long text is first counted in parts, to see whether it can fit.
+_PART_CHARACTERS = 1 << 16
+_TOKENS_PER_CUT = 64  # The most that cutting a text is taken to add.
 
 
 class Tokenizer:
     def __init__(self, folder: Path, context: int) -> None:
-        from transformers import AutoConfig, AutoTokenizer
-
-        if not has_tokenizer(folder):
-            raise FileNotFoundError(f"{folder} has no tokenizer.json")
-        try:
-            # Given the config, transformers does not read the file again, which it cannot if that has a BOM.
-            config = AutoConfig.for_model(**read_json(folder / "config.json"))
-            self.hf: Any = AutoTokenizer.from_pretrained(folder, config=config)
-            self.backend = self.hf.backend_tokenizer
-        except Exception as error:  # The tokenizers library raises plain Exception.
-            raise ValueError(f"cannot load the tokenizer in {folder}: {one_line(error)}") from error
+        self.hf: Any = load_tokenizer(folder)
+        if not hasattr(self.hf, "backend_tokenizer"):
+            raise ValueError(f"cannot use the tokenizer in {folder}: {type(self.hf).__name__} is not supported")
+        self.vocabulary, self.template = Vocabulary(self.hf.backend_tokenizer), ChatTemplate(self.hf)
         self._context = context
-        self._special_ids = {i for i, token in self.hf.added_tokens_decoder.items() if token.special}
-        self._last_chat: tuple[str, list[int], list[_Mark]] = "", [], []
 
     @property
     def has_template(self) -> bool:
@@ -57,20 +30,13 @@ class Tokenizer:
         self._check(text)
         return self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
-    def encode_chat(self, conversation: Conversation, **template_options: Any) -> list[int]:
+    def encode_chat(self, conversation: Conversation, **options: Any) -> list[int]:
         """The ids of the conversation, up to where the assistant's answer begins."""
-        if not self.has_template:
-            raise ValueError("the model has no chat template")
-        is_list = isinstance(conversation, Sequence) and len(conversation) > 0
-        if not is_list or not all(isinstance(message, Mapping) and "role" in message for message in conversation):
-            raise ValueError('a conversation must be a list of messages, such as [{"role": "user", "content": "Hi"}]')
-        options = {"add_generation_prompt": not template_options.get("continue_final_message"), **template_options}
-        try:
-            text = self.hf.apply_chat_template(list(conversation), tokenize=False, **options)
-        except Exception as error:  # A template can raise anything.
-            raise ValueError(f"the chat template refused the messages: {one_line(error)}") from error
-        self._check(text)
-        return self._encode_after_last_chat(text)
+        messages = self.template.checked(conversation, options)
+        ids = self.encode(self.template.apply(messages, options), add_special_tokens=False)
+        # Only transformers' own tokenising can tell a special token that a user typed from one of the template's.
+        sanitises = options.get("sanitize_control_tokens", getattr(self.hf, "sanitize_control_tokens", False))
+        return self.template.apply(messages, options, tokenize=True) if sanitises else ids
 
     def _check(self, text: str) -> None:
         limit = MAX_CHARACTERS_PER_TOKEN * self._context
@@ -78,21 +44,11 @@ class Tokenizer:
             raise ValueError(f"the prompt has {len(text)} characters; the limit for {self._context} tokens is {limit}")
         if not is_unicode(text):
             raise ValueError("the prompt is not valid UTF-8")
-
-    def _encode_after_last_chat(self, text: str) -> list[int]:
-        """Each turn of a chat repeats the earlier ones. No token spans a special one, so what the last text shares with
-        this one, up to such a token, keeps its ids."""
-        last_text, last_ids, marks = self._last_chat
-        kept = next((n for n in reversed(range(len(marks))) if text.startswith(last_text[: marks[n].end])), None)
-        offset, _, count = _Mark(0, 0, 0) if kept is None else marks[kept]
-        encoded = self.hf(text[offset:], add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        new_marks = [
-            _Mark(offset + start, offset + end, count + index)
-            for index, (token, (start, end)) in enumerate(
-                zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
-            )
-            if token in self._special_ids
-        ]
-        ids = last_ids[:count] + encoded["input_ids"]
-        self._last_chat = text, ids, marks[: kept or 0] + new_marks
-        return ids
+        if len(text) <= max(self._context, _PART_CHARACTERS):
+            return
+        least_tokens = 0
+        for start in range(0, len(text), _PART_CHARACTERS):
+            part = self.hf.encode(text[start : start + _PART_CHARACTERS], add_special_tokens=False, verbose=False)
+            least_tokens += len(part) - _TOKENS_PER_CUT
+            if least_tokens > self._context:
+                raise ValueError(f"the prompt has more tokens than the model's context of {self._context}")

@@ -26,10 +26,6 @@ class KVCache:
         for name, size in (("batch", batch), ("max_len", max_len)):
             if not isinstance(size, (int, np.integer)) or size < 1:
                 raise ValueError(f"{name} must be an integer of at least 1, got {size!r}")
-        if decoder.config.dynamic_rope and max_len > decoder.config.context:
-            raise ValueError(
-                f"max_len must be at most {decoder.config.context} with dynamic RoPE scaling, got {max_len}"
-            )
         self._room = state.Room(int(batch), int(max_len), 2 * int(batch))  # A page and two slots for each row.
         try:
             self._layers = state.allocate(decoder.declarations(), self._room, decoder.device)
@@ -63,11 +59,15 @@ class KVCache:
 
     def __getstate__(self) -> dict[str, Any]:
         """Copies. A multiprocessing queue moves what it is given to shared memory, even while a step is reading it."""
-        layers = [tuple(map(float8.cloned, layer)) for layer in self._layers]
         return {
-            "_layers": layers,
+            "_layers": [[float8.as_bytes(float8.cloned(tensor)) for tensor in layer] for layer in self._layers],
             **copy.deepcopy({name: getattr(self, name) for name in ("_room", "_lengths", "_histories")}),
         }
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        """FP8 travels as bytes, since pickle cannot load a tensor of that dtype."""
+        layers = [tuple(map(float8.from_bytes, layer)) for layer in attributes["_layers"]]
+        vars(self).update(attributes, _layers=layers)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "KVCache":
         return copy.copy(self)  # That has copied the tensors already.

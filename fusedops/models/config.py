@@ -1,4 +1,4 @@
-"""What the decoder needs from a checkpoint's config. transformers reads the file's dialects and scales RoPE."""
+"""What the decoder needs from a checkpoint's config. transformers reads the file's dialects."""
 
 import copy
 import dataclasses
@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 
 from fusedops.models.checkpoints import stored
-from fusedops.models.checkpoints.fields import MAX_CONTEXT, check_fields, eos_ids_of, object_at, require
+from fusedops.models.checkpoints.fields import check_fields, eos_ids_of, size_of
 from fusedops.models.checkpoints.files import CONFIG_FILE, GENERATION_FILE, blaming, read_json
+from fusedops.models.checkpoints.settings import object_at, require
 from fusedops.models.families import FAMILIES
 from fusedops.models.families.family import DeltaSizes
+from fusedops.models.rope import check_rope_fields, rope_of
 from fusedops.ops.attention import MAX_HEAD_DIM
 
 # Trainers and wrappers rename the class, so `architectures` is read only to refuse models that have another head.
@@ -37,7 +39,6 @@ class Config:
     dtype: torch.dtype | None
     eos_ids: frozenset[int]
     context: int  # The positions that the model was made for.
-    dynamic_rope: bool  # Past `context`, it would rescale keys that are already in the cache.
     rope_frequencies: Tensor
     rope_gain: float
     # A family sets the fields from here on.
@@ -74,7 +75,8 @@ def parse_config(fields: dict[str, Any]) -> Config:
     architectures, fields = fields.get("architectures"), _text_fields(fields)
     family = FAMILIES[fields["model_type"]]
     require("architectures", architectures, not _OTHER_HEADS.search(str(architectures)), family.architecture)
-    check_fields(fields)
+    check_fields(fields, () if fields.get("layer_types") else family.layer_pattern)
+    check_rope_fields(fields)
     open_matrix, eos_ids = stored.opener_for(object_at(fields, "quantization_config")), eos_ids_of(fields)
     hf = AutoConfig.for_model(**copy.deepcopy(fields))  # It changes the objects within.
 
@@ -85,19 +87,19 @@ def parse_config(fields: dict[str, Any]) -> Config:
     own = {"windows": (None,) * layers, "sparse": (False,) * layers, "recurrent": (False,) * layers} | family.configure(
         hf
     )
-    require("sliding_window", 0, 0 not in own["windows"], "at least 1")
     require(
         "layer_types",
         "list",
         len(own["windows"]) == len(own["recurrent"]) == layers,
         f"one for each of {layers} layers",
     )
+    rope = rope_of(hf, head_dim, own.get("partial_rope", False))
     return Config(
         fields=fields,
         open_matrix=open_matrix,
         vocab=hf.vocab_size,
         hidden=hf.hidden_size,
-        intermediate=getattr(hf, "intermediate_size", 0),
+        intermediate=0 if all(own["sparse"]) else size_of(hf, "intermediate_size"),
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
@@ -105,7 +107,9 @@ def parse_config(fields: dict[str, Any]) -> Config:
         tied=hf.tie_word_embeddings,
         dtype=hf.dtype if isinstance(hf.dtype, torch.dtype) else None,
         eos_ids=eos_ids or frozenset(),
-        **_rope_fields(hf, head_dim, own.get("partial_rope", False)),
+        context=min(rope.context, _cached_tokens(hf, own["windows"]) or rope.context),
+        rope_frequencies=rope.frequencies,
+        rope_gain=rope.gain,
         **own,
     )
 
@@ -129,27 +133,11 @@ def _text_fields(fields: dict[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def _rope_fields(hf: Any, head_dim: int, may_be_partial: bool) -> dict[str, Any]:
-    """The frequencies are the angle per position of each pair of features, and the gain is a factor on cos and sin."""
-    rope, context = hf.rope_parameters, hf.max_position_embeddings
-    partial = rope.get("partial_rotary_factor")
-    require("partial_rotary_factor", partial, partial in (None, 1) or may_be_partial, "1")
-    rotary_dim = int(head_dim * (partial or 1))
-    require(
-        "partial_rotary_factor", partial, 0 < rotary_dim <= head_dim and rotary_dim % 2 == 0, "an even share of a head"
-    )
-    if rope["rope_type"] in ("linear", "yarn"):
-        original = rope.get("original_max_position_embeddings") or context
-        context = min(max(context, int(original * (rope.get("factor") or 1))), MAX_CONTEXT)
-    if rope["rope_type"] == "default":
-        frequencies, gain = (
-            1.0 / float(rope["rope_theta"]) ** (torch.arange(0, rotary_dim, 2).float() / rotary_dim),
-            1.0,
-        )
-    else:
-        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-        frequencies, gain = ROPE_INIT_FUNCTIONS[rope["rope_type"]](hf)
-    require("rope_parameters", rope, (frequencies * gain).isfinite().all(), "such as give finite angles")
-    dynamic = rope["rope_type"] == "dynamic"
-    return {"context": context, "dynamic_rope": dynamic, "rope_frequencies": frequencies, "rope_gain": float(gain)}
+def _cached_tokens(hf: Any, windows: tuple[int | None, ...]) -> int | None:
+    """transformers' cache obeys a sliding window even in a family whose attention does not, such as Llama. Its prefill
+    and its decoding then disagree past that window, so the context ends there."""
+    kinds = getattr(hf, "layer_types", None) or ["sliding_attention"] * len(windows)
+    for kind in kinds if not hasattr(type(hf), "layer_types") else ():
+        require("layer type", kind, kind in ("full_attention", "sliding_attention"), "full or sliding attention")
+    is_unmatched = any(kind == "sliding_attention" and not window for kind, window in zip(kinds, windows, strict=False))
+    return size_of(hf, "sliding_window") if is_unmatched and getattr(hf, "sliding_window", None) else None

@@ -1,9 +1,10 @@
 """What differs between types of device in how the decoder runs, and how much memory each has free."""
 
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
+
+from fusedops.models import cgroups
 
 
 class Traits(NamedTuple):
@@ -39,10 +40,7 @@ def free_bytes(device: torch.device) -> int:
 
     process, free = psutil.Process(), [psutil.virtual_memory().available]
     held = process.memory_info()
-    # A container's limit, in either version of cgroups. Without one, the first file says "max".
-    for path in map(Path, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")):
-        if path.exists() and (limit := path.read_text().strip()).isdecimal():
-            free.append(int(limit) - held.rss)
+    free += cgroups.unused_bytes(held.rss)
     if hasattr(process, "rlimit") and (addresses := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
         free.append(addresses - held.vms)
     return max(min(free), 0)

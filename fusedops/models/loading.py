@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import warnings
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from fusedops.models.checkpoints.names import EMBEDDING, FINAL_NORM, HEAD
 from fusedops.models.checkpoints.origin import Origin
 from fusedops.models.checkpoints.packing import Packer
 from fusedops.models.checkpoints.reader import Reader
+from fusedops.models.checkpoints.tokenizer_files import has_tokenizer
 from fusedops.models.config import Config, read_config
 from fusedops.models.decoder import Decoder
 from fusedops.models.devices import free_bytes, traits_of
@@ -103,7 +103,7 @@ def load(
             release_freed_memory()
             bar.update()
     if cache_dtype == FP8 and not config.qk_norm:
-        _warn_of_large_key_biases(reader.vectors)
+        _refuse_large_key_biases(reader.vectors)
     frequencies, unrotated = config.rope_frequencies, (0, config.head_dim // 2 - len(config.rope_frequencies))
     gains = pad(torch.full_like(frequencies, config.rope_gain), unrotated, value=1).to(device)
     decoder = Decoder(
@@ -121,15 +121,18 @@ def load(
     )
     generation = read_json(folder / GENERATION_FILE) if (folder / GENERATION_FILE).exists() else None
     repository = None if local_folder(source) else str(source)
-    return Model(decoder, Origin(folder.absolute(), repository, generation, reader.packer.places, reader.vectors))
+    origin = Origin(
+        folder.absolute(), has_tokenizer(folder), repository, generation, reader.packer.places, reader.vectors
+    )
+    return Model(decoder, origin)
 
 
-def _warn_of_large_key_biases(vectors: dict[str, torch.Tensor]) -> None:
+def _refuse_large_key_biases(vectors: dict[str, torch.Tensor]) -> None:
     """FP8 keeps a key to within a sixteenth of its size, so a large bias leaves few bits for the token's own part."""
     biases = [bias for name, bias in vectors.items() if name.endswith("k_proj.bias")]
     if (largest := max((float(bias.abs().max()) for bias in biases), default=0)) > _LARGEST_FP8_KEY_BIAS:
         message = f"this model's keys have biases of up to {largest:.0f}, which an FP8 cache holds too coarsely"
-        warnings.warn(f"{message}; for accurate results, leave cache_dtype unset", stacklevel=3)
+        raise ValueError(f"load: {message}; leave cache_dtype unset")
 
 
 def _named_dtype(given: Any) -> Any:

@@ -1,15 +1,11 @@
 """Prefill, decode and generation for a fixed batch: a thin front to the decoder and its runner."""
 
-import operator
 import os
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, overload
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from fusedops.models import sampling, state
@@ -18,10 +14,9 @@ from fusedops.models.cache import KVCache
 from fusedops.models.checkpoints import saving
 from fusedops.models.checkpoints.origin import Origin
 from fusedops.models.decoder import Decoder
-from fusedops.models.runner import Runner
+from fusedops.models.prompts import Prompts, checked_prompts, refuse_unordered
+from fusedops.models.runner import Choices, Runner
 from fusedops.models.sampling import Draw, Settings
-
-Prompts = Sequence[Sequence[int]]
 
 
 class Model:
@@ -55,12 +50,12 @@ class Model:
         """
         return self._decoder.bytes_per_step(lengths)
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
+    def save(self, folder: str | os.PathLike[str], *, tokenizer: bool = True) -> None:
         """Writes a checkpoint with its tokenizer into a new or empty folder. Quantised layers go in compressed-tensors.
 
         Projections keep their exact values. The embedding and the head are written in the model's dtype.
         """
-        saving.save(self._decoder, self._origin, Path(folder).expanduser())
+        saving.save(self._decoder, self._origin, Path(folder).expanduser(), with_tokenizer=tokenizer)
 
     def new_cache(self, batch: int, max_len: int) -> KVCache:
         """An empty cache. `max_len` counts a row's prompt and decoded tokens."""
@@ -82,13 +77,13 @@ class Model:
         """
         prompts = self._checked(prompts, cache)
         spans = [self._span(cache, row, prompt, len(prompt) if all_logits else 1) for row, prompt in enumerate(prompts)]
-        logits, original_lengths = self._runner(cache).logits(spans), cache._lengths
-        self._warn_past_context(max(original_lengths), max(span.end for span in spans))
+        logits = self._runner(cache).logits(spans)
         cache._lengths = [span.end for span in spans]
         return list(logits.split([len(prompt) for prompt in prompts])) if all_logits else logits
 
     def decode(self, tokens: Tensor | Sequence[int], cache: KVCache) -> Tensor:
         """Appends one token, of int64 `[B]`, to each row of the cache. Returns fp32 `[B, vocab]` logits."""
+        refuse_unordered("tokens", tokens)
         if isinstance(tokens, Tensor):
             if tokens.dim() != 1:
                 raise ValueError(f"tokens must have shape [B], got {list(tokens.shape)}")
@@ -100,67 +95,77 @@ class Model:
         prompts: Prompts,
         max_new_tokens: int,
         *,
-        temperature: float = 0.0,
+        temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | None = None,
         on_token: Callable[[int, int], object] | None = None,
         cache: KVCache | None = None,
     ) -> list[list[int]]:
-        """Returns the new ids of each prompt, up to and with its EOS.
+        """Returns the new ids of each prompt, up to and with its EOS. An answer also ends at the model's context.
 
         Args:
-            temperature: 0 picks the likeliest token.
+            temperature: 0 picks the likeliest token. The default is 0, or 1 if `top_k` or `top_p` is given.
             top_k, top_p: sample only from the `top_k` likeliest tokens, and of those the fewest that hold `top_p`.
             seed: makes sampling repeatable. Without it, torch's global generator is used.
             on_token: called with a prompt's index and its new id, as soon as that is chosen.
             cache: one to continue from. It then gains each prompt and all its new ids but the last.
         """
-        if not isinstance(max_new_tokens, (int, np.integer)) or max_new_tokens < 0:
-            raise ValueError(f"max_new_tokens must be an integer of at least 0, got {max_new_tokens!r}")
-        sampling.check_settings(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
+        count = sampling.checked_setting("max_new_tokens", -1 if max_new_tokens is None else max_new_tokens)
+        given = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+        settings = sampling.settled(Settings(), **{n: sampling.checked_setting(n, x) for n, x in given.items()})
+        seed = sampling.checked_setting("seed", seed)
         prompts = self._checked(prompts, cache)
         results: list[list[int]] = [[] for _ in prompts]
-        if max_new_tokens == 0:
+        if count == 0:
             return results
-        needed = [len(prompt) + max_new_tokens - 1 for prompt in prompts]
-        cache = cache or self.new_cache(len(needed), max(needed))
-        for row, tokens in enumerate(needed):
-            cache._check_room(row, tokens)
+        original_lengths = [0] * len(prompts) if cache is None else list(cache._lengths)
+        firsts = [held + len(prompt) for held, prompt in zip(original_lengths, prompts, strict=True)]
+        if max(firsts) >= self.context_length:
+            row, most = firsts.index(max(firsts)), self.context_length - 1
+            raise ValueError(f"row {row} has {max(firsts)} tokens with its prompt; the model takes 1 to {most}")
+        ends = [min(first + count, self.context_length) - 1 for first in firsts]  # The last token is never computed.
+        cache = cache or self.new_cache(len(ends), max(ends))
+        for row, end in enumerate(ends):
+            cache._check_room(row, end - original_lengths[row])
+        own_seed = sampling.fresh_seed() if seed is None and settings.temperature else seed or 0
 
-        settings = Settings(temperature, top_k or 0, top_p or 1.0)
-        generator = None if seed is None else torch.Generator().manual_seed(int(seed))
+        def draws(spans: list[Span]) -> list[Draw]:
+            rows = ((span.pages[0], span.end) for span in spans)
+            return [Draw(settings, sampling.uniform_for(own_seed, end - firsts[row], row)) for row, end in rows]
 
-        def draws(count: int) -> list[Draw]:
-            uniforms = sampling.draw_uniforms(count, generator) if temperature else [0.0] * count
-            return [Draw(settings, uniform) for uniform in uniforms]
-
-        original_lengths = list(cache._lengths)
         try:
-            for row, token in self._generated(prompts, max_new_tokens, cache, draws):
+            for row, token in self._generated(prompts, ends, cache, draws):
                 results[row].append(token)
                 if on_token is not None:
                     on_token(row, token)
-            self._warn_past_context(max(original_lengths), max(cache._lengths))
         except BaseException:
             cache._lengths = original_lengths
             raise
         return results
 
     def _generated(
-        self, prompts: list[list[int]], max_new_tokens: int, cache: KVCache, draws: Callable[[int], list[Draw]]
+        self, prompts: list[list[int]], ends: list[int], cache: KVCache, draws: Callable[[list[Span]], list[Draw]]
     ) -> Iterator[tuple[int, int]]:
-        """Yields rows and their new tokens. A GPU starts each step before the host has seen the last one's tokens."""
-        runner = self._runner(cache)
+        """Yields rows and their new tokens, until each row has its EOS or the cache holds `ends[row]` tokens of it.
+
+        A GPU starts each step before the host has seen the last one's tokens.
+        """
+        runner, live = self._runner(cache), set(range(len(prompts)))
+
+        def start_after(spans: list[Span], tokens: Sequence[int]) -> tuple[list[Span], list[Choices]]:
+            rows = ((span.pages[0], span.end, token) for span, token in zip(spans, tokens, strict=True))
+            following = [cache._span(row, end, [token]) for row, end, token in rows if row in live and end < ends[row]]
+            return following, runner.start_in_chunks(following, draws(following)) if following else []
+
         spans = [self._span(cache, row, prompt) for row, prompt in enumerate(prompts)]
-        choices = runner.start_in_chunks(spans, draws(len(spans)))
-        live = set(range(len(prompts)))
-        for steps_left in reversed(range(max_new_tokens)):
-            # Only the choices of a step that was not cut into chunks stay on the device.
-            ahead = steps_left > 0 and runner.runs_ahead and len(choices) == 1
-            if ahead:  # A row that turns out to have ended wastes this token.
-                following = [cache._span(s.pages[0], s.end, [~i]) for i, s in enumerate(spans) if s.pages[0] in live]
-                upcoming = runner.start_in_chunks(following, draws(len(following)))
+        choices = runner.start_in_chunks(spans, draws(spans))
+        while spans and live:
+            # Only the choices of a step that was not cut into chunks stay on the device. A row that turns out to have
+            # ended wastes the token that was started for it.
+            ahead = (
+                start_after(spans, [~i for i in range(len(spans))]) if runner.runs_ahead and len(choices) == 1 else None
+            )
             chosen = [choice.token for part in choices for choice in part.wait()]
             kept = [(span, token) for span, token in zip(spans, chosen, strict=True) if span.pages[0] in live]
             if any(token < 0 for _, token in kept):
@@ -172,12 +177,7 @@ class Model:
                 yield row, token
                 if token in self.eos_token_ids:
                     live.remove(row)
-            if not (live and steps_left):
-                return
-            if not ahead:
-                following = [cache._span(s.pages[0], s.end, [token]) for s, token in kept if s.pages[0] in live]
-                upcoming = runner.start_in_chunks(following, draws(len(following)))
-            spans, choices = following, upcoming
+            spans, choices = ahead or start_after(spans, chosen)
 
     def _runner(self, cache: KVCache) -> Runner:
         if cache not in self._runners:
@@ -185,27 +185,13 @@ class Model:
         return self._runners[cache]
 
     def _span(self, cache: KVCache, row: int, tokens: list[int], logits: int = 1) -> Span:
+        if (end := cache._lengths[row] + len(tokens)) > self.context_length:
+            raise ValueError(f"row {row} would hold {end} tokens, and the model's context is {self.context_length}")
         cache._check_room(row, len(tokens))
         return cache._span(row, cache._lengths[row], tokens, logits)
 
-    def _warn_past_context(self, longest_before: int, longest: int) -> None:
-        if longest_before <= self.context_length < longest:
-            message = f"a sequence has passed the model's context of {self.context_length} tokens; expect worse text"
-            warnings.warn(message, stacklevel=3)
-
     def _checked(self, prompts: Prompts, cache: KVCache | None = None) -> list[list[int]]:
-        try:
-            checked = [[operator.index(token) for token in prompt] for prompt in prompts]
-        except TypeError as error:
-            raise ValueError(f"prompts must be lists of integer token ids, such as [[1, 2, 3]]: {error}") from error
-        if not checked:
-            raise ValueError("prompts must hold at least one prompt, got none")
-        for row, prompt in enumerate(checked):
-            if not prompt:
-                raise ValueError(f"prompt {row} is empty")
-            for token in (min(prompt), max(prompt)):
-                if not 0 <= token < self.vocab_size:
-                    raise ValueError(f"token id {token} in row {row} is out of range 0 to {self.vocab_size - 1}")
+        checked = checked_prompts(prompts, self.vocab_size)
         if (
             cache is not None
             and cache not in self._runners

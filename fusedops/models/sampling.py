@@ -4,8 +4,10 @@ A row's randomness is one uniform number, which the host draws. The token is whe
 distribution, so it depends on nothing but the row's own logits.
 """
 
-import math
+import hashlib
 import numbers
+import struct
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -43,27 +45,58 @@ class Settings(NamedTuple):
 
 # For each setting that a caller can give: its type, its range, and those two in words.
 _RULES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
-    "temperature": (numbers.Real, lambda x: 0 <= x < math.inf, "at least 0 and finite"),
-    "top_k": (numbers.Integral, lambda x: x >= 1, "an integer of at least 1"),
-    "top_p": (numbers.Real, lambda x: 0 < x <= 1, "above 0 and at most 1"),
-    "min_p": (numbers.Real, lambda x: 0 <= x <= 1, "from 0 to 1"),
-    "repetition_penalty": (numbers.Real, lambda x: 1e-6 <= x <= 1e6, "from 1e-6 to 1e6"),
-    "presence_penalty": (numbers.Real, lambda x: abs(x) <= 1e6, "from -1e6 to 1e6"),
-    "seed": (numbers.Integral, lambda x: 0 <= x < 2**64, "an integer from 0 to 2**64 - 1"),
-    "logprobs": (numbers.Integral, lambda x: 0 <= x <= MAX_LOGPROBS, f"an integer from 0 to {MAX_LOGPROBS}"),
+    "temperature": (float, lambda x: 0 <= x <= sys.float_info.max, "at least 0 and finite"),
+    "top_k": (int, lambda x: x >= 1, "an integer of at least 1"),
+    "top_p": (float, lambda x: 0 < x <= 1, "above 0 and at most 1"),
+    "min_p": (float, lambda x: 0 <= x <= 1, "from 0 to 1"),
+    "repetition_penalty": (float, lambda x: 1e-6 <= x <= 1e6, "from 1e-6 to 1e6"),
+    "presence_penalty": (float, lambda x: abs(x) <= 1e6, "from -1e6 to 1e6"),
+    "max_tokens": (int, lambda x: x >= 0, "an integer of at least 0"),
+    "max_new_tokens": (int, lambda x: x >= 0, "an integer of at least 0"),
+    "seed": (int, lambda x: 0 <= x < 2**64, "an integer from 0 to 2**64 - 1"),
+    "logprobs": (int, lambda x: 0 <= x <= MAX_LOGPROBS, f"an integer from 0 to {MAX_LOGPROBS}"),
 }
 
 
-def check_settings(**settings: Any) -> None:
-    """None stands for a setting that was not given."""
-    for name, value in settings.items():
-        kind, is_in_range, expected = _RULES[name]
-        if value is not None and not (isinstance(value, kind) and is_in_range(value)):
-            raise ValueError(f"{name} must be {expected}, got {value!r:.80}")
+def checked_setting(name: str, value: Any) -> Any:
+    """Returns the value as Python's own int or float. None stands for a setting that was not given."""
+    kind, is_in_range, expected = _RULES[name]
+    if value is None:
+        return None
+    number = as_integer(value) if kind is int else value if isinstance(value, numbers.Real) else None
+    if number is None or isinstance(value, bool) or not is_in_range(number):
+        raise ValueError(f"{name} must be {expected}, got {value!r:.80}")
+    return kind(number)
 
 
-def draw_uniforms(count: int, generator: torch.Generator | None) -> list[float]:
-    return torch.rand(count, dtype=torch.float64, generator=generator).tolist()
+def as_integer(value: Any) -> int | None:
+    """NumPy's integers would overflow in sums. A table with gaps writes its integers as floats, such as 2.0."""
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    is_exact = isinstance(value, float | np.floating) and float(value).is_integer() and abs(float(value)) <= 2**53
+    return int(value) if is_exact else None
+
+
+def settled(defaults: Settings, **given: Any) -> Settings:
+    """Puts the checked settings that are not None over the defaults. Asking for a filter is asking to sample."""
+    given = {name: value for name, value in given.items() if value is not None}
+    filters = given.get("top_k", 0) > 0 or given.get("top_p", 1) < 1 or given.get("min_p", 0) > 0
+    if filters:
+        given.setdefault("temperature", defaults.temperature or 1.0)
+    settings = defaults._replace(**given)
+    return settings._replace(top_k=max(settings.top_k, 0))
+
+
+def fresh_seed() -> int:
+    """From torch's global generator, so that `torch.manual_seed` makes a program repeatable."""
+    return int(torch.randint(2**63 - 1, (), device="cpu"))
+
+
+def uniform_for(seed: int, index: int, row: int = 0) -> float:
+    """The number that decides token `index` of an answer. It depends on nothing else, so neither preemption nor a
+    rejected guess nor an interrupt changes the answer."""
+    digest = hashlib.blake2b(struct.pack("<3Q", seed, index, row), digest_size=8).digest()
+    return int.from_bytes(digest, "little") / 2**64
 
 
 class Draw(NamedTuple):

@@ -65,11 +65,16 @@ def allocate(declarations: Declarations, room: Room, device: torch.device) -> St
     try:
         # An allocation each: torch.compile mishandles writes to views of a shared one.
         return [
-            tuple(torch.empty(tensor.shape(room), dtype=tensor.dtype, device=device) for tensor in layer)
-            for layer in declarations
+            tuple(_untouched(tensor.shape(room), tensor.dtype, device) for tensor in layer) for layer in declarations
         ]
-    except (RuntimeError, TypeError) as error:  # The second is for a size past 64 bits.
+    except (RuntimeError, TypeError, ValueError) as error:  # The last two are for a size past 64 bits.
         raise MemoryError from error
+
+
+def _untouched(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Under `torch.use_deterministic_algorithms`, `torch.empty` fills its result, and so commits all of its memory."""
+    storage = torch.UntypedStorage(math.prod(shape) * dtype.itemsize, device=device)
+    return torch.empty(0, dtype=dtype, device=device).set_(storage).view(shape)
 
 
 def matches(state: State, declarations: Declarations, room: Room, device: torch.device) -> bool:

@@ -2,16 +2,14 @@
 
 import functools
 import sys
-import threading
 from pathlib import Path
 
 import torch
 
-from fusedops.native import ascend, build, gpu, recipe
-from fusedops.native import forking as forking  # It registers a handler for os.fork.
+from fusedops.native import ascend, build, forking, gpu, recipe
 from fusedops.native import vendor as vendor  # It registers the ops that the GPU's bindings call.
 
-_loading = threading.Lock()
+_loading = forking.new_lock()
 
 
 def backend_of(device_type: str) -> str:

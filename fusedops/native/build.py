@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
+from filelock import FileLock, Timeout
 
 from fusedops.native import gpu, recipe
 from fusedops.native.recipe import Recipe
@@ -81,15 +82,13 @@ def _is_whole(library: Path) -> bool:
 @contextlib.contextmanager
 def exclusive(path: Path) -> Iterator[None]:
     """The system frees this lock when its holder dies, unlike the lock file of torch's own builds."""
-    import fcntl  # Missing on Windows, where the package must still import.
-
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            _say("waiting for another process that is building the kernels")
-            fcntl.flock(file, fcntl.LOCK_EX)
+    lock = FileLock(path)
+    try:
+        held = lock.acquire(blocking=False)
+    except Timeout:
+        _say("waiting for another process that is building the kernels")
+        held = lock.acquire()
+    with held:
         yield
 
 

@@ -11,6 +11,11 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.view(torch.int8) if tensor.dtype == FP8 else tensor
 
 
+def from_bytes(tensor: Tensor) -> Tensor:
+    """Undoes `as_bytes`, for a tensor that is known not to hold integers."""
+    return tensor.view(FP8) if tensor.dtype == torch.int8 else tensor
+
+
 def moved(tensor: Tensor, device: torch.device | str) -> Tensor:
     return as_bytes(tensor).to(device).view(tensor.dtype) if tensor.dtype == FP8 else tensor.to(device)
 

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,8 +20,7 @@ from fusedops.weights.quantise import quantise
 ReadRows = Callable[[int, int], WeightRows]
 
 _STATE_KEYS = ("values", "scale", "zero_point")
-_NEWEST_SAVED_FORMAT = 2
-_QUANTS_OF_FORMAT_1 = (None, "fp8", "int8", "int4")
+_SAVED_FORMAT = 3
 # Packed at a time: few enough to stay in a CPU's cache, or enough to be worth an accelerator's launches.
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 1 << 18, 1 << 24
 
@@ -184,6 +182,13 @@ class PackedWeight(torch.nn.Module):
         scale, zero_point = (None if each is None else each.to(device) for each in (scale, zero_point))
         return pack(float8.moved(values, device), scale, self.quant, group_size, zero_point, k)
 
+    def _missing_from(self, values: Any, scale: Tensor | None, zero_point: Tensor | None) -> list[int]:
+        """Which of the three tensors a state lacks. Float values need no others, since they are quantised here."""
+        if values is not None and (values is self or values.element_size() > 1):
+            return []
+        needed = (True, self.quant is not None, FORMATS[self._description[0]].has_zero_points)
+        return [index for index, given in enumerate((values, scale, zero_point)) if given is None and needed[index]]
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         if prefix[:-1] not in destination:  # `fusedops.nn.Linear` saves its weight under the name that PyTorch's has.
             state = zip(_STATE_KEYS, (*self.unpack(), self.zero_point), strict=True)
@@ -191,8 +196,9 @@ class PackedWeight(torch.nn.Module):
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         values, scale, zero_point = (state.pop(prefix + key, None) for key in _STATE_KEYS)
-        if values is None:  # Release 0.1.0 saved nothing, and such a state must still load.
-            warnings.warn(f"the state has no {prefix}values, so that PackedWeight keeps its values", stacklevel=2)
+        _, _, missing_keys, _, errors = args
+        if missing := self._missing_from(values, scale, zero_point):
+            missing_keys.extend(prefix + _STATE_KEYS[index] for index in missing)
         elif values is not self:
             try:
                 loaded = self._like(values, scale, zero_point, self._group_size)
@@ -200,25 +206,25 @@ class PackedWeight(torch.nn.Module):
                 self._layout, self._description = loaded._layout, loaded._description
                 self._block_scales = loaded._block_scales
             except ValueError as error:
-                args[-1].append(f"{prefix}values: {error}")
+                errors.append(f"{prefix}values: {error}")
         super()._load_from_state_dict(state, prefix, *args)
 
     def extra_repr(self) -> str:
         return f"{' x '.join(map(str, self.shape))}, {self._layout.format.name.lower()}"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """In the oldest format that holds it, which older releases can open too."""
-        arguments = (*self.unpack(), self.quant, self._group_size)
-        if self.quant in _QUANTS_OF_FORMAT_1:
-            return _rebuild, (1, *arguments)
-        return _rebuild, (2, *arguments, self.zero_point, self.shape[-1])
+        values, scale = self.unpack()
+        arguments = (float8.as_bytes(values), scale, self.quant, self._group_size, self.zero_point, self.shape[-1])
+        return _rebuild, (_SAVED_FORMAT, *arguments)
 
 
 def _rebuild(version: int, *arguments: Any) -> PackedWeight:
-    """Format 1 has the values, scale, quant and group size. Format 2 adds the zero points and K."""
-    if not 1 <= version <= _NEWEST_SAVED_FORMAT:
+    """Format 1 has the values, scale, quant and group size. Format 2 adds the zero points and K. Format 3 holds FP8
+    values as bytes, since pickle cannot load a tensor of that dtype."""
+    if not 1 <= version <= _SAVED_FORMAT:
         raise ValueError(f"this PackedWeight was saved in format {version}; upgrade fusedops to load it")
-    return pack(*arguments)
+    values, scale, quant, *others = arguments
+    return pack(float8.from_bytes(values) if quant == "fp8" else values, scale, quant, *others)
 
 
 # Saved files hold this module path and the function's name, so neither may change.

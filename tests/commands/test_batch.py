@@ -3,12 +3,16 @@
 import fcntl
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
+import torch
+from checkpoints import edit_tensors
 
 from fusedops import LLM, SamplingParams
 from fusedops.commands import lines
@@ -48,7 +52,16 @@ def test_each_line_gets_its_completion(batch, tiny):
     ]
     results = parsed(data)
     assert [result["id"] for result in results] == [1, "b", ["é", 7]]
-    assert list(results[0]) == ["id", "text", "token_ids", "finish_reason", "logprobs", "cached_tokens", "error"]
+    assert list(results[0]) == [
+        "id",
+        "text",
+        "token_ids",
+        "finish_reason",
+        "logprobs",
+        "cached_tokens",
+        "error",
+        "digest",
+    ]
     assert [(r["text"], r["token_ids"]) for r in results] == [(c.text, c.token_ids) for c in expected]
     assert results[1]["logprobs"][0] == pytest.approx({str(i): p for i, p in expected[1].logprobs[0].items()}, abs=1e-4)
     assert "3/3" in err
@@ -117,6 +130,8 @@ def test_resume_from_any_byte(batch, tmp_path):
         (b"precious", (), "exists; pass --resume"),
         (b"precious", ("--resume",), "its result 1 is not a line that `fusedops batch` wrote"),
         (b'{"id": 1, "prompt": "precious"}', ("--resume",), "its result 1 is not a line"),
+        (b'{"id": 1, "prompt": "x",}', ("--resume",), "its result 1 is not a line"),
+        (b'{"id": 1, "text": "precious"}', ("--resume",), "its result 1 is not a line"),
         (CLEAN, ("--resume",), "its result 1 is not a line"),
         (b'{"id": 2, "finish_reason": "stop"}\n{"id', ("--resume",), "has the id 2, and the input has 1"),
     ],
@@ -126,6 +141,61 @@ def test_nothing_is_overwritten(batch, tmp_path, held, options, message):
     data, err = batch(CLEAN, *options, status=1)
     assert data == held
     assert message in err
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_the_input_cannot_be_the_output(batch, tmp_path, link):
+    (tmp_path / "in.jsonl").touch()
+    link(tmp_path / "in.jsonl", tmp_path / "out.jsonl")
+    data, err = batch(b'{"id": "a", "prompt": "x",}', "--resume", status=1)
+    assert data == b'{"id": "a", "prompt": "x",}'
+    assert "is the input" in err
+
+
+def test_resume_refuses_another_job(batch, tiny, tmp_path):
+    jobs, model = b'{"prompt": "a"}\n{"prompt": "b"}\n{"prompt": "c"}\n', shutil.copytree(tiny, tmp_path / "moved")
+    whole, _ = batch(jobs)
+    (tmp_path / "out.jsonl").write_bytes(held := whole[: whole.index(b"\n") + 9])
+
+    def refusal(data, *options):
+        output, err = batch(data, "--resume", *options, status=1)
+        assert output == held
+        return err
+
+    assert "answers another line than line 1" in refusal(jobs.partition(b"\n")[2])
+    for flags in (("--quant", "int8"), ("--temperature", 1), ("--raw",), ("--stop", "a"), ("--system", "be brief")):
+        assert "came from another model or other flags" in refusal(jobs, *flags)
+    edit_tensors(trained := shutil.copytree(tiny, tmp_path / "trained"), {"model.norm.weight": torch.ones(96)})
+    assert "came from another model" in refusal(jobs, "--model", trained)
+    assert batch(jobs, "--resume", "--model", model, "--batch-size", 1)[0] == whole
+
+
+def test_integers_as_pandas_writes_them(batch):
+    data, _ = batch(b'{"prompt": "a", "max_tokens": 2.0, "seed": 1.0, "top_k": null}')
+    assert len(parsed(data)[0]["token_ids"]) == 2
+
+
+def test_a_pipe_that_stays_open_gets_its_answers(run, tiny, tmp_path):
+    (reader, writer), output, answered = os.pipe(), tmp_path / "out.jsonl", []
+
+    def ask():
+        """Each line, and half of the next, waits for its answer."""
+        with open(writer, "wb", 0) as pipe:
+            pipe.write(b'{"prompt"')
+            for count in (1, 2, 3):
+                pipe.write(b': "a"}\n' + b'{"prompt"' * (count < 3))
+                deadline = time.monotonic() + 100
+                while time.monotonic() < deadline and not (
+                    output.exists() and output.read_bytes().count(b"\n") == count
+                ):
+                    time.sleep(0.01)
+                answered.append(time.monotonic() < deadline)
+
+    (thread := threading.Thread(target=ask)).start()
+    with open(reader, "rb") as pipe:
+        run("batch", "-", "--output", output, "--model", tiny, "--max-new-tokens", 4, stdin=pipe)
+    thread.join()
+    assert answered == [True] * 3
 
 
 def test_two_jobs_cannot_share_an_output(batch, tmp_path):

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -25,11 +26,17 @@ def test_a_refused_default_gives_way_to_smollm2(run, hub_serving):
     assert re.search(r"decode: 7 tokens, [\d.]+ tokens/s, [\d.]+ GB/s\]", err)
 
 
-def test_without_a_hub_the_default_is_labelled_random(run, hub_serving):
+def test_without_a_hub_there_is_no_default(run, hub_serving):
     hub_serving()
-    out, err = run("generate", "--max-new-tokens", 30)
-    assert "RANDOM weights" in err
-    assert len(out) == 31
+    out, err = run("generate", status=1)
+    assert not out
+    assert re.fullmatch("fusedops: error: Qwen/Qwen3-0.6B .*403 Forbidden.*name a model.*\n", err)
+
+
+def test_a_batch_job_never_gets_a_substitute(run, hub_serving, tmp_path):
+    hub_serving(SMOLLM2)
+    _, err = run("batch", "-", "--output", tmp_path / "out.jsonl", stdin='{"prompt": "a"}', status=1)
+    assert re.fullmatch("fusedops: error: Qwen/Qwen3-0.6B .*403 Forbidden.*\n", err)
 
 
 def test_a_named_model_is_never_replaced(run, hub_serving):
@@ -96,6 +103,7 @@ def test_options_change_the_text_repeatably(run, tiny, options):
         (("--prompt", "caf\udce9"), None, "not valid UTF-8"),
         (("--raw", "--chat"), None, "--chat needs a chat template"),
         (("--raw", "--system", "be brief"), None, "--system needs a chat template"),
+        (("--think",), None, "--think needs a chat template with a switch"),
         (("--top-p", 2), None, "top_p must be"),
         (("--min-p", 2), None, "min_p must be"),
         (("--stop", ""), None, "a stop string must have 1 to 4096 characters"),
@@ -138,10 +146,16 @@ def test_a_seed_gives_the_sample_of_the_models_generate(run, tiny):
     assert run("generate", "--model", tiny, *flags).out == "".join(LETTERS[i] for i in ids) + "\n"
 
 
-@pytest.mark.parametrize("options", [("--top-p", 0.9, "--seed", 1), ("--think",)])
-def test_the_checkpoints_settings_wait_for_sample(run, tiny, editable, options):
+def test_a_filter_samples(run, tiny):
+    generate = ("generate", "--model", tiny, "--max-new-tokens", 30, "--seed", 1)
+    out, err = run(*generate, "--top-p", 0.9)
+    assert out == run(*generate, "--top-p", 0.9, "--temperature", 1).out != run(*generate).out
+    assert "greedily" not in err
+
+
+def test_the_checkpoints_settings_wait_for_sample(run, tiny, editable):
     edit_json(editable / "generation_config.json", do_sample=True, temperature=2.0, repetition_penalty=1.5)
-    generate = ("generate", "--max-new-tokens", 30, "--seed", 1, *options, "--model")
+    generate = ("generate", "--max-new-tokens", 30, "--seed", 1, "--model")
     out, err = run(*generate, editable)
     assert out == run("generate", "--max-new-tokens", 30, "--model", tiny).out
     assert err.count("--sample") == 1
@@ -188,6 +202,18 @@ def test_an_endless_file_is_read_as_a_stream(run, tiny):
     flags = ("--prompts-file=-", "--batch-size=2", "--max-new-tokens=2")
     out, _ = run("generate", "--model", tiny, *flags, stdin=io.BufferedReader(Endless()), status=130)
     assert out.count("> a line") >= 44
+
+
+def test_refused_lines_do_not_pile_up_behind_a_running_one(run, tiny, tmp_path):
+    (tmp_path / "prompts.txt").write_text("one\n" + ("x" * 1_000_000 + "\n") * 60)
+    run("generate", "--model", tiny, "--max-new-tokens", 1)  # Its imports would count too.
+    tracemalloc.start()
+    try:
+        _, err = run("generate", "--model", tiny, "--prompts-file", tmp_path / "prompts.txt", status=1)
+        assert tracemalloc.get_traced_memory()[1] < 30_000_000
+    finally:
+        tracemalloc.stop()
+    assert err.count("characters; the limit") == 60
 
 
 def test_too_many_threads(capsys):

@@ -1,10 +1,12 @@
 """That each extension is chosen, that its tiles are the ones that run, and what they are made of."""
 
+import contextlib
 import re
 import signal
 
 import backends
 import cases
+import extensions
 import inputs
 import pytest
 from cases import case
@@ -54,6 +56,23 @@ def test_x86_uses_the_intended_instruction(name, each, instruction):
     server.instructions.clear()
     check_on(server, each)
     assert server.instructions == {instruction} - {None}
+
+
+@pytest.mark.parametrize(
+    ("name", "tile"), [(name, tile) for name, tiles in extensions.TILES.items() for tile in sorted(tiles)]
+)
+def test_the_cases_that_are_chosen_for_a_tile_reach_it(name, tile):
+    def reaches(each):
+        if name.startswith("neon"):
+            older = emulator.on_arm("cortex-a53" if name == "neon_dot" else "neoverse-n1", False, FUSEDOPS_CPU_ISA=name)
+            with contextlib.suppress(ChildProcessError):
+                check_on(older, each)
+            return older.process.poll() == -signal.SIGILL
+        emulator.server(name).instructions.clear()
+        check_on(emulator.server(name), each)
+        return any(("bf16" in instruction) == ("bf16" in tile) for instruction in emulator.server(name).instructions)
+
+    assert any(reaches(each) for each in cases.CASES if tile in extensions.tiles_for(each))
 
 
 @pytest.mark.parametrize(
@@ -134,3 +153,12 @@ def test_the_arithmetic_probe_keeps_its_chains_in_registers(instruction):
     # Only the probe uses one register for two operands. The loop's counter may be stepped between two chains.
     step = rf"\t{instruction} %zmm(\d+),%zmm\1,%zmm\d+\n(?:\t(?:add|sub|inc|dec) .*\n)?"
     assert re.search(rf"(?:{step}){{24}}", disassembly("objdump", native.load()))
+
+
+@pytest.mark.parametrize("target", ["-mcpu=neoverse-v1", "-march=armv8.2-a+sve", "-mcpu=neoverse-n1", "-march=armv8-a"])
+def test_our_arm_assembly_keeps_the_builds_own_target(target, tmp_path):
+    source = builds.HOST.with_name("arm_targets.cpp")
+    run("aarch64-linux-gnu-g++", *recipe.FLAGS, *recipe.include_flags(), target, "-c", source, "-o", tmp_path / "o")
+    listing = disassembly("aarch64-linux-gnu-objdump", tmp_path / "o")
+    assert all(f"\t{name}\t" in listing for name in ("sdot", "smmla", "bfdot"))
+    assert ("\tcntb\t" in listing) == target.endswith(("v1", "sve"))

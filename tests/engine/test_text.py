@@ -8,11 +8,13 @@ import tokenizers
 import torch
 import transformers
 from checkpoints import LETTERS, SMOLLM2, edit_json
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from fusedops import LLM, SamplingParams
-from fusedops.engine.text import TextStream
+from fusedops.engine.text import TextStream, Vocabulary
+from fusedops.engine.tokenizer import Tokenizer
+from fusedops.models.checkpoints import hub
 
 QUESTIONS = [
     "What is the capital of France?",
@@ -73,27 +75,19 @@ def test_closing_a_stream_cancels_its_request(llm):
     assert llm._loop.scheduler.running == []
 
 
-def test_a_long_chat_tokenises_each_turn_about_once(llm):
-    tokenizer, messages, seen = llm._intake.tokenizer, [], []
-    call = type(tokenizer.hf).__call__
-    with mock.patch.object(
-        type(tokenizer.hf), "__call__", lambda hf, text, **o: (seen.append(len(text)), call(hf, text, **o))[1]
-    ):
-        for turn in range(400):
-            messages += [{"role": "user", "content": f" question {turn} "}]
-            ids = tokenizer.encode_chat(messages)
-            messages += [{"role": "assistant", "content": f"\nanswer {turn}"}]
-    assert ids == llm.tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True)["input_ids"]
-    assert sum(seen) < 11 * sum(seen[:40])
-    messages[4]["content"] = "An earlier turn, rewritten."
-    assert (
-        tokenizer.encode_chat(messages)
-        == llm.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+def test_a_stop_string_that_is_a_special_token(llm):
+    prompt = "<|im_start|>user\nSay hi.<|im_end|>\n<|im_start|>assistant\nHi!<|im_end|>\n"
+    free, stopped, spanning = (
+        llm.generate(prompt, SamplingParams(max_tokens=6, ignore_eos=True, stop=stop))[0]
+        for stop in ("im_start", "<|im_start|>", "<|im_start|>us")
     )
+    assert (llm.tokenizer.decode(free.token_ids[:2]), free.finish_reason) == ("<|im_start|>user", "length")
+    assert (stopped.token_ids, stopped.text, stopped.finish_reason) == (free.token_ids[:1], "", "stop")
+    assert (spanning.token_ids, spanning.text) == (free.token_ids[:2], "")
 
 
 def streamed(tokenizer, ids, stops=(), continued=()):
-    stream = TextStream(tokenizer, stops, continued)
+    stream = TextStream(Vocabulary(tokenizer), stops, continued)
     for token in ids:
         if not stream.stopped:
             stream.add(token)
@@ -137,13 +131,43 @@ def test_a_continuation_keeps_its_leading_space():
     assert streamed(tokenizer, [257], continued=[258, 0xE6]) == ["a"]
 
 
-def test_a_long_line_is_never_decoded_again(llm):
-    """The decoder's state is the tokens that it decodes at each step."""
-    stream = TextStream(llm.tokenizer.backend_tokenizer, ["never"])
-    for token in llm.tokenizer.encode(" word" * 4000):
-        stream.add(token)
-        assert len(repr(stream._undecoded) + stream._held) < 10
-    assert stream.pieces == [" word"] * 4000
+@given(prompt=texts.filter(len), answer=texts, by_bytes=st.booleans())
+@example(prompt="a漢漢漢", answer=" a", by_bytes=True)
+@example(prompt="a\ufffd", answer=" a", by_bytes=True)
+def test_prompt_plus_answer_is_the_text_of_all_the_ids(llm, prompt, answer, by_bytes):
+    tokenizer = byte_fallback_tokenizer() if by_bytes else llm.tokenizer.backend_tokenizer
+    first, rest = tokenizer.encode(prompt).ids, tokenizer.encode(answer).ids
+    assert prompt + "".join(streamed(tokenizer, rest, continued=first)) == tokenizer.decode(first + rest)
+
+
+@pytest.mark.parametrize(
+    "run", ["Ġword", "<|im_start|>", None, "¢"], ids=["words", "special", "unknown ids", "stray bytes"]
+)
+def test_a_long_run_takes_linear_time(llm, run):
+    ids_of = llm.tokenizer.convert_tokens_to_ids
+    backend, decoded, ids = (
+        llm.tokenizer.backend_tokenizer,
+        [],
+        [ids_of(run) if run else 10**6] * 2000 + [ids_of("Ġword")],
+    )
+    vocabulary = Vocabulary(backend)
+    vocabulary.decode = lambda ids: (decoded.append(len(ids)), backend.decode(ids))[1]
+    stream = TextStream(vocabulary, ["never"])
+    for each in ids:
+        stream.add(each)
+    assert 0 < sum(decoded) < 32 * len(ids)
+    assert "".join(stream.pieces) == llm.tokenizer.decode(ids, skip_special_tokens=True)
+
+
+def test_a_text_with_far_too_many_tokens_is_never_tokenised_whole():
+    tokenizer = Tokenizer(hub.resolve(SMOLLM2, tokenizer=True), 262_144)
+    with (
+        mock.patch.object(tokenizer.hf, "encode", wraps=tokenizer.hf.encode) as encode,
+        pytest.raises(ValueError, match="more tokens than the model's context"),
+    ):
+        tokenizer.encode("1,2,3,4," * 1_000_000)
+    assert sum(len(call.args[0]) for call in encode.call_args_list) < 400_000
+    assert len(tokenizer.encode(" word" * 70_000)) == 70_000
 
 
 def test_the_tokenizers_eos_ends_an_answer(tiny, tmp_path):

@@ -1,11 +1,13 @@
 """lm-evaluation-harness gives the same results through our class as through its own `hf` one."""
 
 import json
+import shutil
 import subprocess
 import sys
+import types
 
 import pytest
-from checkpoints import SMOLLM2
+from checkpoints import SMOLLM2, edit_json
 
 pytestmark = pytest.mark.slow
 
@@ -63,3 +65,57 @@ def test_the_three_kinds_of_request(tmp_path, monkeypatch):
     samples = lm_eval.simple_evaluate("hf", model_args, names, device="cpu", task_manager=manager)["samples"]
     assert ours == pytest.approx(leaves([sample["resps"] for name in names for sample in samples[name]]), abs=1e-3)
     assert {"True", "False"} < set(ours)
+
+
+@pytest.fixture
+def harness(tiny, tmp_path):
+    """Makes either model, on a small checkpoint whose template has a switch for thinking."""
+    from lm_eval.api.registry import get_model
+
+    import fusedops.integrations.lm_eval  # noqa: F401 (it registers the model)
+
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}{{ ' no' if enable_thinking is false }}")
+    edit_json(folder / "tokenizer_config.json", eos_token=":")
+    return lambda name, **options: get_model(name)(pretrained=str(folder), device="cpu", **options)
+
+
+def answer(model, **task_options):
+    request = types.SimpleNamespace(args=("hello", {"until": [], "max_gen_toks": 30} | task_options))
+    return model.generate_until([request])[0]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"enable_thinking": False, "trust_remote_code": True, "parallelize": False, "add_bos_token": False},
+        {"chat_template_args": {"enable_thinking": False}, "prefix_token_id": 3, "batch_size": "1"},
+        *({"enable_thinking": True, "think_end_token": end} for end in ("e", "5", 12)),
+    ],
+    ids=str,
+)
+def test_the_usual_arguments_of_hf(harness, options):
+    def results(model):
+        prompt = model.apply_chat_template([{"role": "user", "content": "hi"}])
+        return prompt, model.prefix_token_id, answer(model, num_beams=1, do_sample=False)
+
+    assert results(harness("fusedops", **options)) == results(harness("hf", **options))
+
+
+@pytest.mark.parametrize(
+    ("options", "task_options", "name"),
+    [
+        ({"frobnicate": 2}, {}, "frobnicate"),
+        ({"parallelize": True}, {}, "parallelize"),
+        ({"chat_template_args": {"frobnicate": 2}}, {}, "frobnicate"),
+        ({"enable_thinking": True}, {}, "think_end_token"),
+        ({"max_length": 201}, {}, "max_length must be at most"),
+        ({}, {"frobnicate": 2}, "frobnicate"),
+        ({}, {"num_beams": 4}, "num_beams"),
+        ({}, {"max_gen_toks": 200}, "max_gen_toks must be less than max_length"),
+    ],
+    ids=str,
+)
+def test_an_argument_that_is_not_honoured_is_refused_by_name(harness, options, task_options, name):
+    with pytest.raises((TypeError, ValueError), match=name):
+        answer(harness("fusedops", **options), **task_options)

@@ -12,11 +12,13 @@ from checkpoints import (
     SMOLLM2,
     edit_json,
     make_model,
+    make_multimodal_model,
     our_logits,
     random_prompt,
     relative_error,
     their_logits,
 )
+from safetensors.torch import save_file
 
 import fusedops
 from fusedops import models
@@ -80,6 +82,8 @@ def test_merging_in_place_is_refused_with_the_remedy():
         },
         {"target_modules": ["embed_tokens", "q_proj"], "modules_to_save": ["input_layernorm"], "bias": "all"},
         {"target_modules": ["o_proj"], "modules_to_save": ["lm_head"]},
+        {"target_modules": ["o_proj", "embed_tokens"], "init_lora_weights": "mica"},
+        {"target_modules": ["o_proj", "v_proj"], "init_lora_weights": "nora"},
     ],
     ids=str,
 )
@@ -105,7 +109,8 @@ def test_load_merges_an_adapter(tmp_path, options):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"use_dora": True}, "adapter_config.json: unsupported use_dora"),
+        ({"use_dora": True}, "adapter_config.json: unsupported adapter setting 'use_dora'"),
+        ({"frobnicate": 2}, "unsupported adapter setting 'frobnicate'"),
         ({"peft_type": "IA3"}, "unsupported peft_type 'IA3'"),
         ({"init_lora_weights": "pissa"}, "unsupported init_lora_weights"),
         ({"lora_alpha": "a"}, "unsupported lora_alpha"),
@@ -118,6 +123,39 @@ def test_an_adapter_that_cannot_be_merged(tmp_path, changes, message):
     edit_json(tmp_path / "adapter_config.json", **changes)
     with pytest.raises(ValueError, match=message):
         models.load(tmp_path)
+
+
+def test_an_adapter_without_tensors(tmp_path):
+    make_model().save_pretrained(tmp_path)
+    with_adapter(make_model(), target_modules=["q_proj"]).save_pretrained(tmp_path)
+    save_file({}, tmp_path / "adapter_model.safetensors")
+    with pytest.raises(ValueError, match="holds no tensors"):
+        models.load(tmp_path)
+
+
+def test_patterns_match_the_names_of_the_model_that_was_trained(tmp_path):
+    base = make_multimodal_model()
+    base.save_pretrained(tmp_path)
+    patterns = {r"model\.language_model\.layers\.3\.mlp\.up_proj": 40, r"^model\.layers\.1\..*": 100}
+    adapted = with_adapter(base, target_modules=["up_proj"], alpha_pattern=patterns)
+    adapted.save_pretrained(tmp_path)
+    assert relative_error(our_logits(models.load(tmp_path), IDS, 10), their_logits(adapted, IDS, 10)) < 1e-4
+
+
+@pytest.mark.parametrize("ties", [False, True])
+@pytest.mark.parametrize(
+    "trains", [{"target_modules": ["embed_tokens"]}, {"modules_to_save": ["embed_tokens"]}], ids=str
+)
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_an_adapter_on_a_tied_embedding(tmp_path, ties, trains):
+    base = make_model(tie_word_embeddings=True, initializer_range=0.05)
+    base.save_pretrained(tmp_path)
+    adapted = with_adapter(base, **{"target_modules": ["q_proj"]} | trains, ensure_weight_tying=ties)
+    with torch.no_grad():
+        for parameter in filter(lambda parameter: parameter.requires_grad, adapted.parameters()):
+            parameter.add_(0.02 * torch.randn_like(parameter))
+    adapted.save_pretrained(tmp_path)
+    assert relative_error(our_logits(models.load(tmp_path), IDS, 10), their_logits(adapted, IDS, 10)) < 1e-4
 
 
 @pytest.mark.slow

@@ -158,6 +158,25 @@ def test_padding_under_autocast(model_type):
     assert torch.cosine_similarity(ours.float(), theirs.float(), -1).median() > 0.995
 
 
+@pytest.mark.parametrize("model_type", ["qwen2", "qwen3_5", "qwen3_next"])
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize(
+    "given", ["cu_seq_lens_q", "cu_seq_lens_q cu_seq_lens_k", "seq_idx", "cu_seq_lens_q position_ids"]
+)
+def test_packed_samples_do_not_see_each_other(model_type, trains, given):
+    original, samples = make(model_type), [random_prompt(length, length) for length in (9, 1, 2, 14)]
+    batch = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)(
+        [{"input_ids": ids} for ids in samples]
+    )
+    model = fusedops.patch(copy.deepcopy(original))
+    embedded = original.model.embed_tokens(batch["input_ids"]).detach().requires_grad_(trains)
+    logits = model(inputs_embeds=embedded, use_cache=not trains, **{name: batch[name] for name in given.split()}).logits
+    assert relative_error(logits[0].detach(), torch.cat([their_logits(original, ids) for ids in samples])) < 1e-4
+    if trains:
+        (gradient,) = torch.autograd.grad(logits[0, 12:].sum(), embedded)
+        assert gradient[0].any(1).tolist() == [False] * 12 + [True] * 14
+
+
 def test_a_base_model():
     ids = torch.tensor([PROMPT])
     assert relative_error(fusedops.patch(make().model)(ids)[0], make().model(ids)[0].detach()) < 1e-5

@@ -159,12 +159,6 @@ def test_unsupported_config(folder, changes, message):
     assert message in refusal(folder)
 
 
-def test_dynamic_rope_is_refused_past_the_context(folder):
-    edit_json(folder / "config.json", rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
-    with pytest.raises(ValueError, match="max_len must be at most 1024"):
-        models.load(folder).new_cache(1, 1025)
-
-
 def test_bad_source_and_options(folder):
     assert "quant must be" in refusal(folder, quant="int3")
     assert "dtype must be" in refusal(folder, dtype=torch.int8)

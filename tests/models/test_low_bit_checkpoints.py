@@ -1,6 +1,7 @@
 """AWQ, GPTQ and compressed-tensors checkpoints load as they are."""
 
 import functools
+import json
 import shutil
 
 import pytest
@@ -177,3 +178,27 @@ def test_gguf_is_refused_by_name(tmp_path, monkeypatch):
     for source in (tmp_path, tmp_path / "model.gguf", "someone/model"):
         with pytest.raises(ValueError, match="GGUF is not supported"):
             models.load(source)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(("stored_as", "marked_as"), [("gptq_v2", ...), ("gptq", "gptq_v2")])
+def test_symmetric_gptq_whichever_zero_point_is_stored(folder, bits, stored_as, marked_as):
+    real, _ = write(folder, gptq(version=stored_as, bits=bits, group_size=128), SIZES)
+    edit_quantisation(folder, checkpoint_format=marked_as)
+    held = held_weights(models.load(folder))
+    assert all(torch.equal(held[layer], weight) for layer, weight in real.items())
+
+
+def test_compressed_tensors_that_are_marked_frozen(folder):
+    real, _ = write(folder, compressed("W8A8"), SIZES)
+    edit_quantisation(folder, quantization_status="frozen")
+    held = held_weights(models.load(folder))
+    assert all(torch.equal(held[layer], weight) for layer, weight in real.items())
+    edit_tensors(folder, real)  # Before compression, the same status stands for float weights that are still unrounded.
+    with pytest.raises(ValueError, match=r"unexpected tensor .*weight_scale"):
+        models.load(folder)
+
+
+def edit_quantisation(folder, **changes):
+    settings = json.loads((folder / "config.json").read_text())["quantization_config"] | changes
+    edit_json(folder / "config.json", quantization_config={k: v for k, v in settings.items() if v is not ...})

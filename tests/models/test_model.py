@@ -124,6 +124,10 @@ def test_sampling_is_seeded(model):
     prompts = [random_prompt(5)]
     runs = [model.generate(prompts, 20, temperature=1.5, seed=seed) for seed in (1, 1, 2)]
     assert runs[0] == runs[1] != runs[2]
+    assert model.generate(prompts, 20, temperature=1.5, seed=2**32 + 1) != runs[0]
+    assert model.generate(prompts, 20, top_p=0.9, seed=1) == model.generate(
+        prompts, 20, temperature=1, top_p=0.9, seed=1
+    )
     for narrowing in ({"top_k": 1}, {"top_p": 1e-6}, {"temperature": 1e-60}):
         assert model.generate(prompts, 20, **{"temperature": 2.0} | narrowing) == model.generate(prompts, 20)
 
@@ -135,11 +139,24 @@ def test_nan_logits_are_an_error(model, settings):
         model.generate([[1]], 2, **settings)
 
 
-def test_passing_the_context_gives_one_warning(model):
+def test_an_answer_ends_at_the_context_and_other_calls_raise(model):
+    free = model.generate([[1], [2, 3]], 50)
     model.context_length = 30
-    with pytest.warns(UserWarning, match="passed the model's context of 30 tokens") as warned:
-        model.generate([[1], [2, 3]], 50)
-    assert len(warned) == 1
+    assert model.generate([[1], [2, 3]], np.int64(2**63 - 1)) == [free[0][:29], free[1][:28]]
+    _, cache = model.prefill([[1] * 30], 40)
+    for call in (lambda: model.decode([1], cache), lambda: model.prefill([[1] * 31], 40)):
+        with pytest.raises(ValueError, match="row 0 would hold 31 tokens, and the model's context is 30"):
+            call()
+    with pytest.raises(ValueError, match="row 1 has 30 tokens with its prompt; the model takes 1 to 29"):
+        model.generate([[1], [1] * 30], 1)
+    assert cache.lengths.tolist() == [30]
+
+
+def test_a_model_and_a_cache_in_fp8_survive_pickle(folder):
+    model = models.load(folder, quant="fp8", cache_dtype="fp8")
+    _, cache = model.prefill([[5, 6, 7]], 20)
+    twin, twins_cache = pickle.loads(pickle.dumps((model, cache)))
+    assert torch.equal(twin.decode([2], twins_cache), model.decode([2], cache))
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
@@ -189,7 +206,8 @@ def test_what_was_put_on_a_queue_decodes_as_before(model, sent):
         (lambda m, c: m.generate(["text"], 3), "prompts must be lists of integer token ids"),
         (lambda m, c: m.generate([], 3), "at least one prompt"),
         (lambda m, c: m.generate([[1]], -1), "max_new_tokens must be"),
-        (lambda m, c: m.generate([[1]], 10**15), "does not fit in memory"),
+        (lambda m, c: m.new_cache(1, 10**15), "does not fit in memory"),
+        (lambda m, c: m.new_cache(1, 10**30), "does not fit in memory"),
         (lambda m, c: m.generate([[1]], 3, temperature=-1), "temperature must be"),
         (lambda m, c: m.generate([[1]], 3, top_k=0), "top_k must be"),
         (lambda m, c: m.generate([[1]], 3, top_p=0), "top_p must be"),

@@ -32,7 +32,8 @@ RENAMES = {
 @pytest.mark.parametrize("saver", RENAMES)
 def test_other_names(tmp_path, saver):
     (theirs := make_model(tie_word_embeddings=True)).save_pretrained(tmp_path)
-    tensors = load_file(tmp_path / "model.safetensors") | {"model.rotary_emb.inv_freq": torch.ones(2)}
+    tensors = load_file(tmp_path / "model.safetensors")
+    tensors |= {f"model.rotary_emb.{name}": torch.ones(2) for name in ("inv_freq", "cos_cached", "sin_cached")}
     save_file({re.sub(*RENAMES[saver], name): t.clone() for name, t in tensors.items()}, tmp_path / "model.safetensors")
     assert_loads(tmp_path, theirs)
 
@@ -90,12 +91,11 @@ def test_a_gated_repository_gives_the_advice_to_log_in(monkeypatch):
         models.load("someone/model")
 
 
-def test_a_large_key_bias_with_an_fp8_cache_gets_a_warning(tmp_path, recwarn):
+def test_a_large_key_bias_with_an_fp8_cache_is_refused(tmp_path):
     make_model("qwen2").save_pretrained(tmp_path)
     models.load(tmp_path, cache_dtype="fp8")
     name = "model.layers.1.self_attn.k_proj.bias"
     edit_tensors(tmp_path, {name: torch.full_like(load_file(tmp_path / "model.safetensors")[name], 50)})
     models.load(tmp_path)
-    assert not [warning for warning in recwarn if "FP8" in str(warning.message)]
-    with pytest.warns(UserWarning, match="biases of up to 50, which an FP8 cache"):
+    with pytest.raises(ValueError, match="biases of up to 50, which an FP8 cache"):
         models.load(tmp_path, cache_dtype="fp8")

@@ -46,7 +46,10 @@ def sample(logits, draws):
 def test_chi_squared(sampler, settings):
     logits = torch.randn(1301) * 2
     prompt, answer = logits.topk(5).indices.tolist(), logits.topk(7).indices[3:].tolist() * 2
-    draws = [Draw(settings, uniform, prompt + answer, len(prompt)) for uniform in sampling.draw_uniforms(4000, None)]
+    draws = [
+        Draw(settings, uniform, prompt + answer, len(prompt))
+        for uniform in [sampling.uniform_for(0, i) for i in range(4000)]
+    ]
     tokens = sample(logits.expand(4000, -1), draws).tokens
     assert_follows(tokens.bincount(minlength=1301), filtered(logits, prompt, answer, **settings._asdict()))
 

@@ -1,5 +1,11 @@
 """`model.save` and `fusedops quantize`."""
 
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+
 import pytest
 import torch
 import transformers
@@ -95,7 +101,7 @@ def test_an_interrupted_save_leaves_nothing(tiny, tmp_path, monkeypatch, exists)
     if exists:
         (tmp_path / "saved").mkdir()
     before = list(tmp_path.rglob("*"))
-    monkeypatch.setattr(saving, "_copy_tokenizer", interrupt)
+    monkeypatch.setattr(saving, "_write_json", interrupt)
     with pytest.raises(KeyboardInterrupt):
         models.load(tiny).save(tmp_path / "saved")
     assert list(tmp_path.rglob("*")) == before
@@ -119,3 +125,45 @@ def test_the_command(tiny, tmp_path, capsys):
     assert cli.main(argv) == 1
     assert "is not empty" in capsys.readouterr().err
     assert {path: path.read_bytes() for path in output.iterdir()} == before
+
+
+def test_a_tokenizer_that_is_gone(tiny, tmp_path):
+    model = models.load(shutil.copytree(tiny, tmp_path / "source"))
+    shutil.rmtree(tmp_path / "source")
+    with pytest.raises(FileNotFoundError, match="is gone; pass tokenizer=False"):
+        model.save(tmp_path / "saved")
+    model.save(tmp_path / "saved", tokenizer=False)
+    assert LLM(tmp_path / "saved").tokenizer is None
+
+
+def test_a_full_disk_gets_one_line_and_leaves_nothing(tiny, tmp_path, capsys):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
+    try:
+        status = cli.main(["quantize", "--model", tiny, "--quant", "int8", "--output", str(tmp_path / "saved")])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert status == 1
+    assert "fusedops: error: cannot write the checkpoint" in capsys.readouterr().err.splitlines()[-1]
+    assert not list(tmp_path.iterdir())
+
+
+SIGNALLED = """
+import os, sys, safetensors.torch
+number, save_file = int(sys.argv.pop()), safetensors.torch.save_file
+safetensors.torch.save_file = lambda *args: (save_file(*args), os.kill(os.getpid(), number))
+from fusedops import cli
+cli.main()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("number", "output"), [(signal.SIGTERM, "."), (signal.SIGKILL, "."), (signal.SIGKILL, "new")])
+def test_a_retry_after_a_signal_works_and_leaves_nothing(tiny, tmp_path, monkeypatch, number, output):
+    monkeypatch.chdir(tmp_path)
+    argv = ["quantize", "--model", tiny, "--quant", "int8", "--output", output]
+    status = subprocess.run([sys.executable, "-c", SIGNALLED, *argv, str(int(number))]).returncode
+    assert (status, any(tmp_path.iterdir())) == ((143, False) if number == signal.SIGTERM else (-9, True))
+    assert cli.main(argv) == 0
+    assert not list(tmp_path.rglob(".*"))
+    assert LLM(tmp_path / output).tokenizer is not None

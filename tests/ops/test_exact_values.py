@@ -13,6 +13,7 @@ import fusedops
 
 
 @pytest.mark.parametrize("pack", [torch.clone, fusedops.preshuffle])
+@pytest.mark.extensions
 def test_sums_are_rounded_only_once(backend, pack):
     x, weight = torch.ones(1, 2, dtype=BF16), pack(torch.tensor([[256, 1]], dtype=BF16))
     assert fusedops.preshuffle_gemm(x, weight, out_dtype=FP32).item() == 257
@@ -21,12 +22,14 @@ def test_sums_are_rounded_only_once(backend, pack):
 
 @pytest.mark.parametrize("kind", inputs.WEIGHT_KINDS)
 @pytest.mark.parametrize("rows", [2, 20])
+@pytest.mark.extensions
 def test_a_nan_spoils_its_own_row_and_no_other(backend, kind, rows):
     arguments = inputs.gemm((rows,), 20, 70, kind)
     arguments["x"][1, 69] = math.nan
     assert fusedops.preshuffle_gemm(**arguments).isnan().sum(1).tolist() == [20 * (row == 1) for row in range(rows)]
 
 
+@pytest.mark.extensions
 def test_subnormal_bf16_counts_as_zero_only_where_the_instructions_say_so(isa):
     x, weight = torch.tensor([[2.0**-130, 2.0**-120]], dtype=BF16), torch.tensor([[2.0**100, 2.0**90]], dtype=BF16)
     result = fusedops.preshuffle_gemm(x, fusedops.preshuffle(weight), out_dtype=FP32)
@@ -95,6 +98,7 @@ def test_many_attention_rows(backend):
         (9, 50, 6, 2, 20, 1, True),
     ],
 )
+@pytest.mark.extensions
 def test_a_prefill_chunk(backend, dtype, tokens, start, heads, kv_heads, dim, window, fp8):
     rows = [(0, 0), (tokens, start + tokens)]
     verify("flash_varlen_attention", inputs.varlen(rows, heads, kv_heads, dim, dtype, window=window, fp8=fp8))
@@ -198,6 +202,7 @@ def test_offsets_past_32_bits(backend):
 
 @pytest.mark.parametrize("kind", ["plain", "packed"])
 @pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.extensions
 def test_a_gemm_row_is_the_same_bits_in_any_batch_on_any_threads(isa, set_threads, kind, dtype):
     arguments = inputs.gemm((130,), 203, 1300, kind, dtype, out_dtype=FP32)
     whole = fusedops.preshuffle_gemm(**arguments)
@@ -218,6 +223,7 @@ def test_an_attention_row_is_the_same_bits_in_any_batch_on_any_threads(isa, set_
 @pytest.mark.parametrize("x_group", [256, 32])
 @pytest.mark.parametrize("quant", ["int8", "int4", "uint4", "mxfp4"])
 @pytest.mark.parametrize("rows", [1, 20])
+@pytest.mark.extensions
 def test_int8_inputs_times_integer_weights_are_exact(backend, rows, quant, x_group):
     """The first rows have the extreme codes, which would show a sum that overflows."""
     x = torch.cat([torch.full((1, 256), -128), torch.full((1, 256), 127), torch.randint(-100, 100, (rows, 256))])

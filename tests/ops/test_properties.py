@@ -55,6 +55,7 @@ def verify_scattered(op, seed, make, *args, **kwargs):
     x_dtype=st.sampled_from([None, None, FP8, torch.int8]), x_group=st.sampled_from([None, 32, 128]),
     bias=st.none() | dtypes, residual=dtypes, out=st.none() | dtypes,
 )  # fmt: skip
+@pytest.mark.extensions
 def test_gemm(backend, seed, op, residual, out, **arguments):
     if op != "preshuffle_gemm":
         arguments["residual"] = residual
@@ -68,6 +69,7 @@ def test_gemm(backend, seed, op, residual, out, **arguments):
     dtype=st.sampled_from([torch.bfloat16, torch.float32]), x_dtype=st.sampled_from([None, None, FP8]),
     bias=st.none() | dtypes,
 )  # fmt: skip
+@pytest.mark.extensions
 def test_swiglu_gemm(backend, seed, half, **arguments):
     verify_scattered("swiglu_gemm", seed, inputs.gemm, n=2 * half, **arguments)
 
@@ -81,6 +83,7 @@ group_sizes = st.lists(st.sampled_from([0, 0, 1, 2, 7, 16, 17, 70]), max_size=6)
     x_group=st.sampled_from([None, 32, 128]), out_dtype=dtypes,
     unserved=st.tuples(st.integers(0, 2), st.integers(0, 2)),
 )  # fmt: skip
+@pytest.mark.extensions
 def test_grouped_gemm(backend, seed, sizes, unserved, **arguments):
     before, after = unserved
     arguments |= {"sizes": [5] * before + sizes + [3] * after, "group_offset": before, "served": len(sizes)}
@@ -111,6 +114,7 @@ def test_decode_attention(backend, seed, ranges, group, **arguments):
     group=st.integers(1, 5), kv_heads=st.integers(1, 2), dim=st.integers(1, 256), dtype=dtypes, fp8=flags,
     page_size=st.none() | st.integers(1, 40), window=st.none() | st.integers(1, 90), padding=st.integers(0, 20),
 )  # fmt: skip
+@pytest.mark.extensions
 def test_varlen_attention(backend, seed, rows, group, **arguments):
     arguments |= {"rows": [(count, count + cached) for count, cached in rows], "heads": group * arguments["kv_heads"]}
     verify_scattered("flash_varlen_attention", seed, inputs.varlen, return_lse=True, **arguments)

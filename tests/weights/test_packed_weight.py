@@ -1,5 +1,6 @@
 import copy
 import io
+import pickle
 from pathlib import Path
 
 import backends
@@ -216,7 +217,12 @@ def test_a_grouped_weight_is_its_matrices(kind):
 
 @pytest.mark.parametrize(
     ("name", "count"),
-    [("packed_weights_format_1.pt", 7), ("grouped_weights_format_1.pt", 7), ("packed_weights_format_2.pt", 6)],
+    [
+        ("packed_weights_format_1.pt", 7),
+        ("grouped_weights_format_1.pt", 7),
+        ("packed_weights_format_2.pt", 6),
+        ("packed_weights_format_3.pt", 4),
+    ],
 )
 def test_saved_files_still_open(name, count):
     saved = torch.load(Path(__file__).parent / "data" / name)
@@ -226,14 +232,14 @@ def test_saved_files_still_open(name, count):
 
 
 @every_kind
-def test_a_weight_is_saved_in_the_oldest_format_that_holds_it(kind):
-    _, (version, *arguments) = make_weight(3, 8, kind, BF16).__reduce__()
-    assert (version, len(arguments)) == ((2, 6) if kind.startswith(("uint4", "mxfp4")) else (1, 4))
+def test_a_weight_survives_plain_pickle(kind):
+    weight = make_weight(3, 8, kind, BF16)
+    assert_same_weight(pickle.loads(pickle.dumps(weight)), weight)
 
 
 def test_a_newer_format_is_refused():
-    with pytest.raises(ValueError, match="saved in format 3"):
-        packed_weight._rebuild(3, randn(2, 2), None, None, 32)
+    with pytest.raises(ValueError, match="saved in format 99"):
+        packed_weight._rebuild(99, randn(2, 2), None, None, 32)
 
 
 CODES, ONES = torch.ones(4, 4, dtype=torch.uint8), torch.ones(4, 1)
@@ -282,7 +288,12 @@ def test_a_module_that_holds_one_saves_and_loads_it(kind, groups):
     assert "w.values" in saved.state_dict()
     other.load_state_dict(saved.state_dict())
     assert_same_weight(other["w"], saved["w"])
-    with pytest.warns(UserWarning, match="the state has no w.values"):
-        other.load_state_dict({})  # As release 0.1.0 saved it.
+    with pytest.raises(RuntimeError, match=r'Missing key.*"w\.values"'):
+        other.load_state_dict({})
+    assert other.load_state_dict({}, strict=False).missing_keys == list(saved.state_dict())
+    for key in saved.state_dict():
+        partial = {name: tensor for name, tensor in saved.state_dict().items() if name != key}
+        assert other.load_state_dict(partial, strict=False).missing_keys == [key]
+    assert_same_weight(other["w"], saved["w"])
     with pytest.raises(RuntimeError, match=r"w\.values: .* must have shape"):
         other.load_state_dict(saved.state_dict() | {"w.values": saved.state_dict()["w.values"][..., 1:, :]})

@@ -1,17 +1,13 @@
-"""The attention function of a patched model, and the delta rule of its linear-attention layers."""
+"""The attention function of a patched model."""
 
-import functools
-import inspect
-import types
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fusedops.integrations.patching.packed_samples import sample_bounds, within_samples
 from fusedops.ops import autocast
 from fusedops.ops.attention import flash_decode_attention
-from fusedops.ops.delta_rule import gated_delta_rule
 from fusedops.ops.varlen_attention import flash_varlen_attention
 
 # With "flash" in the name, `generate_batch` accepts it, and gives it the requests' bounds instead of a dense mask.
@@ -32,13 +28,17 @@ def _attention(
     from transformers import AttentionInterface
 
     trains = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
-    if trains or options.get("dropout") or options.get("is_causal") not in (None, True):
-        return AttentionInterface()["sdpa"](module, q, k, v, mask, **options)
+    is_causal = options.get("is_causal") in (None, True)
+    needs_sdpa = trains or options.get("dropout") or not is_causal
     if (dtype := autocast.dtype_for(q)) is not None:
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
-    scale = options.get("scaling")
-    if mask is None and options.get("cu_seq_lens_k") is not None and len(q) == 1:
+    if not needs_sdpa and mask is None and options.get("cu_seq_lens_k") is not None and len(q) == 1:
         return _attend_to_packed_requests(q[0], k[0], v[0], options)[None], None
+    if (bounds := sample_bounds(options, len(q), q.shape[2])) is not None:
+        mask = within_samples(mask, bounds, is_causal)
+    if needs_sdpa:
+        return AttentionInterface()["sdpa"](module, q, k, v, mask, **options)
+    scale = options.get("scaling")
     if q.shape[2] == 1 and (mask is None or (mask.dtype == torch.bool and mask.shape[1] == 1)):
         rows = None if mask is None else mask[:, 0, 0].expand(len(q), -1)
         return flash_decode_attention(q[:, :, 0], k, v, mask=rows, scale=scale)[:, None], None
@@ -52,7 +52,8 @@ def _attention(
 
 def _attend_to_packed_requests(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
     """The requests lie end to end in `[H, T, D]`. Each key counts as a page of its own, so that nothing is copied."""
-    key_starts, most_keys = options["cu_seq_lens_k"], int(options["max_length_k"])
+    key_starts = options["cu_seq_lens_k"]
+    most_keys = int(options.get("max_length_k") or key_starts.diff().max())
     return flash_varlen_attention(
         q.transpose(0, 1),
         k.transpose(0, 1)[:, :, None],
@@ -64,24 +65,3 @@ def _attend_to_packed_requests(q: Tensor, k: Tensor, v: Tensor, options: dict[st
         scale=options.get("scaling"),
         max_keys=most_keys,
     )
-
-
-def delta_net_forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
-    return _with_our_delta_rule(layer.__class__)(layer, *args, **kwargs)
-
-
-@functools.cache
-def _with_our_delta_rule(kind: Any) -> Callable[..., Any]:
-    """A copy of the layer's own `forward`, which finds the rule among its module's globals. Changing those would change
-    every other model too."""
-    original = inspect.unwrap(kind.forward)
-    rules = dict.fromkeys(("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"), _delta_rule)
-    copy = types.FunctionType(original.__code__, original.__globals__ | rules, None, original.__defaults__)
-    copy.__kwdefaults__ = original.__kwdefaults__
-    return copy
-
-
-def _delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **options: Any) -> Any:
-    """Like transformers' own functions, it ignores the bounds of packed sequences."""
-    names = ("initial_state", "output_final_state", "use_qk_l2norm_in_kernel")
-    return gated_delta_rule(q, k, v, g, beta, **{name: options[name] for name in names if name in options})

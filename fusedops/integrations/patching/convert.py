@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from fusedops.checker import FLOAT_DTYPES, Checker
-from fusedops.integrations.patching import attention, modules
+from fusedops.integrations.patching import attention, delta_net, modules
 from fusedops.models.checkpoints.hub import require_models_extra
 from fusedops.models.families import FAMILIES
 from fusedops.ops.attention import MAX_HEAD_DIM
@@ -136,7 +136,7 @@ def _swap(decoder: Any, name: str, quant: str | None) -> None:
             if hasattr(module, names[0]):
                 modules.join_linears(module, names, quant)
     if kind.endswith("GatedDeltaNet"):
-        module.forward = functools.partial(attention.delta_net_forward, module)
+        module.forward = functools.partial(delta_net.forward, module)
 
 
 def _keep_ties(*_: Any, **__: Any) -> None:

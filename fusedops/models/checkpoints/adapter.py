@@ -3,20 +3,33 @@
 import math
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from fusedops.models.checkpoints import names
 from fusedops.models.checkpoints.checkpoint import Checkpoint
-from fusedops.models.checkpoints.fields import is_number, object_at, require
 from fusedops.models.checkpoints.files import ADAPTER_CONFIG_FILE, ADAPTER_WEIGHT_FILES, blaming, read_json
+from fusedops.models.checkpoints.settings import is_number, object_at, refuse_unknown, require
 from fusedops.models.checkpoints.stored.matrix import FloatMatrix, StoredMatrix
 from fusedops.models.checkpoints.tensors import FLOATS, Tensors
 
-# Each would change the result in a way that adding B A to a weight does not.
-_UNSUPPORTED = ("use_dora", "use_qalora", "layer_replication", "alora_invocation_tokens", "arrow_config")
-_KEEPING_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")
+_HONOURED_KEYS = ("peft_type", "lora_alpha", "alpha_pattern", "use_rslora", "init_lora_weights")
+# The tensors show which layers have adapters, and of what rank. The other keys matter only in training.
+_HARMLESS_KEYS = (
+    "astra_config", "auto_mapping", "base_model_name_or_path", "bias", "corda_config", "ensure_weight_tying",
+    "eva_config", "exclude_modules", "fan_in_fan_out", "inference_mode", "layers_pattern", "layers_to_transform",
+    "loftq_config", "lora_dropout", "lora_dtype", "lora_ga_config", "lorap_emb_lr", "lorap_lr_ratio", "megatron_core",
+    "modules_to_save", "peft_version", "qalora_group_size", "r", "rank_pattern", "revision", "runtime_config",
+    "target_modules", "task_type", "velora_config",
+)  # fmt: skip
+_KEEPING_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
+
+
+class _Factors(NamedTuple):
+    left: Tensor  # fp32 [N, r]
+    right: Tensor  # fp32 [r, K]
+    trained_layer: str  # The layer's name in the model that PEFT wrapped, which is the one that its patterns match.
 
 
 class _Adapted(StoredMatrix):
@@ -38,14 +51,16 @@ def apply_adapter(checkpoint: Checkpoint, folder: Path) -> None:
         _check_settings(settings)
     file = next((name for name in ADAPTER_WEIGHT_FILES if (folder / name).exists()), ADAPTER_WEIGHT_FILES[0])
     tensors = Tensors(folder, [file], {}, lambda name: names.canonical(name.replace(".base_layer.", ".")))
+    if not tensors.unclaimed():
+        raise tensors.error(f"the adapter's {file} holds no tensors for this model")
 
     for name, matrix in checkpoint.matrices.items():
         if name in tensors:  # As PEFT's `modules_to_save` stores them.
             checkpoint.matrices[name] = matrix = FloatMatrix(tensors, name, matrix.shape)
         if factors := _factors(tensors, name.removesuffix(".weight"), matrix.shape):
             with blaming(folder / ADAPTER_CONFIG_FILE):
-                scale = _scale(settings, name.removesuffix(".weight"), rank=len(factors[1]))
-            checkpoint.matrices[name] = _Adapted(matrix, scale * factors[0], factors[1])
+                scale = _scale(settings, factors.trained_layer, rank=len(factors.right))
+            checkpoint.matrices[name] = _Adapted(matrix, scale * factors.left, factors.right)
     for name in checkpoint.vectors.keys() & set(tensors):
         tensors.claim(name, checkpoint.tensors.shape(name), FLOATS)
         checkpoint.vectors[name] = tensors
@@ -55,14 +70,15 @@ def apply_adapter(checkpoint: Checkpoint, folder: Path) -> None:
 
 def _check_settings(settings: dict[str, Any]) -> None:
     require("peft_type", settings.get("peft_type"), settings.get("peft_type") == "LORA", "LORA")
-    for name in _UNSUPPORTED:
-        require(name, settings.get(name), not settings.get(name), "off")
+    # PEFT writes a switch for each of its variants, so every new release adds keys that are false.
+    switched_on = {key: value for key, value in settings.items() if value is not False}
+    refuse_unknown("adapter", switched_on, (*_HONOURED_KEYS, *_HARMLESS_KEYS))
     start = settings.get("init_lora_weights")
     require("init_lora_weights", start, start in _KEEPING_THE_BASE, "one that leaves the base weights as they are")
 
 
-def _factors(tensors: Tensors, layer: str, shape: tuple[int, ...]) -> tuple[Tensor, Tensor] | None:
-    """`[N, r]` and `[r, K]`, in fp32. An embedding's are stored transposed."""
+def _factors(tensors: Tensors, layer: str, shape: tuple[int, ...]) -> _Factors | None:
+    """An embedding's are stored transposed."""
     is_embedding = f"{layer}.lora_embedding_A" in tensors
     a, b = (f"{layer}.lora_embedding_{x}" if is_embedding else f"{layer}.lora_{x}.weight" for x in "AB")
     if a not in tensors or len(shape) != 2:
@@ -71,7 +87,8 @@ def _factors(tensors: Tensors, layer: str, shape: tuple[int, ...]) -> tuple[Tens
     tensors.claim(a, (rank, inputs), FLOATS)
     tensors.claim(b, (outputs, rank), FLOATS)
     left, right = tensors.read(b).float(), tensors.read(a).float()
-    return (right.T, left.T) if is_embedding else (left, right)
+    trained_layer = tensors.stored_name(a).removeprefix("base_model.model.").rpartition(".lora_")[0]
+    return _Factors(right.T, left.T, trained_layer) if is_embedding else _Factors(left, right, trained_layer)
 
 
 def _scale(settings: dict[str, Any], layer: str, rank: int) -> float:

@@ -15,7 +15,7 @@ _RENAMES: list[tuple[str, str | None]] = [
     (r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.", ""),
     # DDP, PEFT, TRL, Lightning and multimodal models put theirs first, and a bare decoder has none.
     (r"^((module|base_model|pretrained_model|language_model|model)\.)*", ""),
-    (r"\.inv_freq$|^(v_head|visual|mtp)\.", None),
+    (r"\.((original_)?inv_freq|cos_cached|sin_cached)$|^(v_head|visual|mtp)\.", None),
     # Activations and the KV cache stay in float, and so need none of their static scales.
     (r"\.((input|output)_(scale|zero_point)|(q|k|v|kv)_(scale|zero_point))$", None),
     (r"^(?=(embed_tokens|layers|norm)\.)", "model."),

@@ -21,6 +21,7 @@ class Place(NamedTuple):
 
 class Origin(NamedTuple):
     folder: Path  # For the tokenizer's files, which are too large to hold.
+    had_tokenizer: bool
     repository: str | None  # Its id on the hub, from which those may still have to be downloaded.
     generation_config: dict[str, Any] | None
     places: list[Place]

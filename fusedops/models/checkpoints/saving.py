@@ -3,10 +3,6 @@
 import collections
 import contextlib
 import json
-import os
-import shutil
-import tempfile
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +13,8 @@ from torch import Tensor
 
 from fusedops.models.checkpoints import files, hub, names
 from fusedops.models.checkpoints.origin import Origin, Place
+from fusedops.models.checkpoints.staging import staged
+from fusedops.models.checkpoints.tokenizer_files import has_tokenizer, load_tokenizer
 from fusedops.models.checkpoints.writer import Scheme, quantization_config, stored_tensors
 from fusedops.models.decoder import Decoder
 from fusedops.models.families import FAMILIES
@@ -26,53 +24,41 @@ _SHARD_BYTES = 2 << 30  # One shard is in memory at a time.
 _FLOAT_ROWS = 4096  # Widened to fp32 at a time.
 
 
-def check_free(folder: Path) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise NotADirectoryError(f"{folder} is a file; give a folder to save in")
-    if folder.exists() and any(folder.iterdir()):
-        raise FileExistsError(f"{folder} is not empty; name a new or an empty folder")
-
-
-def save(decoder: Decoder, origin: Origin, folder: Path) -> None:
+def save(decoder: Decoder, origin: Origin, folder: Path, *, with_tokenizer: bool) -> None:
     if decoder.ranks.count > 1:
         raise ValueError("save: each rank holds only its share of the model; load it without process_group")
     if not all(place.is_in_order for place in origin.places):
         raise ValueError("save: compressed-tensors cannot hold this model's activation order (desc_act)")
-    check_free(folder)
-    with _staged(folder.resolve()) as stage:
+    hf_tokenizer = _tokenizer_of(origin) if with_tokenizer else None
+    with staged(folder) as stage:
         schemes: dict[str, Scheme | None] = {}
         _write_shards(stage, _tensors(decoder, origin, schemes))
         _write_json(stage / files.CONFIG_FILE, _config(decoder, schemes))
         if origin.generation_config is not None:
             _write_json(stage / files.GENERATION_FILE, origin.generation_config)
-        _copy_tokenizer(origin, stage)
+        if hf_tokenizer is not None:
+            with _as_os_error():
+                hf_tokenizer.save_pretrained(stage)
 
 
-def _copy_tokenizer(origin: Origin, target: Path) -> None:
+def _tokenizer_of(origin: Origin) -> Any:
+    """It is loaded and saved again rather than copied, since what its files mean depends on the config beside them."""
     if origin.repository is not None:
         hub.download(origin.repository, files.TOKENIZER_FILES, origin.folder.name)  # It is named after its commit.
-    if not origin.folder.is_dir():
-        warnings.warn(f"{origin.folder} is gone, so the model is saved without its tokenizer", stacklevel=4)
-    for pattern in files.TOKENIZER_FILES:
-        for path in filter(Path.is_file, origin.folder.glob(pattern)):
-            shutil.copyfile(path, target / path.name)
+    if has_tokenizer(origin.folder):
+        return load_tokenizer(origin.folder)
+    if origin.had_tokenizer:
+        raise FileNotFoundError(f"save: the tokenizer in {origin.folder} is gone; pass tokenizer=False to do without")
+    return None
 
 
 @contextlib.contextmanager
-def _staged(folder: Path) -> Iterator[Path]:
-    """A folder to write in, which becomes `folder` only once it is whole."""
-    # Neither a mount point nor the working directory can be replaced, so they get the files one by one.
-    stays = folder.exists() and (os.path.ismount(folder) or folder.samefile(Path.cwd()))
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(".partial", f".{folder.name}.", folder if stays else folder.parent) as scratch:
-        stage = Path(scratch) / "model"
-        stage.mkdir()  # Unlike the temporary folder, it gets the user's usual permissions.
-        yield stage
-        if not stays:
-            stage.rename(folder)  # This fails if something has filled the folder meanwhile.
-            return
-        for path in sorted(stage.iterdir(), key=lambda path: path.name == files.CONFIG_FILE):
-            path.rename(folder / path.name)
+def _as_os_error() -> Iterator[None]:
+    """safetensors and tokenizers report a full disk with exceptions of their own."""
+    try:
+        yield
+    except Exception as error:
+        raise OSError(f"cannot write the checkpoint: {files.one_line(error)}") from error
 
 
 def _tensors(decoder: Decoder, origin: Origin, schemes: dict[str, Scheme | None]) -> Iterator[dict[str, Tensor]]:
@@ -112,7 +98,8 @@ def _write_shards(folder: Path, layers: Iterator[dict[str, Tensor]]) -> None:
     size = total = 0
 
     def write() -> None:
-        save_file(shard, folder / str(len(written)), {"format": "pt"})
+        with _as_os_error():
+            save_file(shard, folder / str(len(written)), {"format": "pt"})
         written.append(list(shard))
         shard.clear()
 

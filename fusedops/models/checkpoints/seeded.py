@@ -1,4 +1,4 @@
-"""Checkpoints of seeded random weights, for benchmarks and for machines that reach no hub."""
+"""Checkpoints of seeded random weights, for benchmarks."""
 
 import json
 from pathlib import Path
@@ -60,14 +60,3 @@ def write_seeded_checkpoint(folder: Path, fields: dict[str, Any]) -> None:
             tensors[name] = (values.mul_(shape[-1] ** -0.5) if len(shape) > 1 else centre + values / 10).bfloat16()
     save_file(tensors, folder / SINGLE_FILE, {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(fields, indent=2))
-
-
-def write_letter_tokenizer(folder: Path, letters: str) -> None:
-    """One token for each letter. Any other character reads as the first."""
-    from tokenizers import Tokenizer, decoders, models
-    from transformers import PreTrainedTokenizerFast
-
-    tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(letters)}, [], unk_token=letters[0]))
-    tokenizer.decoder = decoders.Fuse()
-    template = "{% for message in messages %}{{ message.role }}: {{ message.content }} {% endfor %}assistant: "
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template).save_pretrained(folder)

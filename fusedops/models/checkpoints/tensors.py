@@ -98,6 +98,10 @@ class Tensors:
     def error(self, message: str) -> ValueError:
         return ValueError(f"{self.folder}: {message}")
 
+    def stored_name(self, name: str) -> str:
+        """Its name in the file."""
+        return self._entry(name).key
+
     def shape(self, name: str) -> tuple[int, ...]:
         return self._entry(name).shape
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fusedops.models.families.family import QKV, Family, attention_biases, windows_by_layer_type
+from fusedops.models.families.family import QKV, Family, attention_biases, sliding_window, windows_by_layer_type
 
 
 def _llama(hf: Any) -> dict[str, Any]:
@@ -12,7 +12,7 @@ def _llama(hf: Any) -> dict[str, Any]:
 def _mistral(hf: Any) -> dict[str, Any]:
     if getattr(hf, "layer_types", None):  # transformers then loads it as Ministral.
         return {"windows": windows_by_layer_type(hf)}
-    return {"windows": (hf.sliding_window,) * hf.num_hidden_layers}
+    return {"windows": (sliding_window(hf),) * hf.num_hidden_layers}
 
 
 def _qwen2(hf: Any) -> dict[str, Any]:

@@ -2,7 +2,13 @@
 
 from typing import Any
 
-from fusedops.models.families.family import Family, attention_biases, expert_fields, windows_by_layer_type
+from fusedops.models.families.family import (
+    Family,
+    attention_biases,
+    expert_fields,
+    sliding_window,
+    windows_by_layer_type,
+)
 
 
 def _dense(hf: Any) -> dict[str, Any]:
@@ -10,7 +16,7 @@ def _dense(hf: Any) -> dict[str, Any]:
 
 
 def _mixture(hf: Any) -> dict[str, Any]:
-    windows = (hf.sliding_window,) * hf.num_hidden_layers
+    windows = (sliding_window(hf),) * hf.num_hidden_layers
     return {"qk_norm": True, "biased": attention_biases(hf), "windows": windows, **expert_fields(hf)}
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fusedops.models.checkpoints.fields import require
+from fusedops.models.checkpoints.settings import require
 from fusedops.models.checkpoints.stored import awq, compressed_tensors, fp8, gptq
 from fusedops.models.checkpoints.stored.matrix import FloatMatrix, Opener
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from fusedops.checker import ceil_div
-from fusedops.models.checkpoints.fields import require
+from fusedops.models.checkpoints.settings import refuse_unknown, require
 from fusedops.models.checkpoints.stored.matrix import (
     Codes,
     FloatMatrix,
@@ -17,6 +17,7 @@ from fusedops.models.checkpoints.stored.matrix import (
     split_words,
     words_holding,
 )
+from fusedops.models.checkpoints.stored.quantisers import FORMAT_KEYS, HARMLESS_KEYS
 from fusedops.models.checkpoints.tensors import FLOATS, Tensors
 from fusedops.weights.formats import WeightFormat
 
@@ -24,6 +25,7 @@ _NIBBLE_OF_OUTPUT = [0, 4, 1, 5, 2, 6, 3, 7]  # A word holds its even outputs, a
 
 
 def opener(settings: dict[str, Any]) -> Opener:
+    refuse_unknown("AWQ", settings, {*FORMAT_KEYS, *HARMLESS_KEYS, "version", "zero_point"})
     bits, version = settings.get("bits", 4), settings.get("version") or settings.get("format") or "gemm"
     require("AWQ bits", bits, bits == 4, "4")
     require("AWQ version", version, str(version).lower() == "gemm", "gemm")

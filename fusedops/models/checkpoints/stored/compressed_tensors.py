@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fusedops.checker import FP8, ceil_div
-from fusedops.models.checkpoints.fields import object_at, require
+from fusedops.models.checkpoints.settings import object_at, refuse_unknown, require
 from fusedops.models.checkpoints.stored.fp8 import ByteMatrix
 from fusedops.models.checkpoints.stored.matrix import (
     Codes,
@@ -28,6 +28,27 @@ from fusedops.weights.bit_fields import from_e8m0, split_nibbles
 from fusedops.weights.formats import SCALE_BLOCK, WeightFormat
 
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mxfp4-pack-quantized", "dense")
+_STRATEGIES = ("tensor", "channel", "group", "block")
+
+# The keys of each level of the config. The first line of each is read here, and the second is harmless: activations and
+# the KV cache stay in float, and the tensors show which layers hold codes, whatever the status says.
+_KEYS = (
+    *("quant_method", "format", "config_groups", "sparsity_config", "transform_config"),
+    *("version", "ignore", "quantization_status", "kv_cache_scheme", "global_compression_ratio"),
+    *("run_compressed", "dequantize", "use_optimized_inference"),  # These choose transformers' own kernels.
+)
+_SCHEME_KEYS = (
+    *("format", "weights"),
+    *("targets", "input_activations", "output_activations"),
+)
+_WEIGHT_KEYS = (
+    *("type", "num_bits", "symmetric", "strategy", "group_size", "block_structure", "actorder", "dynamic"),
+    *("observer", "observer_kwargs", "scale_dtype", "zp_dtype"),
+)
+_SPARSITY_KEYS = (
+    *("format",),
+    *("targets", "ignore", "global_sparsity", "sparsity_structure", "registry_requires_subclass"),
+)
 
 
 class _Schemes(NamedTuple):
@@ -49,14 +70,15 @@ def opener(settings: dict[str, Any]) -> Opener:
             name in (*_FORMATS, "mixed-precision", None),
             f"one of {', '.join(_FORMATS)}",
         )
+    refuse_unknown("compressed-tensors", settings, _KEYS)
+    for scheme in schemes:
+        refuse_unknown("config_groups", scheme, _SCHEME_KEYS)
+    refuse_unknown("sparsity_config", object_at(settings, "sparsity_config"), _SPARSITY_KEYS)
+    refuse_unknown("transform_config", object_at(settings, "transform_config"), ())
     sparsity = object_at(settings, "sparsity_config").get("format", "dense")
     require("sparsity_config format", sparsity, sparsity == "dense", "dense")
-    transforms = object_at(settings, "transform_config").get("config_groups")
-    require("transform_config", transforms, not transforms, "empty")
 
     weights = [own for scheme in schemes if (own := object_at(scheme, "weights"))]
-    status = settings.get("quantization_status", "compressed")
-    require("quantization_status", status, status == "compressed" or not weights, "compressed")
     sizes = (*map(_checked_group_size, weights), SCALE_BLOCK)
     asymmetric = all(not own.get("symmetric", True) for own in weights)
     scattered = all(own.get("actorder") in ("group", True) for own in weights)
@@ -75,6 +97,10 @@ def _checked_group_size(weights: dict[str, Any]) -> int:
         weights.get("symmetric", True) or (kind, bits) == ("int", 4),
         "true, except for int4",
     )
+    refuse_unknown("weights'", weights, _WEIGHT_KEYS)
+    strategy = weights.get("strategy")
+    require("weights' strategy", strategy, strategy in (None, *_STRATEGIES), f"one of {', '.join(_STRATEGIES)}")
+    require("weights' dynamic", weights.get("dynamic"), not weights.get("dynamic"), "false")
     blocks = weights.get("block_structure")
     require("block_structure", blocks, blocks in (None, [SCALE_BLOCK, SCALE_BLOCK], "128x128"), "[128, 128]")
     return checked_group_size(-1 if size is None else size, bits)

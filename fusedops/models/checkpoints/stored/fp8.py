@@ -6,13 +6,22 @@ from typing import Any
 import torch
 
 from fusedops.checker import FP8, ceil_div
-from fusedops.models.checkpoints.fields import require
+from fusedops.models.checkpoints.settings import refuse_unknown, require
 from fusedops.models.checkpoints.stored.matrix import Codes, FloatMatrix, Opener, QuantisedMatrix, StoredMatrix
 from fusedops.models.checkpoints.tensors import FLOATS, Tensors
 from fusedops.weights.formats import SCALE_BLOCK, WeightFormat
 
+# The tensors show which layers are in FP8, and the shape and dtype of their scales. Activations stay in float.
+_HARMLESS_KEYS = (
+    "act_per_tensor", "activation_scheme", "dequantize", "ignored_layers", "kv_cache_scheme", "modules_to_convert",
+    "modules_to_not_convert", "scale_fmt", "weight_per_tensor",
+)  # fmt: skip
+
 
 def opener(settings: dict[str, Any]) -> Opener:
+    refuse_unknown("FP8", settings, ("quant_method", "weight_block_size", "fmt", "expert_dtype", *_HARMLESS_KEYS))
+    for name, expected in (("fmt", "e4m3"), ("expert_dtype", "fp8")):
+        require(name, settings.get(name), settings.get(name) in (None, expected), expected)
     blocks = settings.get("weight_block_size")
     require("weight_block_size", blocks, blocks in (None, [SCALE_BLOCK, SCALE_BLOCK]), "[128, 128] or null")
     return open_matrix

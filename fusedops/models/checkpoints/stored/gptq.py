@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from fusedops.checker import ceil_div
-from fusedops.models.checkpoints.fields import require
+from fusedops.models.checkpoints.settings import object_at, refuse_unknown, require
 from fusedops.models.checkpoints.stored.matrix import (
     Codes,
     FloatMatrix,
@@ -18,6 +18,7 @@ from fusedops.models.checkpoints.stored.matrix import (
     split_words,
     words_holding,
 )
+from fusedops.models.checkpoints.stored.quantisers import FORMAT_KEYS, HARMLESS_KEYS
 from fusedops.models.checkpoints.tensors import FLOATS, Tensors
 from fusedops.weights.formats import WeightFormat
 
@@ -26,6 +27,9 @@ _ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
 
 
 def opener(settings: dict[str, Any]) -> Opener:
+    known, overrides = {*FORMAT_KEYS, *HARMLESS_KEYS, "is_marlin_format"}, object_at(settings, "dynamic")
+    for level in (settings, *(object_at(overrides, layers) for layers in overrides)):
+        refuse_unknown("GPTQ", level, known)
     bits, version = settings.get("bits"), settings.get("checkpoint_format") or settings.get("format") or "gptq"
     require("GPTQ bits", bits, bits in (4, 8), "4 or 8")
     require("GPTQ checkpoint_format", version, version in ("gptq", "gptq_v2"), "gptq or gptq_v2")
@@ -65,7 +69,7 @@ class _Gptq(QuantisedMatrix):
             self.claim_group_indices(indices, groups) if indices in tensors or (desc_act and groups > 1) else None
         )
 
-        is_centred = (symmetric or self._bits == 8) and bool((self._zero_points(range(n)) == 1 << self._bits - 1).all())
+        is_centred = (symmetric or self._bits == 8) and self._has_symmetric_zero_points()
         if self._bits == 8 and not is_centred:
             raise tensors.error(f"{self.layer} has 8 bits with zero points, which is not supported")
         self.format = WeightFormat.INT8 if self._bits == 8 else WeightFormat.INT4 if is_centred else WeightFormat.UINT4
@@ -81,6 +85,13 @@ class _Gptq(QuantisedMatrix):
         if self.format == WeightFormat.UINT4:
             return Codes(values, scales, self._zero_points(rows))
         return Codes(signed(values, self._bits), scales)
+
+    def _has_symmetric_zero_points(self) -> bool:
+        """Symmetric codes count from the middle of their range. Files store that middle or one less, and their version
+        mark does not reliably say which. Other values mean that the layer is not symmetric after all."""
+        stored = split_words(self.tensors.whole(f"{self.layer}.qzeros"), self._bits)[:, : self.shape[0]]
+        middle = 1 << self._bits - 1
+        return bool(((stored == middle) | (stored == middle - 1)).all())
 
     def _zero_points(self, rows: range) -> Tensor:
         held, wanted = words_holding(rows, 32 // self._bits)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fusedops.checker import ceil_div
-from fusedops.models.checkpoints.fields import is_integer, require
+from fusedops.models.checkpoints.settings import is_integer, require
 from fusedops.models.checkpoints.tensors import FLOATS, Tensors
 from fusedops.weights.bit_fields import split_nibbles
 from fusedops.weights.formats import FORMATS, WeightFormat
