@@ -63,6 +63,7 @@ FIXED = {
     "is_encoder_decoder": False,
     "attention_chunk_size": None,
     "kv_sharing_modes": None,
+    "num_kv_shared_layers": 0,
     "number_of_conv_states": 1,
     "per_layer_config": None,
     "rope_interleaved": False,
