@@ -1,6 +1,7 @@
 # Every target first sets up .venv. For a GPU, or another release, pass TORCH="torch==...".
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+CUDA_TORCH := torch==2.14.1
 BIN := .venv/bin
 READY := .venv/ready
 CXX_SOURCES = $(shell find csrc kernels_cuda kernels_hip tests -type f | grep -E '\.(c|cpp|h|cu|hip)$$')
@@ -10,7 +11,7 @@ CUDA_TOOLS := nvidia-cuda-cuobjdump==13.5.76 nvidia-cuda-nvdisasm==13.5.76 nvidi
 NVCC := nvidia-cuda-nvcc==13.0.88 nvidia-cuda-crt==13.0.88 nvidia-nvvm==13.0.88 nvidia-cuda-runtime==13.0.96 \
 	nvidia-cuda-cccl==13.0.85
 
-.PHONY: run test test-slow check-cpu check-cuda check-hip check-ascend bench lint format
+.PHONY: run test test-slow check-cpu check-cuda check-hip check-ascend check-device bench lint format
 
 run: $(READY)
 	$(BIN)/fusedops generate $(ARGS)
@@ -31,14 +32,18 @@ check-%: export GLIBC_TUNABLES = glibc.malloc.hugetlb=1
 check-cpu: $(READY)
 	$(call PYTEST,.venv) --emulate=cpu tests/cpu $(addprefix tests/ops/test_,cases.py exact_values.py routing.py) $(ARGS)
 
-check-cuda: .venv/cuda-tools/ready
-	$(call PYTEST,.venv) --emulate=cuda $(ARGS)
+check-cuda: .venv/cuda-tools/ready .venv/cuda-torch/ready
+	PYTHONPATH=$(CURDIR)/.venv/cuda-torch $(call PYTEST,.venv) --emulate=cuda $(ARGS)
 
 check-hip: $(READY)
 	$(call PYTEST,.venv) --emulate=hip $(ARGS)
 
 check-ascend: .venv-ascend/ready
 	EXAMPLES=$${EXAMPLES:-6} $(call PYTEST,.venv-ascend) --emulate=ascend $(ARGS)
+
+# For a machine with an accelerator. It installs nothing, and runs with the Python that has that machine's torch.
+check-device:
+	$(PYTHON) tests/check_device.py $(ARGS)
 
 bench: $(READY)
 	$(BIN)/fusedops bench $(ARGS)
@@ -69,6 +74,11 @@ $(READY): pyproject.toml
 # In a folder of their own, so that they cannot replace the libraries of a CUDA build of torch.
 .venv/cuda-tools/ready: $(READY)
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) $(CUDA_TOOLS) $(if $(shell command -v nvcc),,$(NVCC))
+	touch $@
+
+# A CUDA build of torch, of 5.5 GB, which only `make check-cuda` puts on Python's path.
+.venv/cuda-torch/ready: $(READY)
+	$(BIN)/pip install --quiet --no-compile --no-cache-dir --upgrade --target $(@D) $(CUDA_TORCH)
 	touch $@
 
 # Huawei's Triton installs as `triton`, so it gets an environment of its own.

@@ -1,19 +1,23 @@
-"""fusedops against compiled PyTorch on a GPU: decode, prefill and the ops, on seeded weights of Qwen3's shapes.
+"""fusedops against compiled PyTorch on a GPU: decode, prefill, `LLM` and the ops, on seeded weights of Qwen's shapes.
 
 Our times are through `generate` and `extend`, so they include the host. The rival's are bare graph replays, and it is
-credited with the faster of Inductor's default and its coordinate-descent tuning. `--device cpu --sizes tiny` checks
-that the script works where there is no GPU.
+credited with the faster of Inductor's default and its coordinate-descent tuning. It has only dense Qwen3, so the other
+families are checked against our CPU kernels, and stand against the GPU's limit alone.
+
+`--device cpu --sizes tiny` checks that the script works where there is no GPU.
 """
 
 import argparse
+import functools
 import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import workloads
 from compiled_rival import Rival, Weights
 
-from fusedops import models
+from fusedops import LLM, models
 from fusedops.bench import cases, engines, ops
 from fusedops.bench.gpu import Gpu
 from fusedops.bench.timing import Machine
@@ -30,87 +34,102 @@ class Work(NamedTuple):
 
 
 class Size(NamedTuple):
-    fields: dict[str, Any]  # Where its config differs from Qwen3-0.6B's.
+    fields: dict[str, Any]
     works: list[Work]
-    op_cases: dict[str, list[cases.Case]]
+    op_cases: dict[str, list[cases.Case]] = {}  # noqa: RUF012 (nothing changes it)
+    workload: str | None = None  # For `LLM`.
 
 
 _WORKS = [
     Work(1, 128, ("int8", "int4")),
     Work(1, 4096),
     Work(16, 128),
-    Work(64, 128, optimize="throughput"),
+    Work(64, 128, ("int4",), optimize="throughput"),
     Work(1, 2048, optimize="throughput", is_prefill=True),
 ]
 _8B = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_attention_heads": 32}
-_TINY = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1, "num_attention_heads": 8}
+_TINY = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1, "vocab_size": 256}
 SIZES = {
-    "0.6B": Size({}, _WORKS, cases.TABLES["small"]),
-    "8B": Size(_8B | {"tie_word_embeddings": False}, _WORKS, cases.TABLES["large"] | cases.TABLES["long"]),
+    "0.6B": Size(seeded.QWEN3_0_6B, _WORKS, cases.TABLES["small"], "nano-vllm"),
+    "Qwen3.5-0.8B": Size(seeded.QWEN3_5_0_8B, [_WORKS[0], _WORKS[2], _WORKS[4]]),
+    "30B-A3B-4-layers": Size(seeded.QWEN3_30B_A3B | {"num_hidden_layers": 4}, [_WORKS[0], *_WORKS[3:]]),
+    "8B": Size(
+        seeded.QWEN3_0_6B | _8B | {"tie_word_embeddings": False}, _WORKS, cases.TABLES["large"] | cases.TABLES["long"]
+    ),
     "tiny": Size(
-        _TINY | {"vocab_size": 256},
+        seeded.QWEN3_0_6B | _TINY,
         [Work(2, 8, ("int8",)), Work(2, 8, optimize="throughput", is_prefill=True)],
         {"A tiny norm": [cases.norm_case(4, 64)]},
+        "tiny",
     ),
+    "tiny-Qwen3.5": Size(seeded.QWEN3_5_0_8B | _TINY, [Work(2, 8)]),
 }
 ROW = "{:42}{:>10}{:>14}{:>10}{:>10}{:>10}".format
 
 
-def run(work: Work, folder: Path, weights: Weights, machine: Machine) -> None:
-    prompts = engines.random_prompts(weights.config.vocab, work.batch, work.context)
-    torch.compiler.reset()
-    tunings = [{}, {"coordinate_descent_tuning": True}] if machine.device.type == "cuda" else [{}]
-    rivals = {f"rival {i}": Rival(weights, prompts, machine, options) for i, options in enumerate(tunings)}
+def run(work: Work, folder: Path, weights: Weights | None, machine: Machine, tunings: list[dict[str, Any]]) -> None:
     loaded = {
         quant or "bf16": models.load(folder, device=machine.device, quant=quant, optimize=work.optimize)
         for quant in (None, *work.quants)
     }
-    ours = {name: engines.Fused(model, prompts) for name, model in loaded.items()}
+    prompts = engines.random_prompts(loaded["bf16"].vocab_size, work.batch, work.context)
+    ours = {name: engines.Fused(model, prompts, rewinds=weights is not None) for name, model in loaded.items()}
+    torch.compiler.reset()
+    rivals = {f"rival {i}": Rival(weights, prompts, machine, own) for i, own in enumerate(tunings) if weights}
 
     # A decode step repeats the prompts' last tokens, so it must give the logits of the prefill.
+    expected = [logits.clone() for rival in rivals.values() for logits in (rival.prefill(), rival.decoded_logits())]
+    expected = expected or [models.load(folder).prefill(prompts[:1], work.context)[0].to(machine.device)]
     for name, engine in ours.items():
         tolerance = engines.TOLERANCES[None if name == "bf16" else name]
-        for rival in rivals.values():
-            ops.check_agreement(f"{name} and the rival's prefill", engine.prefill(), rival.prefill(), tolerance)
-            ops.check_agreement(
-                f"{name} and the rival's decode", engine.decoded_logits(), rival.decoded_logits(), tolerance
-            )
+        for phase, logits in (("prefill", engine.prefill()), ("decode", engine.decoded_logits())):
+            for check in expected:
+                ops.check_agreement(f"our {phase} in {name} and its check", logits[: len(check)], check, tolerance)
         engine.decode()
 
     everyone: dict[str, engines.Engine] = {**ours, **rivals}
-    timings = machine.time(
-        {name: e.prefill if work.is_prefill else e.decode for name, e in everyone.items()}, rounds=15
-    )
-    steps, rival_seconds = 1 if work.is_prefill else engines.STEPS, min(timings.seconds[name] for name in rivals)
+    runs = {name: engine.prefill if work.is_prefill else engine.decode for name, engine in everyone.items()}
+    timings, steps = machine.time(runs, rounds=engines.MOST_ROUNDS - 1), 1 if work.is_prefill else engines.STEPS
+    theirs = min((timings.seconds[name] for name in rivals), default=None)
     for name, model in loaded.items():
         seconds, read = timings.seconds[name], steps * model.bytes_per_step([work.context] * work.batch)
         title = f"{'prefill' if work.is_prefill else 'decode'}, {name}, {work.batch} x {work.context}, {work.optimize}"
-        micros = (f"{time / steps * 1e6:.0f}" for time in (seconds, rival_seconds))
-        ratios = (f"{time / seconds:.2f}x" for time in (rival_seconds, timings.seconds["bf16"]))
-        print(
-            ROW(title, next(micros), "" if work.is_prefill else timings.share(name, read), *micros, *ratios), flush=True
-        )
+        share = "" if work.is_prefill else timings.share(name, read)
+        rival = ("", "") if theirs is None else (f"{theirs / steps * 1e6:.0f}", f"{theirs / seconds:.2f}x")
+        print(ROW(title, f"{seconds / steps * 1e6:.0f}", share, *rival, f"{timings.seconds['bf16'] / seconds:.2f}x"))
+
+
+def serve(workload: str, folder: Path, machine: Machine) -> None:
+    llm = LLM(folder, device=machine.device, optimize="throughput")
+    requests = workloads.requests_of(workload, llm.model.vocab_size)
+    speed = workloads.tokens_per_second(functools.partial(workloads.with_llm, llm), requests)
+    print(f"LLM, {len(requests)} sampled requests, the capture of its graphs included: {speed:.0f} tokens/s")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=["0.6B", "8B"])
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=[name for name in SIZES if "tiny" not in name])
     parser.add_argument("--no-ops", action="store_true", help="time only the whole model")
+    parser.add_argument("--no-tuning", action="store_true", help="spare the rival's tuning, which takes minutes")
     args = parser.parse_args()
 
     device = usable_device(args.device)
     machine = Machine() if device.type == "cpu" else Gpu(device)
-    print(f"{machine.describe()}, torch {torch.__version__}")
+    tunings = [{}] if args.no_tuning or device.type == "cpu" else [{}, {"coordinate_descent_tuning": True}]
+    print(f"{machine.describe()}, torch {torch.__version__}" + (", the rival untuned" if len(tunings) == 1 else ""))
     for name in args.sizes:
-        print("\n" + ROW(f"Qwen3-{name}", "us a step", "limit", "rival", "vs rival", "vs bf16"))
+        size = SIZES[name]
+        print("\n" + ROW(name, "us a step", "limit", "rival", "vs rival", "vs bf16"))
         with tempfile.TemporaryDirectory() as scratch:
-            seeded.write_seeded_checkpoint(Path(scratch), seeded.QWEN3_0_6B | SIZES[name].fields)
-            weights = Weights(Path(scratch), device)
-            for work in SIZES[name].works:
-                run(work, Path(scratch), weights, machine)
-        del weights
-        for title, table in () if args.no_ops else SIZES[name].op_cases.items():
+            seeded.write_seeded_checkpoint(folder := Path(scratch), size.fields)
+            weights = Weights(folder, device) if size.fields["model_type"] == "qwen3" else None
+            for work in size.works:
+                run(work, folder, weights, machine, tunings)
+            del weights
+            if size.workload:
+                serve(size.workload, folder, machine)
+        for title, table in () if args.no_ops else size.op_cases.items():
             ops.print_table(title, table, machine, with_compile=True)
 
 

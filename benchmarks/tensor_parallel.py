@@ -4,7 +4,6 @@ import multiprocessing
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
 
 from memory import peak_bytes
 from torch import distributed
@@ -13,18 +12,10 @@ from fusedops import models, native
 from fusedops.models.checkpoints import seeded
 from fusedops.models.config import read_config
 
-SPARSE: dict[str, Any] = {
-    "model_type": "qwen3_moe",
-    "architectures": ["Qwen3MoeForCausalLM"],
-    "hidden_size": 2048,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "moe_intermediate_size": 768,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
+SHAPES = {
+    "Qwen3-0.6B": seeded.QWEN3_0_6B,
+    "one layer of Qwen3-30B-A3B": seeded.QWEN3_30B_A3B | {"num_hidden_layers": 1, "tie_word_embeddings": True},
 }
-SHAPES = {"Qwen3-0.6B": seeded.QWEN3_0_6B, "one layer of Qwen3-30B-A3B": seeded.QWEN3_0_6B | SPARSE}
 
 
 def measure(folder: Path, rank: int, ranks: int) -> tuple[int, int, list[int]]:

@@ -5,39 +5,23 @@ Each rival runs the whole workload once, after a warm-up. Speeds count only the 
 
 import argparse
 import functools
-import random
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import transformers
+from workloads import TEMPERATURE, WORKLOADS, Request, Rival, requests_of, tokens_per_second, with_llm
 
-from fusedops import LLM, SamplingParams, models
+from fusedops import LLM, models
 from fusedops.bench import engines
 from fusedops.bench.ops import check_agreement
-from fusedops.bench.timing import processor_name, wall_seconds
+from fusedops.bench.timing import processor_name
 from fusedops.models.checkpoints import seeded
 
-TEMPERATURE = 0.6
 FIXED_BATCH = 16
-# The number of requests, and the range of both their prompts' and their answers' lengths.
-WORKLOADS = {"cpu": (64, 8, 128), "nano-vllm": (256, 100, 1024), "tiny": (5, 2, 6)}
 _TINY = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 256}
-
-
-class Request(NamedTuple):
-    prompt: list[int]
-    new_tokens: int
-
-
-Rival = Callable[[list[Request]], list[list[int]]]
-
-
-def with_llm(llm: LLM, requests: list[Request]) -> list[list[int]]:
-    params = [SamplingParams(TEMPERATURE, max_tokens=request.new_tokens, ignore_eos=True) for request in requests]
-    return [completion.token_ids for completion in llm.generate([request.prompt for request in requests], params)]
 
 
 def in_batches(
@@ -76,23 +60,17 @@ def hf_generate_batch(model: Any, requests: list[Request]) -> list[list[int]]:
     return [results[request_id] for request_id in ids]
 
 
-def speed(rival: Rival, requests: list[Request]) -> float:
-    answers = []
-    rival([Request([1, 2, 3], 3)] * 2)
-    seconds = wall_seconds(lambda: answers.extend(rival(requests)))
-    if [len(answer) for answer in answers] != [request.new_tokens for request in requests]:
-        raise RuntimeError("the answers do not have the lengths that were asked for")
-    return sum(map(len, answers)) / seconds
-
-
 def compare(folder: Path, requests: list[Request], args: argparse.Namespace) -> None:
     llm = LLM(folder, device=args.device)
-    ours, expected = speed(functools.partial(with_llm, llm), requests), llm.model.prefill([requests[0].prompt], 1024)[0]
+    ours, expected = (
+        tokens_per_second(functools.partial(with_llm, llm), requests),
+        llm.model.prefill([requests[0].prompt], 1024)[0],
+    )
     print(f"{'LLM':42}{ours:10.1f}", flush=True)
     del llm
 
     def report(name: str, rival: Rival) -> None:
-        theirs = speed(rival, requests)
+        theirs = tokens_per_second(rival, requests)
         print(f"{name:42}{theirs:10.1f}{ours / theirs:9.2f}x", flush=True)
 
     generate = functools.partial(models.load(folder, device=args.device).generate, temperature=TEMPERATURE)
@@ -117,20 +95,14 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=FIXED_BATCH, help="for transformers' generate")
     args = parser.parse_args()
 
-    (count, shortest, longest), rng = WORKLOADS[args.workload], random.Random(0)
     fields = seeded.QWEN3_0_6B | (_TINY if args.workload == "tiny" else {})
-    requests = [
-        Request(
-            rng.choices(range(fields["vocab_size"]), k=rng.randint(shortest, longest)), rng.randint(shortest, longest)
-        )
-        for _ in range(count)
-    ]
+    requests = requests_of(args.workload, fields["vocab_size"])
     machine = (
         f"{processor_name()}, {torch.get_num_threads()} threads"
         if args.device == "cpu"
         else torch.cuda.get_device_name()
     )
-    print(f"{machine}: {count} requests\n{'':42}{'tokens/s':>10}{'LLM is':>10}")
+    print(f"{machine}: {len(requests)} requests\n{'':42}{'tokens/s':>10}{'LLM is':>10}")
     with tempfile.TemporaryDirectory() as scratch:
         seeded.write_seeded_checkpoint(Path(scratch), fields)
         compare(Path(scratch), requests, args)

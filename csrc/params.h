@@ -201,18 +201,31 @@ struct Route {
 };
 
 // An integer that is larger for a higher logit, or for the earlier of two equals. Even NaNs get distinct ones.
-FUSEDOPS_HOST_DEVICE inline uint64_t rank_of(float logit, uint32_t expert) {
+FUSEDOPS_HOST_DEVICE inline uint64_t rank_of(float logit, uint32_t index) {
   uint32_t bits = 0;  // Also for -0.
   if (logit != 0) __builtin_memcpy(&bits, &logit, sizeof bits);
-  return uint64_t{bits >> 31 ? ~bits : bits | 0x80000000} << 32 | ~expert;
+  return uint64_t{bits >> 31 ? ~bits : bits | 0x80000000} << 32 | ~index;
 }
 
-constexpr int32_t expert_of(uint64_t rank) { return ~static_cast<uint32_t>(rank); }
+constexpr int32_t index_of(uint64_t rank) { return ~static_cast<uint32_t>(rank); }
 
 struct CombineParams {
   int64_t tokens, width, top_k;
   View residual, out;  // [tokens, width]
   View rows, places;   // [tokens * top_k, width] and [tokens, top_k]
+};
+
+// One row's settings, and its random number. A top_k of 0 keeps all tokens.
+struct SampleFilters {
+  float temperature, top_k, top_p, min_p, uniform;
+};
+
+struct SampleParams {
+  int64_t rows, vocab;
+  View logits;   // [rows, vocab]
+  View filters;  // [rows] of SampleFilters
+  View allowed;  // [rows, ceil(vocab / 32)], or absent. Token t may be chosen if bit t % 32 of word t / 32 is set.
+  View tokens;   // [rows]
 };
 
 // Every kernel and its params. The CPU and the GPUs each define a function of each name.
@@ -235,7 +248,8 @@ struct CombineParams {
   KERNEL(delta_rule_backward, DeltaRuleBackwardParams) \
   KERNEL(delta_net, DeltaNetParams) \
   KERNEL(causal_conv, CausalConvParams) \
-  KERNEL(gate, GateParams)
+  KERNEL(gate, GateParams) \
+  KERNEL(sample, SampleParams)
 // clang-format on
 
 // A backend's kernels. Each takes its params, and then whatever the backend needs to run it.

@@ -9,11 +9,9 @@ from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from traced_graph import TracedGraph
 
 from fusedops import native
 from fusedops.models import devices
-from fusedops.native import recording
 from fusedops.ops.registry import OPS
 from fusedops.weights import layout
 
@@ -23,8 +21,8 @@ EMULATED_ISAS = [
     for name in ("avx512", "neon", "avx_vnni", "avx512_vnni", "avx512_bf16", "amx", "neon_dot", "neon_i8mm_bf16")
 ]
 
-# The folder that holds each one's emulator.py and tests, and the type of device that it stands for.
-EMULATORS = {"cpu": ("cpu", "cpu"), "cuda": ("gpu", "cuda"), "hip": ("gpu", "cuda"), "ascend": ("ascend", "npu")}
+# The folder that holds each one's emulator.py and tests.
+EMULATORS = {"cpu": "cpu", "cuda": "gpu", "hip": "gpu", "ascend": "ascend"}
 
 
 def _devices():
@@ -34,7 +32,6 @@ def _devices():
 
 
 DEVICES = _devices()
-_TRAITS = dict(devices.TRAITS)
 
 
 def is_accelerator(backend):
@@ -66,16 +63,15 @@ class _Serve(TorchDispatchMode):
 
 @contextlib.contextmanager
 def served_by(run, device_type="cpu"):
-    """Inside, `run(op, args)` serves every op. Weights are packed, and models run, as on that type of device."""
+    """Inside, `run(op, args)` serves every op. Weights are packed as on that type of device."""
     targets = {name: target for name, target in layout.TARGETS.items() if name != "cpu"}
     if device_type != "cpu":
         targets["cpu"] = targets[device_type]
     # The CPU's own replay would go round the dispatcher.
-    traits = _TRAITS.get(device_type, devices.Traits()) if device_type != "cpu" else _TRAITS["cpu"]._replace(buckets=())
+    traits = devices.TRAITS["cpu"]._replace(buckets=()) if device_type == "cpu" else devices.Traits()
     with (
         mock.patch.object(layout, "TARGETS", targets),
         mock.patch.dict(devices.TRAITS, cpu=traits),
-        mock.patch.object(recording, "GraphRecording", TracedGraph),
         _Serve(run),
     ):
         yield
@@ -99,9 +95,14 @@ def cpu_kernels():
 def emulated(name):
     if name in EMULATED_ISAS:
         return served_by(importlib.import_module("cpu.emulator").server(name.split()[1]).run)
-    folder, device_type = EMULATORS[name]
-    run = importlib.import_module(f"{folder}.emulator").run
-    return served_by(functools.partial(run, vendor=name), device_type) if folder == "gpu" else _as_npu(run)
+    return _as_npu(importlib.import_module("ascend.emulator").run) if name == "ascend" else _as_gpu(name)
+
+
+@contextlib.contextmanager
+def _as_gpu(vendor):
+    emulator = importlib.import_module("gpu.emulator")
+    with emulator.machine(vendor), served_by(functools.partial(emulator.run, vendor=vendor), "cuda"):
+        yield
 
 
 @contextlib.contextmanager

@@ -125,7 +125,7 @@ def their_logits(model, ids, first=0):
 def our_logits(model, ids, first):
     """The same, by a prefill of the tokens up to `first` and a decode step for each later one."""
     logits, cache = model.prefill([ids[: first + 1]], len(ids))
-    return torch.cat([logits, *(model.decode(torch.tensor([token]), cache) for token in ids[first + 1 :])])
+    return torch.cat([logits, *(model.decode(torch.tensor([token]), cache) for token in ids[first + 1 :])]).cpu()
 
 
 def relative_error(actual, expected):

@@ -1,4 +1,6 @@
+import contextlib
 import gc
+import importlib
 import os
 
 import backends
@@ -34,12 +36,12 @@ def pytest_addoption(parser):
 
 def _own_folder(config):
     name = config.getoption("emulate")
-    return name and EMULATORS[name][0]
+    return name and EMULATORS[name]
 
 
 def pytest_ignore_collect(collection_path, config):
     """An emulator's own tests need its toolchain."""
-    if collection_path.name in {folder for folder, _ in EMULATORS.values()} - {_own_folder(config)}:
+    if collection_path.name in set(EMULATORS.values()) - {_own_folder(config)}:
         return True
 
 
@@ -55,7 +57,11 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(config, items):
     items[:] = filter(extensions.is_worth_running, items)
+    for fixture, kept in (("gpu", ("cuda", "hip")), ("cpu_or_gpu", (ISAS[0], "cuda"))):
+        items[:] = [i for i in items if fixture not in i.fixturenames or i.callspec.params["backend"] in kept]
     if folder := _own_folder(config):
+        emulated = (config.getoption("emulate"),)
+        items[:] = [item for item in items if all(mark.args == emulated for mark in item.iter_markers("vendor"))]
         served = {"backend", "isa"} if folder == "cpu" else {"backend"}
         items[:] = [item for item in items if served & set(item.fixturenames) or item.path.parent.name == folder]
 
@@ -95,8 +101,32 @@ def backend(request, serving, monkeypatch):
         return
     monkeypatch.setattr(oracles, "on_accelerator", backends.is_accelerator(request.param))
     monkeypatch.setattr(oracles, "on_gpu", request.param in ("cuda", "hip"))
-    with serving(request.param):
+    if "device" not in request.fixturenames or request.param in ("reference", "ascend"):
+        context = serving(request.param)
+    elif request.config.getoption("emulate"):
+        context = importlib.import_module("gpu.emulator").pretend_device(request.param)
+    else:
+        context = contextlib.nullcontext()
+    with context:
         yield request.param
+
+
+@pytest.fixture
+def device(backend):
+    """Where a test puts a model so that the backend serves it: on a real accelerator, the pretend GPU, or the CPU."""
+    return {"cuda": "cuda", "hip": "cuda", "npu": "npu"}.get(backend, "cpu")
+
+
+@pytest.fixture
+def gpu(device):
+    """For a test of the code that only a GPU runs. On another backend it is not collected."""
+    return device
+
+
+@pytest.fixture
+def cpu_or_gpu(device):
+    """For a test of the code above the kernels, to which one instruction set and one vendor are like another."""
+    return device
 
 
 @pytest.fixture

@@ -116,7 +116,9 @@ def varlen(rows, heads, kv_heads, dim, dtype=BF16, padding=0, window=None, bound
     index = arguments.pop("seq_starts").dtype
     arguments["q"] = torch.cat([randn(sum(counts), heads, dim), torch.full((padding, heads, dim), math.nan)]).to(dtype)
     arguments["q_starts"] = torch.tensor([0, *counts]).cumsum(0).to(index)
-    return arguments | ({"max_keys": max(lengths, default=0)} if bounded else {})
+    cached = sum(length - count for count, length in rows if count)
+    bounds = {"max_keys": max(lengths, default=0), "max_queries": max(counts, default=0), "cached_keys": cached}
+    return arguments | (bounds if bounded else {})
 
 
 def attention_step(lengths, heads, kv_heads, dim, dtype=BF16, page_size=16, fp8=False, norms=True, window=None, **more):

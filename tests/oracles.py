@@ -70,7 +70,7 @@ def product(x, x_scale, w, quant):
 def vendor_roundings(x, x_scale, weight):
     """How many operands a GPU may round to 16 bits: for many rows, those whose scales change along K."""
     rows, packed = math.prod(x.shape[:-1]), isinstance(weight, fusedops.PackedWeight)
-    if not on_gpu or x.dtype == FP32 or rows < (128 if packed else 17):
+    if not on_gpu or x.dtype == FP32 or rows < (17 if not packed else 257 if weight.quant else 128):
         return 0
     return (x_scale is not None and x_scale.shape[-1] > 1) + (packed and weight._description[3] > 0)
 
@@ -194,7 +194,7 @@ def flash_decode_attention(
 
 def flash_varlen_attention(
     run, q, k_cache, v_cache, q_starts, seq_lens, block_table=None, window=None, max_keys=None, return_lse=False,
-    **scales,
+    max_queries=None, cached_keys=None, **scales,
 ):  # fmt: skip
     attention = Attention(q, k_cache, v_cache, block_table, **scales)
     for b, (queries, length) in enumerate(zip(row_slices(q_starts.diff()), seq_lens.tolist(), strict=True)):

@@ -18,9 +18,14 @@ def run_benchmark(name, *options):
 
 
 def test_gpu_peers():
-    out = run_benchmark("gpu_peers.py", "--device=cpu", "--sizes=tiny")
+    out = run_benchmark("gpu_peers.py", "--device=cpu", "--sizes", "tiny", "tiny-Qwen3.5")
     rows = re.findall(r"^(decode, \w+|prefill, \w+|rms_norm)\b.*x$", out, re.MULTILINE)
-    assert rows == ["decode, bf16", "decode, int8", "prefill, bf16", "rms_norm"]
+    assert rows == ["decode, bf16", "decode, int8", "prefill, bf16", "rms_norm", "decode, bf16"]
+    assert re.search(r"^LLM, 5 sampled requests.* tokens/s$", out, re.MULTILINE)
+
+
+def test_host():
+    assert re.search(r"^batch 2: .* ms a step$", run_benchmark("host.py", "--batches=2", "--rounds=1"), re.MULTILINE)
 
 
 def test_throughput():

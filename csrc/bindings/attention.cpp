@@ -59,14 +59,27 @@ KvCache check_query_and_cache(const Checker& check, const Tensor& q, const char*
   return cache;
 }
 
+void check_bounds(const Checker& check, const AttentionParams& p, const QueryBounds& bounds) {
+  int64_t longest = 0, cached = 0;
+  for (int64_t row = 0; row < p.batch; ++row) {
+    const int64_t queries = p.queries_of(row).count;
+    longest = std::max(longest, queries), cached += queries ? p.end(row) - queries : 0;
+  }
+  check.that(bounds.max_queries.value_or(longest) >= longest, "max_queries must be at least ", longest, ", got ",
+             bounds.max_queries.value_or(0));
+  check.that(bounds.cached_keys.value_or(cached) >= cached, "cached_keys must be at least ", cached, ", got ",
+             bounds.cached_keys.value_or(0));
+}
+
 // The results are the attended values, and the log-sum-exp or an empty tensor.
 using Attended = std::tuple<Tensor, Tensor>;
 
-Attended attend(AttentionParams p, const Tensor& q, std::optional<double> scale, bool wants_lse, bool is_bounded) {
+Attended attend(AttentionParams p, const Tensor& q, std::optional<double> scale, bool wants_lse,
+                std::optional<QueryBounds> bounds) {
   const Tensor lse = allocate(q, wants_lse ? Shape{p.tokens, p.heads} : Shape{0}, Dtype::kFloat32);
   p.scale = scale.value_or(1 / std::sqrt(static_cast<double>(p.cache.head_dim)));
-  if (is_bounded && !wants_lse && q.numel() > 0) {
-    if (const OptionalTensor out = vendor::attend(p, q)) return {*out, lse};
+  if (bounds && !wants_lse && q.numel() > 0) {
+    if (const OptionalTensor out = vendor::attend(p, q, *bounds)) return {*out, lse};
   }
   const Tensor out = allocate(q, shape_of(q), dtype_of(q));
   if (q.numel() == 0) return {out, lse};
@@ -96,14 +109,15 @@ Attended flash_decode_attention(const Tensor& q, const Tensor& k_cache, const Te
   p.seq_starts = view_of(seq_starts);
   p.mask = view_of(mask);
   if (kChecksIndices) check_ranges(check, p);
-  return attend(p, q, scale, true, false);
+  return attend(p, q, scale, true, std::nullopt);
 }
 
 Attended flash_varlen_attention(const Tensor& q, const Tensor& k_cache, const Tensor& v_cache,
                                 const OptionalTensor& k_scale, const OptionalTensor& v_scale, const Tensor& q_starts,
                                 const Tensor& seq_lens, const OptionalTensor& block_table,
                                 std::optional<int64_t> window, std::optional<double> scale,
-                                std::optional<int64_t> max_keys, bool return_lse) {
+                                std::optional<int64_t> max_keys, std::optional<int64_t> max_queries,
+                                std::optional<int64_t> cached_keys, bool return_lse) {
   const Checker check("flash_varlen_attention", "q", q);
   AttentionParams p = {};
   p.cache = check_query_and_cache(check, q, "[T, Hq, D]", k_cache, v_cache, k_scale, v_scale);
@@ -115,13 +129,18 @@ Attended flash_varlen_attention(const Tensor& q, const Tensor& k_cache, const Te
   check.tensor("q_starts", q_starts, {p.batch + 1}, "one more than seq_lens", kIndexDtypes);
   check_block_table(check, p, k_cache, block_table, "a row for each of seq_lens");
   check_key_limits(check, p, window, max_keys);
+  for (const auto& [name, bound] : {std::pair{"max_queries", max_queries}, {"cached_keys", cached_keys}}) {
+    check.that(bound.value_or(0) >= 0, name, " must be at least 0, got ", bound.value_or(0));
+  }
+  const QueryBounds bounds = {max_queries, cached_keys ? std::min<int64_t>(*cached_keys, INT32_MAX) : cached_keys};
   p.q_starts = view_of(q_starts);
   p.seq_lens = view_of(seq_lens);
   if (kChecksIndices) {
     check.starts("q_starts", p.q_starts, p.batch, p.tokens);
     check_ranges(check, p);
+    check_bounds(check, p, bounds);
   }
-  return attend(p, q, scale, return_lse, max_keys.has_value());
+  return attend(p, q, scale, return_lse, max_keys ? std::optional(bounds) : std::nullopt);
 }
 
 }  // namespace

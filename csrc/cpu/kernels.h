@@ -36,5 +36,8 @@
 #include "cpu/delta_net.h"
 
 extern const Kernels kKernels = {
-    FUSEDOPS_KERNEL_TABLE, input_grad, sample, read_probe, multiply_probe,
+    FUSEDOPS_KERNEL_TABLE,
+    input_grad,
+    read_probe,
+    multiply_probe,
 };

@@ -30,21 +30,8 @@
 
 namespace fusedops::cpu {
 
-// One row's settings, and its random number. A top_k of 0 keeps all tokens.
-struct SampleFilters {
-  float temperature, top_k, top_p, min_p, uniform;
-};
-
-struct SampleParams {
-  int64_t rows, vocab;
-  const float* logits;
-  const SampleFilters* filters;
-  int32_t* tokens;
-};
-
 struct Kernels : KernelTable<> {
   void (*input_grad)(const GemmParams&);
-  void (*sample)(const SampleParams&);
   int64_t (*read_probe)(const std::byte* data, int64_t bytes, int64_t streams);
   int64_t (*multiply_probe)(int64_t rounds);
 };

@@ -1,4 +1,4 @@
-// Chooses each row's next token from its logits. fusedops/models/sampling.py has the same rules in PyTorch's ops.
+// Chooses each row's next token from its logits. fusedops/ops/sampling.py has the rules.
 
 // Returns the first of the likeliest tokens, or -1 if a logit is NaN or the largest is infinite.
 inline int32_t likeliest_token(const float* logits, int64_t vocab) {
@@ -41,7 +41,7 @@ inline int32_t sample_in_vocabulary_order(const WeightedTokens& row, const Sampl
     });
     ends.push_back(total += sum_lanes(sums));
   }
-  const double target = filters.uniform * total;
+  const double target = std::min(filters.uniform * total, std::nextafter(total, 0.0));
   const int64_t block = std::upper_bound(ends.begin(), ends.end(), target) - ends.begin();
   int32_t token = -1;
   double sum = block > 0 ? ends[block - 1] : 0;
@@ -156,12 +156,24 @@ inline int32_t sample_by_rank(const WeightedTokens& row, const SampleFilters& fi
   return tokens.first([&](const Prefix& p) { return p.weight > filters.uniform * kept; }).token;
 }
 
+// Copies a row with -infinity for each token that is not allowed.
+inline const float* masked(const float* logits, const uint32_t* allowed, int64_t vocab, std::vector<float>& copy) {
+  copy.resize(vocab);
+  for_each_vector(vocab, [&](int64_t i, int lanes) FUSEDOPS_INLINE_LAMBDA {
+    const Ints bits = (Ints{} + static_cast<int32_t>(allowed[i / 32] >> i % 32)) >> lane_numbers() & 1;
+    store(copy.data() + i, bits != 0 ? load(logits + i, lanes) : splat(-kInfinity), lanes);
+  });
+  return copy.data();
+}
+
 inline void sample(const SampleParams& p) {
   parallel_for(p.rows, grain_for(p.vocab), [&](int64_t begin, int64_t end) {
+    std::vector<float> copy;
     for (int64_t r = begin; r < end; ++r) {
-      const float* const logits = p.logits + r * p.vocab;
-      const SampleFilters& filters = p.filters[r];
-      int32_t& token = p.tokens[r] = likeliest_token(logits, p.vocab);
+      const float* logits = &p.logits.get<float>(r);
+      if (p.allowed) logits = masked(logits, &p.allowed.get<uint32_t>(r), p.vocab, copy);
+      const SampleFilters& filters = p.filters.get<SampleFilters>(r);
+      int32_t& token = p.tokens.get<int32_t>(r) = likeliest_token(logits, p.vocab);
       if (token < 0 || filters.temperature == 0) continue;
       const WeightedTokens row = {logits, p.vocab, logits[token], filters.temperature};
       token = filters.top_k > 0 || filters.top_p < 1 ? sample_by_rank(row, filters)

@@ -38,10 +38,15 @@ template <typename T, Weights Kind, bool GroupedX>
 void multiply_on_matrix_units(GemmParams p, const Queue& queue) {
   using Step = MatrixStep<T, Kind, GroupedX>;
   p.x = aligned_inputs(p, kIsBFloat16<T> ? Dtype::kBFloat16 : Dtype::kFloat16, queue);
-  // The average number of rows that share a weight.
-  const int64_t rows = p.grouped ? p.m / larger(p.groups.count, 1) : p.m;
+  // The rows that share a weight. Groups differ in size, so their tiles have room for more than the average.
+  const int64_t average = p.grouped ? p.m / larger(p.groups.count, 1) : p.m;
+  const int64_t rows = p.grouped && average > kTileSize ? average * 3 / 2 : average;
   if constexpr (Step::kMaxRowTiles >= 8) {
     if (rows > 4 * kTileSize) return launch_gemm<TiledGemm<Step, 8>>(p, queue);
+  }
+  // Widening takes time of its own, so a quantised weight has a kernel with no spare tiles for few rows too.
+  if constexpr (Step::kQuantised && !Step::kHeavy) {
+    if (rows > kTileSize && rows <= 2 * kTileSize) return launch_gemm<TiledGemm<Step, 2>>(p, queue);
   }
   if constexpr (Step::kMaxRowTiles >= 4) {
     if (rows > kTileSize) return launch_gemm<TiledGemm<Step, 4>>(p, queue);

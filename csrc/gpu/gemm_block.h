@@ -45,12 +45,13 @@ FUSEDOPS_DEVICE void finish_outputs(const GemmParams& p, int64_t row, int64_t ou
 
 struct GemmPlan {
   GemmParams p;
+  int height;  // The most rows that a block takes.
   int64_t row_tiles, column_tiles, splits;
   int steps, steps_per_split, threads;
   Octet* partial_sums;  // [splits, m, octets of columns], if K is split
 
   // Row tiles change fastest, so that the blocks which read the same weights run together.
-  FUSEDOPS_DEVICE GemmBlock block(int64_t index, int height, int width) const {
+  FUSEDOPS_DEVICE GemmBlock block(int64_t index, int width) const {
     const auto rows = find_row_tile<int64_t>(p.grouped, p.groups, p.m, take(index, row_tiles), height);
     const int64_t column = take(index, column_tiles) * width;
     const int first = index * steps_per_split;
@@ -114,7 +115,9 @@ template <typename Kernel>
 void launch_gemm(const GemmParams& p, const Queue& queue) {
   // Below this, the second kernel costs more time than the extra blocks save.
   constexpr int64_t kLeastSplitProducts = 64 << 10;
-  GemmPlan plan = {p, row_tile_bound(p, Kernel::kHeight), ceil_div(column_count(p), Kernel::kWidth)};
+  // A dense GEMM's rows are shared out evenly, so that its blocks end together.
+  const int height = p.grouped ? Kernel::kHeight : ceil_div(p.m, ceil_div(p.m, Kernel::kHeight));
+  GemmPlan plan = {p, height, row_tile_bound(p, height), ceil_div(column_count(p), Kernel::kWidth)};
   const int64_t tiles = plan.row_tiles * plan.column_tiles;
   const int64_t wanted = smaller(2 * multiprocessors(queue) / tiles, p.k * Kernel::kWidth / kLeastSplitProducts);
   plan.steps = ceil_div(p.k, Kernel::kDepth);

@@ -56,7 +56,7 @@ struct FmaGemm {
 
   FUSEDOPS_DEVICE void run(int64_t index) const {
     const GemmParams& p = plan.p;
-    const GemmBlock block = plan.block(index, kHeight, kWidth);
+    const GemmBlock block = plan.block(index, kWidth);
     if (block.rows.count == 0) return;
     const int column = thread_index() % kWidth, turn = thread_index() / kWidth;
     const bool grouped_x = p.scales_x_along_k();

@@ -14,11 +14,13 @@ struct MatrixStep : WeightWords<T, Kind> {
   using Words::kQuantised, Words::kPieces, Words::kRunPieces, Words::kRuns, Words::widened;
 
   // Scales and addresses take registers from the sums, so these operands get smaller tiles or fewer loads in flight.
-  static constexpr bool kHeavy = Words::kBits == 4 || Kind == Weights::kStrided || GroupedX;
-  static constexpr int kMaxPanels = kHeavy ? 1 : 2;  // For a warp of the tiled kernel.
-  static constexpr int kMaxRowTiles = Words::kBits == 4 && GroupedX ? 1 : kHeavy || kQuantised ? 4 : 8;
+  static constexpr bool kHeavy = Kind == Weights::kStrided || GroupedX;
+  static constexpr int kMaxRowTiles = Words::kBits == 4 && GroupedX ? 1 : kHeavy ? 4 : 8;
 
   static FUSEDOPS_DEVICE int octets(const GemmParams& p) { return ceil_div(p.k, kOctet); }
+  static FUSEDOPS_DEVICE bool exists(const GemmParams& p, int step) {
+    return step * (Words::kDepth / kOctet) < octets(p);
+  }
 
   // This lane's share of one step of a panel, as it lies in memory.
   struct Loaded {
@@ -97,17 +99,17 @@ struct MatrixStep : WeightWords<T, Kind> {
     return Words::scale_of_run(Words::scale_from(loaded.scales[i], has_bf16_scales(p), odd_row), run);
   }
 
-  // sums[panel][tile] holds outputs by rows of x. inputs_of(tile, piece) gives a fragment of x.
-  template <int Panels, int Tiles, typename InputsOf>
-  static FUSEDOPS_DEVICE void multiply(const GemmParams& p, const GemmBlock& block, int step,
-                                       const Loaded (&loaded)[Panels], InputsOf inputs_of,
-                                       Tile (&sums)[Panels][Tiles]) {
+  // Multiplies so many of a step's runs, and uses up their words. sums[panel][tile] holds outputs by rows of x, and
+  // inputs_of(tile, piece) gives a fragment of x.
+  template <int Runs, int Panels, int Tiles, typename InputsOf>
+  static FUSEDOPS_DEVICE void multiply(const GemmParams& p, const GemmBlock& block, int step, int first_run,
+                                       Loaded (&loaded)[Panels], InputsOf inputs_of, Tile (&sums)[Panels][Tiles]) {
     // An 8-bit step covers two groups of 32, in its first two slices and its last two. Each takes a pass of its own.
     const int passes = GroupedX && kRunPieces == 2 && p.x_group == kFragmentDepth ? 2 : 1;
-    FUSEDOPS_UNROLL
-    for (int run = 0; run < kRuns; ++run) {
-      // Left alone, the compiler widens all four runs at once, and has no registers left for their zero points.
-      if constexpr (Words::kHasZeroPoints && Tiles > 1) pin_loads();
+    // Unrolled, this loop widens all four runs at once, which leaves too few registers for the sums of several tiles.
+    [[maybe_unused]] constexpr int kUnrolled = Tiles > 1 ? 1 : Runs;
+#pragma unroll kUnrolled
+    for (int run = first_run; run < first_run + Runs; ++run) {
       Fragment weights[Panels][kRunPieces];
       GroupScale scales[Panels][kFragmentRows];
       FUSEDOPS_UNROLL
@@ -116,7 +118,12 @@ struct MatrixStep : WeightWords<T, Kind> {
         for (int i = 0; i < kFragmentRows; ++i) scales[panel][i] = weight_scale(p, loaded[panel], i, run);
         FUSEDOPS_UNROLL
         for (int i = 0; i < kRunPieces; ++i) {
-          weights[panel][i] = widened(loaded[panel].words, run * kRunPieces + i, scales[panel]);
+          weights[panel][i] = widened(loaded[panel].words, i, scales[panel]);
+        }
+        FUSEDOPS_UNROLL
+        for (Word& word : loaded[panel].words.rows) {
+          FUSEDOPS_UNROLL
+          for (int later = 1; later < kRuns - first_run; ++later) word.at[later - 1] = word.at[later];
         }
       }
       FUSEDOPS_NO_UNROLL
@@ -124,6 +131,8 @@ struct MatrixStep : WeightWords<T, Kind> {
         const int x_group = group_of(p, step * kPieces + run + pass, p.x_group);
         FUSEDOPS_UNROLL
         for (int tile = 0; tile < Tiles; ++tile) {
+          // A group of experts' rows may fill few of the tiles.
+          if (tile > 0 && tile % 2 == 0 && tile * kTileSize >= block.rows.count) break;
           Fragment inputs[kRunPieces];
           FUSEDOPS_UNROLL
           for (int i = 0; i < kRunPieces; ++i) {

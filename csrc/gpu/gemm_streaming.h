@@ -26,7 +26,7 @@ struct StreamingGemm {
 
   FUSEDOPS_DEVICE void run(int64_t index) const {
     const GemmParams& p = plan.p;
-    const GemmBlock block = plan.block(index, kHeight, kWidth);
+    const GemmBlock block = plan.block(index, kWidth);
     if (block.rows.count == 0) return;
     typename Step::Panel panels[kPanels];
     FUSEDOPS_UNROLL
@@ -62,8 +62,8 @@ struct StreamingGemm {
       FUSEDOPS_UNROLL
       for (int s = 0; s < kInFlight; ++s) {
         const int step = first + s * warps;
-        Step::multiply(
-            p, block, step, weights[s], [&](int, int piece) { return load_inputs(Step::octet(step, piece)); }, sums);
+        Step::template multiply<Step::kRuns>(
+            p, block, step, 0, weights[s], [&](int, int piece) { return load_inputs(Step::octet(step, piece)); }, sums);
       }
     }
 

@@ -1,5 +1,8 @@
-// The GEMM for many rows. Each warp has one or two panels of its own and all the block's rows, so only x is
-// shared. It is double-buffered in shared memory, and the next stage's x and weights load while this one's multiply.
+// The GEMM for more than 16 rows. Each warp has one or two panels of its own and all the block's rows, so it widens a
+// weight once, in registers, for up to 128 rows. Only x passes through shared memory.
+//
+// Weights are loaded one round of steps ahead. x is double-buffered in stages, of which a round has one, or two if one
+// would not fit in shared memory.
 #pragma once
 
 #include "gpu/gemm_step.h"
@@ -8,17 +11,23 @@ namespace fusedops::gpu {
 
 template <typename Step, int Tiles>
 struct TiledGemm {
-  static constexpr int kPanels = Step::kMaxPanels;
+  // With one panel, reading x from shared memory takes a little longer than multiplying it. But the sums of two panels
+  // by eight tiles take half of a thread's registers, and a quantised weight needs more than the rest.
+  static constexpr int kPanels = Step::kHeavy || (Step::kQuantised && Tiles > 4) ? 1 : 2;
   static constexpr int kWarps = 8 / kPanels, kThreads = kWarps * kLanes, kLeastThreads = kThreads;
-  static constexpr int kStageSteps = Step::kQuantised || Tiles > 4 ? 1 : 2, kPieces = kStageSteps * Step::kPieces;
   static constexpr int kHeight = Tiles * kTileSize, kWidth = kWarps * kPanels * kPanelWidth;
-  static constexpr int kDepth = kStageSteps * Step::kDepth;  // The plan's steps are this kernel's stages.
+  // With few rows a step is soon multiplied, so two must be on their way to hide memory's latency.
+  static constexpr int kRoundSteps = Tiles <= 4 && Tiles * Step::kPieces <= (Step::kHeavy ? 4 : 8) ? 2 : 1;
+  static constexpr int kDepth = kRoundSteps * Step::kDepth;  // The plan's steps are this kernel's rounds.
+  // A stage has up to 16 fragments, which take 16 KiB.
+  static constexpr int kStagePieces = smaller(kRoundSteps * Step::kPieces, 16 / Tiles);
+  static constexpr int kStages = kRoundSteps * Step::kPieces / kStagePieces, kStageRuns = Step::kRuns / kStages;
+  static constexpr int kCopies = Tiles * kStagePieces / kWarps * kFragmentRows;
   // The epilogue takes as many row tiles at a time as fit in shared memory.
-  static constexpr int kFinishTiles = 4;
-  static constexpr int kCopies = Tiles * kPieces / kWarps * kFragmentRows;
+  static constexpr int kFinishTiles = smaller(Tiles, 4);
 
   // Fragments are stored in the order of the lanes that hold them, which avoids bank conflicts.
-  using Stage = Word[Tiles][kPieces][kFragmentRows][kLanes];
+  using Stage = Word[Tiles][kStagePieces][kFragmentRows][kLanes];
   union Shared {
     Stage stages[2];
     float sums[1][kFinishTiles * kTileSize][kWidth + kSumsPadding];
@@ -28,7 +37,7 @@ struct TiledGemm {
 
   FUSEDOPS_DEVICE void run(int64_t index) const {
     const GemmParams& p = plan.p;
-    const GemmBlock block = plan.block(index, kHeight, kWidth);
+    const GemmBlock block = plan.block(index, kWidth);
     if (block.rows.count == 0) return;
     auto& shared = shared_memory<Shared>();
     const int column = warp_index() * kPanels * kPanelWidth;
@@ -37,40 +46,51 @@ struct TiledGemm {
     for (int i = 0; i < kPanels; ++i) panels[i].open(p, block, block.column + column + i * kPanelWidth);
 
     StagedWord copies[kCopies];
-    typename Step::Loaded upcoming[kStageSteps][kPanels], current[kStageSteps][kPanels];
-    const auto start = [&](int stage) {
+    const std::byte* const first_row = p.x.at(block.rows.first).data;
+    const auto start_inputs = [&](int stage) {
       for_each_copy(shared.stages[stage & 1], [&](int copy, Word* target, int row, int piece) {
-        const int octet = Step::octet(stage * kStageSteps + piece / Step::kPieces, piece % Step::kPieces);
+        const uint32_t along_k = stage * kStagePieces + piece;
+        const int octet = Step::octet(along_k / Step::kPieces, along_k % Step::kPieces);
         // Rows past the last are filled with zeros without a load. If they all loaded one dummy address, they would
         // queue at its line in L2.
         const bool present = row < block.rows.count && octet < Step::octets(p);
-        const std::byte* source = p.x.at(block.rows.first + row).data + octet * sizeof(Word);
-        copies[copy].start(target, source, present);
+        copies[copy].start(target, first_row + row * p.x.byte_strides[0] + octet * sizeof(Word), present);
       });
+    };
+    typename Step::Loaded upcoming[kRoundSteps][kPanels], current[kRoundSteps][kPanels];
+    const auto start_weights = [&](int round) {
       FUSEDOPS_UNROLL
-      for (int i = 0; i < kStageSteps * kPanels; ++i) {
-        upcoming[i / kPanels][i % kPanels] =
-            panels[i % kPanels].template load<false>(p, stage * kStageSteps + i / kPanels, true);
+      for (int i = 0; i < kRoundSteps * kPanels; ++i) {
+        const int step = round * kRoundSteps + i / kPanels;
+        upcoming[i / kPanels][i % kPanels] = panels[i % kPanels].template load<false>(p, step, Step::exists(p, step));
       }
     };
 
     Tile sums[kPanels][Tiles] = {};
-    if (block.first_step < block.end_step) start(block.first_step);
+    if (block.first_step < block.end_step) start_inputs(block.first_step * kStages), start_weights(block.first_step);
     FUSEDOPS_NO_UNROLL
-    for (int stage = block.first_step; stage < block.end_step; ++stage) {
-      Stage& x = shared.stages[stage & 1];
-      for_each_copy(x, [&](int copy, Word* target, int, int) { copies[copy].finish(target); });
-      sync_block();  // This stage is whole, and no warp still reads the one before.
+    for (int round = block.first_step; round < block.end_step; ++round) {
       FUSEDOPS_UNROLL
-      for (int i = 0; i < kStageSteps * kPanels; ++i) {
-        current[i / kPanels][i % kPanels] = upcoming[i / kPanels][i % kPanels];
-      }
-      if (stage + 1 < block.end_step) start(stage + 1);
-      pin_loads();
-      FUSEDOPS_UNROLL
-      for (int s = 0; s < kStageSteps; ++s) {
-        const auto inputs_of = [&](int tile, int piece) { return own_fragment(x[tile][s * Step::kPieces + piece]); };
-        Step::multiply(p, block, stage * kStageSteps + s, current[s], inputs_of, sums);
+      for (int part = 0; part < kStages; ++part) {
+        const int stage = round * kStages + part;
+        Stage& x = shared.stages[stage & 1];
+        for_each_copy(x, [&](int copy, Word* target, int, int) { copies[copy].finish(target); });
+        sync_block();  // This stage is whole, and no warp still reads the one before.
+        FUSEDOPS_UNROLL
+        for (int i = 0; i < kRoundSteps * kPanels * (part == 0); ++i) {
+          current[i / kPanels][i % kPanels] = upcoming[i / kPanels][i % kPanels];
+        }
+        if (stage + 1 < block.end_step * kStages) start_inputs(stage + 1);
+        if (part == kStages - 1 && round + 1 < block.end_step) start_weights(round + 1);
+        pin_loads();
+        FUSEDOPS_UNROLL
+        for (int s = 0; s < kRoundSteps; ++s) {
+          const auto inputs_of = [&](int tile, int piece) {
+            return own_fragment(x[tile][(s * Step::kPieces + piece) % kStagePieces]);
+          };
+          Step::template multiply<kStageRuns>(p, block, round * kRoundSteps + s, part * kStageRuns, current[s],
+                                              inputs_of, sums);
+        }
       }
     }
 
@@ -91,9 +111,10 @@ struct TiledGemm {
   template <typename Visit>
   static FUSEDOPS_DEVICE void for_each_copy(Stage& stage, Visit visit) {
     FUSEDOPS_UNROLL
-    for (int copy = 0; copy < kCopies; ++copy) {
-      const int fragment = (warp_index() * kCopies + copy) / kFragmentRows, i = copy % kFragmentRows;
-      const int tile = fragment / kPieces, piece = fragment % kPieces;
+    for (uint32_t copy = 0; copy < kCopies; ++copy) {
+      const uint32_t fragment = warp_index() * (kCopies / kFragmentRows) + copy / kFragmentRows,
+                     i = copy % kFragmentRows;
+      const int tile = fragment / kStagePieces, piece = fragment % kStagePieces;
       visit(copy, &stage[tile][piece][i][lane_index()], tile * kTileSize + fragment_row(i), piece);
     }
   }

@@ -6,6 +6,7 @@
 #include "gpu/delta_net.h"
 #include "gpu/gemm.h"
 #include "gpu/routing.h"
+#include "gpu/sampling.h"
 #include "gpu/swiglu.h"
 #include "gpu/vendor_support.h"
 #include "gpu/wgrad.h"
@@ -14,7 +15,8 @@ namespace fusedops::gpu {
 
 const Kernels& kernels() {
   static const Kernels table = {
-      FUSEDOPS_KERNEL_TABLE, expand_inputs, expand_weights, finish_vendor_gemm, group_offsets, zero_tail, gather_keys,
+      FUSEDOPS_KERNEL_TABLE, expand_inputs, expand_weights, finish_vendor_gemm,
+      group_offsets,         zero_tail,     gather_keys,    quantise_rows,
   };
   return table;
 }

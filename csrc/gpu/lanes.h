@@ -55,6 +55,39 @@ FUSEDOPS_DEVICE Fragment own_fragment(const Word (&words)[kFragmentRows][kLanes]
   return fragment;
 }
 
+// Sums and maxima of integers over a block, in its shared memory. All its threads must call these together.
+template <typename T, int Threads>
+struct BlockSums {
+  struct Scan {
+    T earlier, total;  // Over the threads before this one, and over all.
+  };
+
+  T of_warps[Threads / kLanes];
+
+  FUSEDOPS_DEVICE Scan scan(T value) {
+    Scan sums = {sum_earlier_lanes(value), 0};
+    share(sums.earlier + value);
+    for (int warp = 0; warp < Threads / kLanes; ++warp) {
+      if (warp < warp_index()) sums.earlier += of_warps[warp];
+      sums.total += of_warps[warp];
+    }
+    return sums;
+  }
+
+  FUSEDOPS_DEVICE T max(T value) {
+    share(max_lanes(value));
+    for (const T of_warp : of_warps) value = larger(value, of_warp);
+    return value;
+  }
+
+ private:
+  FUSEDOPS_DEVICE void share(T last_lanes_value) {
+    sync_block();  // An earlier call may still be reading.
+    if (lane_index() == kLanes - 1) of_warps[warp_index()] = last_lanes_value;
+    sync_block();
+  }
+};
+
 // The threads that share a row: a warp if it is short, and otherwise the block.
 struct RowTeam {
   struct Shared {

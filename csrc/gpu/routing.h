@@ -29,10 +29,10 @@ struct ChooseExperts {
 
     Route* const own = routes + token * p.top_k;
     uint64_t rank = best_up_to(UINT64_MAX);
-    const float peak = logit(expert_of(rank));
+    const float peak = logit(index_of(rank));
     for (int i = 0; i < p.top_k; ++i) {
       if (i > 0) rank = best_up_to(rank - 1);
-      if (i % kLanes == lane_index()) own[i].expert = expert_of(rank);
+      if (i % kLanes == lane_index()) own[i].expert = index_of(rank);
     }
     float total = 0;
     for (int expert = lane_index(); expert < p.experts; expert += kLanes) {
@@ -43,8 +43,35 @@ struct ChooseExperts {
   }
 };
 
-// A route is one token's choice of one expert. A team of threads finds each route's place by counting the routes that
-// sort before it. Further teams count the routes of each expert.
+// A route is one token's choice of one expert. Its place among the sorted rows is the number of routes that sort before
+// it. For a few routes, counting those anew for each is quicker than one more launch.
+constexpr int64_t kMostRoutesToCount = 128;
+
+// For more routes, a block finds the places of one expert's. Each of its threads walks a stretch of them, twice.
+struct SortRoutes {
+  static constexpr int kThreads = kBlockThreads;
+  using Shared = BlockSums<int, kThreads>;
+
+  RouteParams p;
+  const Route* routes;
+
+  FUSEDOPS_DEVICE void run(int64_t expert) const {
+    const int count = p.tokens * p.top_k, stretch = ceil_div(count, kThreads);
+    const int first = thread_index() * stretch, end = smaller(first + stretch, count);
+    int lower = 0, own = 0;
+    for (int i = first; i < end; ++i) lower += routes[i].expert < expert, own += routes[i].expert == expert;
+    auto& sums = shared_memory<Shared>();
+    const int start = sums.scan(lower).total;
+    const auto [earlier, total] = sums.scan(own);
+    if (thread_index() == 0) p.sizes.get<int32_t>(expert) = total;
+    for (int i = first, place = start + earlier; own > 0; ++i) {
+      if (routes[i].expert == expert) p.places.get<int32_t>(i) = place++, --own;
+    }
+  }
+};
+
+// A team of threads copies each route's row to its place. Unless the routes `are_sorted`, the team first counts that
+// place, and further teams count the routes of each expert.
 struct PlaceRoutes {
   static constexpr int kThreads = kBlockThreads;
   using Shared = RowTeam::Shared;
@@ -52,33 +79,41 @@ struct PlaceRoutes {
   RouteParams p;
   const Route* routes;
   RowTeam team;
+  bool are_sorted;
+
+  constexpr int64_t teams() const { return p.tokens * p.top_k + (are_sorted ? 0 : p.experts); }
 
   FUSEDOPS_DEVICE void run(int64_t block) const {
     const int count = p.tokens * p.top_k, index = team.row(block);
-    if (index >= count + p.experts) return;
-    const int expert = index < count ? routes[index].expert : index - count;
-    // Counting in floats is exact, since there are fewer than 2^24 routes.
-    float found = 0;
-    for (int i = team.member(); i < count; i += team.threads) {
-      const int other = routes[i].expert;
-      found += other == expert ? i < index : other < expert && index < count;
-    }
-    const int row = team.sum(found);
-    if (team.member() == 0) (index < count ? p.places.get<int32_t>(index) : p.sizes.get<int32_t>(expert)) = row;
+    if (index >= teams()) return;
+    const int row = are_sorted ? p.places.get<int32_t>(index) : count_earlier(index, count);
     if (index >= count) return;
     if (team.member() == 0) p.weights.get<float>(row) = routes[index].weight;
     for (int64_t column = team.member() * kOctet; column < p.width; column += team.threads * kOctet) {
       put(p.rows.at(row) + column, fetch(p.x.at(index / p.top_k) + column, p.width - column), p.width - column);
     }
   }
+
+  FUSEDOPS_DEVICE int count_earlier(int index, int count) const {
+    const int expert = index < count ? routes[index].expert : index - count;
+    float found = 0;
+    for (int i = team.member(); i < count; i += team.threads) {
+      const int other = routes[i].expert;
+      found += other == expert ? i < index : other < expert && index < count;
+    }
+    const int total = team.sum(found);
+    if (team.member() == 0) (index < count ? p.places.get<int32_t>(index) : p.sizes.get<int32_t>(expert)) = total;
+    return total;
+  }
 };
 
 inline void route(const RouteParams& p, const Queue& queue) {
   const int64_t count = p.tokens * p.top_k;
   auto* const routes = reinterpret_cast<Route*>(queue.workspace(count * sizeof(Route)));
-  const RowTeam team(p.width);
+  const PlaceRoutes place = {p, routes, RowTeam(p.width), count > kMostRoutesToCount};
   launch_threads(queue, ChooseExperts{p, routes}, p.tokens * kLanes);
-  launch_threads(queue, PlaceRoutes{p, routes, team}, (count + p.experts) * team.threads);
+  if (place.are_sorted) launch(queue, SortRoutes{p, routes}, p.experts);
+  launch_threads(queue, place, place.teams() * place.team.threads);
 }
 
 struct Combine {

@@ -48,8 +48,15 @@ struct ZeroTailParams {
 
 struct GatherKeysParams {
   AttentionParams attention;
-  View keys, values;                 // [batch * capacity, kv_heads, head_dim]
+  int64_t most_keys;
+  View keys, values;                 // [most_keys, kv_heads, head_dim]
   int32_t *q_offsets, *key_offsets;  // [batch + 1]
+};
+
+// Rounds each row of x to FP8 with one scale, which is the form that the vendor's FP8 product takes.
+struct QuantiseRowsParams {
+  int64_t rows, width;
+  View x, codes, scales;
 };
 
 // The further kernels are those of gpu/vendor_support.h.
@@ -60,6 +67,7 @@ struct Kernels : KernelTable<const Queue&> {
   void (*group_offsets)(const GroupOffsetsParams&, const Queue&);
   void (*zero_tail)(const ZeroTailParams&, const Queue&);
   void (*gather_keys)(const GatherKeysParams&, const Queue&);
+  void (*quantise_rows)(const QuantiseRowsParams&, const Queue&);
 };
 
 const Kernels& kernels();

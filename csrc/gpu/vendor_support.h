@@ -65,6 +65,36 @@ inline void expand_inputs(const VendorGemmParams& chunk, const Queue& queue) {
   launch_threads(queue, kernel, p.m * ceil_div(p.k, kOctet));
 }
 
+// A warp for each row, which it reads twice.
+struct QuantiseRows {
+  static constexpr int kThreads = kBlockThreads;
+
+  QuantiseRowsParams p;
+
+  FUSEDOPS_DEVICE void run(int64_t block) const {
+    const int64_t row = grid_thread(block) / kLanes;
+    if (row >= p.rows) return;
+    float peak = 1e-4f;  // As in fp8_quant. A NaN leaves it alone, and stays a NaN among the codes.
+#pragma unroll 4
+    for (int64_t column = lane_index() * kOctet; column < p.width; column += kLanes * kOctet) {
+      const Octet values = load(p.x.at(row) + column, p.width - column);
+      FUSEDOPS_UNROLL
+      for (const float value : values.at) peak = larger(peak, larger(value, -value));
+    }
+    peak = max_lanes(peak);
+    if (lane_index() == 0) p.scales.get<float>(row) = peak / kFloat8Max;
+#pragma unroll 4
+    for (int64_t column = lane_index() * kOctet; column < p.width; column += kLanes * kOctet) {
+      const Octet values = load(p.x.at(row) + column, p.width - column) * (kFloat8Max / peak);
+      put<kAnyDtype>(p.codes.at(row) + column, round_to_float8(values), p.width - column);
+    }
+  }
+};
+
+inline void quantise_rows(const QuantiseRowsParams& p, const Queue& queue) {
+  launch_threads(queue, QuantiseRows{p}, p.rows * kLanes);
+}
+
 // The epilogue on the vendor's sums, with the scales that cover a whole row of x or of the weight.
 struct FinishVendorGemm {
   static constexpr int kThreads = kBlockThreads;
@@ -155,7 +185,7 @@ struct AttentionOffsets {
   FUSEDOPS_DEVICE void run(int64_t) const {
     const AttentionParams& p = gather.attention;
     write_offsets(gather.q_offsets, p.batch, p.tokens, [&](int64_t row) { return p.queries_of(row).count; });
-    write_offsets(gather.key_offsets, p.batch, p.batch * p.capacity, [&](int64_t row) {
+    write_offsets(gather.key_offsets, p.batch, gather.most_keys, [&](int64_t row) {
       const KeyRange keys = keys_of_row(p, row);
       return keys.end - keys.begin;
     });
@@ -173,7 +203,7 @@ struct GatherKeys {
     const KvCache& cache = p.cache;
     const int64_t index = take(row, p.capacity);
     const KeyRange keys = keys_of_row(p, row);
-    if (keys.begin + index >= keys.end) return;
+    if (index >= gather.key_offsets[row + 1] - gather.key_offsets[row]) return;
     const auto [page, offset] = p.slot_of(row, keys.begin + index);
     const int head_octets = cache.head_dim / kOctet;
     for (int i = thread_index(); i < cache.kv_heads * head_octets; i += kThreads) {

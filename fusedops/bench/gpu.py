@@ -5,7 +5,7 @@ import functools
 import torch
 
 from fusedops.bench.timing import Machine, Probe, Run
-from fusedops.native.recording import GraphRecording
+from fusedops.native.recording import Graph
 
 _PRODUCT_SIZE = 8192
 
@@ -33,7 +33,8 @@ class Gpu(Machine):
 
     def prepared(self, run: Run) -> Run:
         """As a graph, for every rival alike: launching a small op from Python takes longer than running it."""
-        return GraphRecording(run, self.device).replay
+        run()
+        return Graph(run, self.device).replay
 
     def _make_probes(self) -> tuple[Probe, Probe]:
         torch.cuda.set_device(self.device)

@@ -20,7 +20,7 @@ from fusedops.models.checkpoints import hub
 from fusedops.models.checkpoints.default import DEFAULT_MODEL
 from fusedops.models.config import read_config
 from fusedops.models.loading import usable_device
-from fusedops.models.sampling import Settings
+from fusedops.models.sampling_settings import Settings
 
 _GPU_FILES = ("/dev/nvidiactl", "/dev/kfd")  # NVIDIA's and AMD's drivers make these.
 _DECIDING_FLAGS = (

@@ -38,9 +38,10 @@ def assemble(decoder: Decoder, max_batch: int, cache_tokens: int | None, specula
     decoders = [decoder, speculate] if isinstance(speculate, Decoder) else [decoder]
     pages, page_size, slots = room = _room(decoders, max_batch, cache_tokens)
     rooms = room, room._replace(slots=traits_of(decoder.device).cheap_tokens)
+    limits = {"max_rows": max_batch, "max_keys": pages * page_size}
     try:
         runners = [
-            Runner(each, state.allocate(each.declarations(), own, each.device), own)
+            Runner(each, state.allocate(each.declarations(), own, each.device), own, **limits)
             for each, own in zip(decoders, rooms, strict=False)
         ]
     except MemoryError as error:

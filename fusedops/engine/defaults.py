@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from fusedops.engine.params import SamplingParams
 from fusedops.models.checkpoints.files import GENERATION_FILE, read_json
 from fusedops.models.checkpoints.settings import refuse_unknown
-from fusedops.models.sampling import Settings
+from fusedops.models.sampling_settings import Settings
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _HONOURED_KEYS = (*_SAMPLING_KEYS, "do_sample", "eos_token_id", "stop_strings")

@@ -14,7 +14,7 @@ from fusedops.engine.request import Request
 from fusedops.engine.text import TextStream
 from fusedops.engine.tokenizer import Tokenizer
 from fusedops.models.prompts import refuse_unordered
-from fusedops.models.sampling import fresh_seed
+from fusedops.models.sampling_settings import fresh_seed
 
 Prompt = str | Sequence[int]
 
@@ -110,12 +110,11 @@ class Intake:
             scheduler.Sequence(tokens, max_length, len(tokens) - 1),
             len(tokens),
             settings,
+            fresh_seed() if params.seed is None and settings.temperature else params.seed or 0,
             stop_ids={*params.stop_token_ids, *(() if params.ignore_eos else self.eos_ids)},
             new_text=new_text,
             logprob_count=params.logprobs,
         )
-        if settings.temperature:
-            request.seed = fresh_seed() if params.seed is None else params.seed
         if max_length < wanted_length:  # It may still end in time, so it gets its chance.
             request.error_at_max_length = self._too_large_for_cache(f"the answer had not ended at {max_length} tokens")
         if params.max_tokens == 0:

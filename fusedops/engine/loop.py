@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fusedops.engine.request import Request
-from fusedops.engine.scheduler import Piece, Scheduler, Sequence
+from fusedops.engine.scheduler import Scheduler, Sequence
 from fusedops.engine.speculation import Guesser, Pace
-from fusedops.models.batch import Span
-from fusedops.models.runner import Choice, Choices, Runner
+from fusedops.models.runner import Choices, Chosen, Runner
 from fusedops.models.sampling import NOT_FINITE
+from fusedops.models.span import Span
 
 
 class StepReport(NamedTuple):
@@ -24,7 +24,7 @@ class StepReport(NamedTuple):
 
 @dataclass
 class _Started:
-    pieces: list[Piece]
+    spans: list[Span]
     requests: list[Request]
     choices: Choices
 
@@ -95,70 +95,58 @@ class Loop:
             step, self._started = self._started, step
         if step is None:
             return
-        choices, decoded = iter(step.choices.wait()), 0
-        for piece, request in zip(step.pieces, step.requests, strict=True):
-            own, before = [next(choices) for _ in range(piece.logits)], request.answered
-            if own and request in self._requests:
-                self._mark_unreported(request)
-                self._deliver(piece, request, own)
-                decoded += max(request.answered - max(before, 1), 0)
-        if self.on_step is not None:
-            ends = [piece.start + len(piece.tokens) for piece in step.pieces]
-            prompt_tokens = sum(
-                max(min(end, request.prompt_length) - piece.start, 0)
-                for piece, request, end in zip(step.pieces, step.requests, ends, strict=True)
-            )
-            self.on_step(StepReport(prompt_tokens, decoded, ends, time.perf_counter() - began))
+        chosen, row = step.choices.wait(), 0
+        answered = None if self.on_step is None else [request.answered for request in step.requests]
+        for span, request in zip(step.spans, step.requests, strict=True):
+            if span.logits and request in self._requests:
+                self._deliver(span, request, chosen, row)
+            row += span.logits
+        if self.on_step is not None and answered is not None:
+            self.on_step(_report(step, answered, time.perf_counter() - began))
 
     def _start_step(self) -> _Started | None:
-        pieces = self.scheduler.schedule()
-        if not pieces:
+        spans = self.scheduler.schedule()
+        if not spans:
             return None
         if self._guesser is not None:
-            pieces = self._with_guesses(pieces, self._guesser)
-        requests = [self._by_sequence[piece.sequence] for piece in pieces]
-        spans = [
-            Span(piece.start, piece.tokens, piece.sequence.pages, piece.logits, piece.state, piece.saves)
-            for piece in pieces
-        ]
-        draws = [draw for piece, request in zip(pieces, requests, strict=True) for draw in request.draws(piece)]
-        return _Started(pieces, requests, self._runner.start(spans, draws))
+            spans = self._with_guesses(spans, self._guesser)
+        requests = [self._by_sequence[span.owner] for span in spans]
+        return _Started(spans, requests, self._runner.start(spans, [request.sampler for request in requests]))
 
-    def _with_guesses(self, pieces: list[Piece], guesser: Guesser) -> list[Piece]:
+    def _with_guesses(self, spans: list[Span], guesser: Guesser) -> list[Span]:
         """Guesses are nearly free only in a small decode step, whose time goes to reading the weights."""
-        share = self._runner.cheap_tokens // len(pieces) - 1
-        if share < 1 or any(len(piece.tokens) > 1 for piece in pieces):
-            return pieces
+        share = self._runner.cheap_tokens // len(spans) - 1
+        if share < 1 or any(len(span.tokens) > 1 for span in spans):
+            return spans
         counts = {}
-        for piece in pieces:
-            request = self._by_sequence[piece.sequence]
-            if piece.logits and not request.scores:
+        for span in spans:
+            request = self._by_sequence[span.owner]
+            if span.logits and not request.scores:
                 wanted = min(self._paces.setdefault(request, Pace()).allowance(), share)
-                if count := self.scheduler.reserve_guesses(piece.sequence, wanted):
-                    counts[piece.sequence] = count
+                if count := self.scheduler.reserve_guesses(span.owner, wanted):
+                    counts[span.owner] = count
         guesses = guesser.guess(counts)
-        return [
-            self.scheduler.with_guesses(piece, own) if (own := guesses.get(piece.sequence)) else piece
-            for piece in pieces
-        ]
+        return [self.scheduler.with_guesses(span, own) if (own := guesses.get(span.owner)) else span for span in spans]
 
-    def _deliver(self, piece: Piece, request: Request, choices: list[Choice]) -> None:
-        guesses, accepted = piece.tokens[len(piece.tokens) - piece.guesses :], 0
-        for choice in choices:
-            if choice.token < 0:
+    def _deliver(self, span: Span, request: Request, chosen: Chosen, first_row: int) -> None:
+        self._mark_unreported(request)
+        accepted, sequence = 0, request.sequence
+        for row in range(first_row, first_row + span.logits):
+            if (token := chosen.tokens[row]) < 0:
                 request.finish("error", NOT_FINITE)
                 break
-            was_guessed = accepted < len(guesses) and choice.token == guesses[accepted]
-            request.note_logprobs(choice)
+            if request.logprob_count is not None:
+                request.note_logprobs(chosen, row)
+            was_guessed = accepted < span.guesses and token == span.tokens[accepted - span.guesses]
             if not request.scores:
-                self.scheduler.append(request.sequence, choice.token, was_guessed=was_guessed)
-            request.follow(choice.token, request.answered)
+                self.scheduler.append(sequence, token, was_guessed)
+            request.follow(token, request.answered)
             accepted += was_guessed
             # After a wrong guess, the later logits follow a token that was not chosen.
             if request.finish_reason is not None or not (was_guessed or request.scores):
                 break
-        if guesses:
-            self._paces[request].note(len(guesses), accepted)
+        if span.guesses:
+            self._paces[request].note(span.guesses, accepted)
         if request.finish_reason is not None:
             self._remove(request)
 
@@ -166,3 +154,11 @@ class Loop:
         if request in self._requests:
             del self._requests[request], self._by_sequence[request.sequence]
             self.scheduler.remove(request.sequence)
+
+
+def _report(step: _Started, answered_before: list[int], seconds: float) -> StepReport:
+    prompt_tokens = decoded = 0
+    for span, request, before in zip(step.spans, step.requests, answered_before, strict=True):
+        prompt_tokens += max(min(span.end, request.prompt_length) - span.start, 0)
+        decoded += max(request.answered - max(before, 1), 0)
+    return StepReport(prompt_tokens, decoded, [span.end for span in step.spans], seconds)

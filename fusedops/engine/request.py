@@ -5,10 +5,11 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from fusedops.engine.params import Completion
-from fusedops.engine.scheduler import Piece, Sequence
+from fusedops.engine.scheduler import Sequence
 from fusedops.engine.text import TextStream
-from fusedops.models.runner import Choice
-from fusedops.models.sampling import Draw, Settings, uniform_for
+from fusedops.models.runner import Chosen
+from fusedops.models.sampling import Sampler
+from fusedops.models.sampling_settings import Settings
 
 
 @dataclass(eq=False)
@@ -25,12 +26,17 @@ class Request:
     error_at_max_length: str | None = None  # If it is the pool of pages that sets `max_length`.
     id: int | None = None  # If `LLM.add` made it.
 
+    sampler: Sampler = field(init=False)
     text: TextStream | None = field(init=False)
     logprobs: list[dict[int, float]] = field(default_factory=list)
     finish_reason: str | None = None
     error: str | None = None
 
     def __post_init__(self) -> None:
+        self.sampler = Sampler(
+            self.settings, self.seed, self.prompt_length, self.sequence.tokens,
+            logprobs=self.logprob_count is not None, scores=self.scores,
+        )  # fmt: skip
         self.text = self.new_text and self.new_text()
 
     @classmethod
@@ -57,35 +63,17 @@ class Request:
             old.tokens, old.max_length, self.prompt_length + self.answered - 1, cached_tokens=old.cached_tokens
         )
 
-    def draws(self, piece: Piece) -> list[Draw]:
-        """One for each of the piece's rows of logits."""
-        tokens, end = self.sequence.tokens, piece.start + len(piece.tokens)
-        positions = range(end - piece.logits + 1, end + 1)  # Of the tokens that those logits predict.
-        if self.scores:
-            return [Draw(logprobs=True, scored_token=tokens[position]) for position in positions]
-        guesses = array("i", piece.tokens[len(piece.tokens) - piece.guesses :])
-        return [
-            Draw(
-                self.settings,
-                uniform_for(self.seed, position - self.prompt_length) if self.settings.temperature else 0.0,
-                tokens + guesses[:index] if self.settings.penalises else (),
-                self.prompt_length,
-                self.logprob_count is not None,
-            )
-            for index, position in enumerate(positions)
-        ]
-
-    def note_logprobs(self, choice: Choice) -> None:
-        if self.logprob_count is not None:
-            self.logprobs.append(dict(choice.logprobs[: 1 + self.logprob_count]))
+    def note_logprobs(self, chosen: Chosen, row: int) -> None:
+        assert self.logprob_count is not None
+        self.logprobs.append(
+            dict(zip(chosen.reported_ids[row][: 1 + self.logprob_count], chosen.logprobs[row], strict=False))
+        )
 
     def follow(self, token: int, answered: int) -> None:
         """Takes the token that has made the answer so long, and ends the request if it should."""
         if token in self.stop_ids:
             return self.finish("stop")
-        if self.text is not None:
-            self.text.add(token)
-        if self.text is not None and self.text.stopped:
+        if self.text is not None and self.text.add(token):
             self.finish("stop")
         elif self.prompt_length + answered == self.sequence.max_length:
             self.finish("length" if self.error_at_max_length is None else "error", self.error_at_max_length)

@@ -4,13 +4,16 @@ Running sequences go first, oldest first, and waiting ones join while there are 
 pages run out, the youngest running sequence gives up its own, and computes them again later.
 """
 
+import functools
 from array import array
 from collections import OrderedDict
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from fusedops.engine.pages import PagePool, digest_of
-from fusedops.engine.states import Saves, SequenceStates, StatePool
+from fusedops.engine.states import SequenceStates, StatePool
+from fusedops.models.span import Span
+
+_new_span = functools.partial(tuple.__new__, Span)  # It takes all the fields, at half the cost of Span(...).
 
 
 @dataclass(eq=False)
@@ -30,18 +33,6 @@ class Sequence:
     def computable(self) -> int:
         """How many positions can be computed so far."""
         return min(len(self.tokens) + self.unread, self.max_length - 1)
-
-
-class Piece(NamedTuple):
-    """One sequence's part in a step."""
-
-    sequence: Sequence
-    start: int
-    tokens: list[int]  # `~i` stands for choice `i` of the step before.
-    logits: int  # So many of the last tokens need theirs.
-    guesses: int = 0  # So many of the last tokens are speculative.
-    state: int = -1  # These two are as in a Span.
-    saves: Saves | tuple[()] = ()
 
 
 class Scheduler:
@@ -65,16 +56,17 @@ class Scheduler:
             self.running.remove(sequence)
             self._release_pages(sequence)
 
-    def schedule(self) -> list[Piece]:
-        """The next step, which the caller must start. Its choices are numbered in the order of the pieces."""
-        pieces: list[Piece] = []
-        tokens = logits = index = 0
-        preempted = False
+    def schedule(self) -> list[Span]:
+        """The next step, which the caller must start. Its choices are numbered in the order of the spans."""
         if self.states is not None:
             self.states.start_step()
             for sequence in self.running:
                 assert sequence.states is not None
-                self.states.settle_guesses(sequence.states, sequence.computed)
+                if sequence.states.guesses:
+                    self.states.settle_guesses(sequence.states, sequence.computed)
+        spans = self._take_decoding_spans()
+        tokens = logits = index = len(spans)
+        preempted = False
         while tokens < self._step_tokens and logits < self._step_logits:
             if index == len(self.running) and (preempted or not self._admit_next()):
                 break
@@ -90,10 +82,10 @@ class Scheduler:
                 preempted = True
                 continue
             if end > sequence.computed:
-                pieces.append(self._take_piece(sequence, end, logits))
-                tokens, logits = tokens + len(pieces[-1].tokens), logits + pieces[-1].logits
+                spans.append(self._take_span(sequence, end, logits))
+                tokens, logits = tokens + len(spans[-1].tokens), logits + spans[-1].logits
             index += 1
-        return pieces
+        return spans
 
     def reserve_guesses(self, sequence: Sequence, count: int) -> int:
         """Makes room for up to `count` tokens after the scheduled ones, without preempting. Returns how many."""
@@ -102,15 +94,15 @@ class Scheduler:
         self._grow(sequence, end)
         return end - sequence.computed
 
-    def with_guesses(self, piece: Piece, guesses: list[int]) -> Piece:
-        """Adds reserved guesses to a piece of one token, or as many of them as there are slots for."""
-        states, saves = piece.sequence.states, piece.saves
+    def with_guesses(self, span: Span, guesses: list[int]) -> Span:
+        """Adds reserved guesses to a span of one token, or as many of them as there are slots for."""
+        states, saves = span.owner.states, span.saves
         if self.states is not None and states is not None:
-            earlier = self.states.before_guesses(states, piece.start + 1, len(guesses))
-            guesses, saves = guesses[: len(earlier)], [*earlier, (piece.start + 1 + len(earlier), states.own)]
-        return piece._replace(tokens=piece.tokens + guesses, logits=1 + len(guesses), guesses=len(guesses), saves=saves)
+            earlier = self.states.before_guesses(states, span.start + 1, len(guesses))
+            guesses, saves = guesses[: len(earlier)], [*earlier, (span.start + 1 + len(earlier), states.own)]
+        return span._replace(tokens=span.tokens + guesses, logits=1 + len(guesses), guesses=len(guesses), saves=saves)
 
-    def append(self, sequence: Sequence, token: int, *, was_guessed: bool = False) -> None:
+    def append(self, sequence: Sequence, token: int, was_guessed: bool) -> None:
         """Takes a token that a step chose. If that step guessed it too, it has been computed already."""
         sequence.tokens.append(token)
         if was_guessed:
@@ -125,7 +117,34 @@ class Scheduler:
     def _grow(self, sequence: Sequence, tokens: int) -> None:
         sequence.pages.extend(self.pool.allocate() for _ in range(self._pages_for(tokens) - len(sequence.pages)))
 
-    def _take_piece(self, sequence: Sequence, end: int, earlier_logits: int) -> Piece:
+    def _take_decoding_spans(self) -> list[Span]:
+        """The leading sequences that only need their next token, which in most steps are all of them.
+
+        This does for those what the general path would, in few enough instructions for the host to keep up with a GPU.
+        """
+        spans, size = [], self.pool.page_size
+        for row, sequence in enumerate(self.running):
+            start, known, states = sequence.computed, sequence.tokens, sequence.states
+            end = start + 1
+            if not start == sequence.next_logits == len(known) + sequence.unread - 1 or end >= sequence.max_length:
+                break
+            if states is not None and states.source != states.own:
+                break
+            if start // size > len(sequence.digests):
+                self._publish_full_pages(sequence)
+            if start == len(sequence.pages) * size:
+                if not self.pool.available:
+                    break
+                sequence.pages.append(self.pool.allocate())
+            tokens = [~sequence.chosen_row if sequence.unread else known[start]]
+            state, saves = (-1, ()) if states is None else (states.own, ((end, states.own),))
+            spans.append(_new_span((sequence, start, tokens, sequence.pages, 1, 0, state, saves)))
+            sequence.computed = sequence.next_logits = end
+            sequence.unread += 1
+            sequence.chosen_row = row
+        return spans
+
+    def _take_span(self, sequence: Sequence, end: int, earlier_logits: int) -> Span:
         self._grow(sequence, end)
         start, known = sequence.computed, len(sequence.tokens)
         tokens = sequence.tokens[start:end].tolist() + [~sequence.chosen_row] * (end > known)
@@ -133,17 +152,19 @@ class Scheduler:
         sequence.computed, sequence.next_logits = end, sequence.next_logits + logits
         if logits and end >= known:
             sequence.unread, sequence.chosen_row = sequence.unread + 1, earlier_logits + logits - 1
-        # A step with a prefill writes a layer's cache before it attends, so later pieces of it can share these pages. A
+        # A step with a prefill writes a layer's cache before it attends, so later spans of it can share these pages. A
         # decode step does both in one kernel, and there they cannot.
         if len(tokens) > 1:
             self._publish_full_pages(sequence)
         if self.states is None or sequence.states is None:
-            return Piece(sequence, start, tokens, logits)
+            return Span(sequence, start, tokens, sequence.pages, logits)
         size = self.pool.page_size
         lengths = [length for length in (sequence.states.branch, (end - 1) // size * size) if start < length < end]
         snapshots = self.states.snapshots({length: sequence.digests[length // size - 1] for length in lengths})
         source = self.states.take_source(sequence.states)
-        return Piece(sequence, start, tokens, logits, 0, source, [*snapshots, (end, sequence.states.own)])
+        return Span(
+            sequence, start, tokens, sequence.pages, logits, 0, source, [*snapshots, (end, sequence.states.own)]
+        )
 
     def _admit_next(self) -> bool:
         """Starts the first waiting sequence, if all its tokens fit and leave a page for each running one."""

@@ -9,13 +9,15 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from fusedops.engine.scheduler import Sequence
-from fusedops.models.batch import Span
 from fusedops.models.runner import Runner
-from fusedops.models.sampling import Draw
+from fusedops.models.sampling import Sampler
+from fusedops.models.sampling_settings import Settings
+from fusedops.models.span import Span
 
 _MOST_GUESSES = 7
 _LONGEST_REST = 32
 _MATCHED_TOKENS = 3  # Shorter matches are mostly chance.
+_GREEDY = Sampler(Settings())
 
 
 @dataclass
@@ -87,9 +89,9 @@ class Draft:
         guesses: dict[Sequence, list[int]] = {sequence: [] for sequence in counts}
         spans = {sequence: self._catch_up(sequence) for sequence in counts}
         while spans:
-            started = self._runner.start_in_chunks(list(spans.values()), [Draw()] * len(spans))
-            for sequence, choice in zip(spans, (choice for part in started for choice in part.wait()), strict=True):
-                guesses[sequence].append(self._shared_id(choice.token))
+            started = self._runner.start_in_chunks(list(spans.values()), lambda _: _GREEDY)
+            for sequence, token in zip(spans, (t for part in started for t in part.wait().tokens), strict=True):
+                guesses[sequence].append(self._shared_id(token))
             spans = {
                 sequence: self._after(span, guesses[sequence][-1])
                 for sequence, span in spans.items()
@@ -105,7 +107,7 @@ class Draft:
 
     @staticmethod
     def _after(span: Span, guess: int) -> Span:
-        following = Span(span.end, [guess], span.pages)
+        following = Span(span.owner, span.end, [guess], span.pages)
         if not span.saves:
             return following
         slot = span.saves[-1][1]
@@ -133,5 +135,5 @@ class Draft:
             if done + 1 >= len(sequence.tokens) or sequence.tokens[done] != guess:
                 break
             done += 1
-        span = Span(done, [self._shared_id(token) for token in sequence.tokens[done:]], sequence.pages)
+        span = Span(sequence, done, [self._shared_id(token) for token in sequence.tokens[done:]], sequence.pages)
         return span._replace(state=slot if done else -1, saves=[(span.end, slot)]) if slot >= 0 else span

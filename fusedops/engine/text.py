@@ -1,5 +1,6 @@
 """From token ids to text, a token at a time, up to the first stop string."""
 
+import functools
 import os
 import re
 from collections.abc import Sequence
@@ -21,6 +22,15 @@ class Vocabulary:
     def __init__(self, backend: Any) -> None:
         self.decode, self._token_of = backend.decode, backend.id_to_token
         self.special = {i: token.content for i, token in backend.get_added_tokens_decoder().items() if token.special}
+        # Other decoders join words in ways that depend on both neighbours.
+        is_simple = type(backend.decoder).__name__ in ("ByteLevel", "Metaspace", "Fuse", "Sequence")
+        self.whole_token = functools.cache(self._whole_token if is_simple else lambda _: None)
+
+    def _whole_token(self, token: int) -> tuple[str, str] | None:
+        """For a token of whole characters, its text at the start of a text and its text after another such token."""
+        first = self.decode([token])
+        is_whole = self.has_text(token) and _INCOMPLETE not in first
+        return (first, self.decode([token, token])[len(first) :]) if is_whole else None
 
     def has_text(self, token: int) -> bool:
         """Answers leave special tokens out, and a model may have more ids than its tokenizer."""
@@ -34,11 +44,18 @@ class _Detokenizer:
     """
 
     def __init__(self, vocabulary: Vocabulary, continued: Sequence[int]) -> None:
-        self._decode, self._window, self._given = vocabulary.decode, list[int](), ""
+        self._vocabulary, self._decode, self._window, self._given = vocabulary, vocabulary.decode, list[int](), ""
+        self._is_settled = False  # The window ends with a whole character, and all of its text has been given.
         self._start_after([token for token in continued[-_MOST_UNSETTLED:] if vocabulary.has_text(token)])
 
     def add(self, token: int) -> str:
         """Returns the text that is now settled."""
+        if self._is_settled and (known := self._vocabulary.whole_token(token)):
+            self._window, (self._given, new) = [token], known
+            return new
+        if not self._vocabulary.has_text(token):
+            return ""
+        self._is_settled = False
         self._window.append(token)
         text = self._decode(self._window)
         is_whole = not text.endswith(_INCOMPLETE)
@@ -64,6 +81,7 @@ class _Detokenizer:
         for count in range(1, _CHARACTER_TOKENS + 1):
             self._window = tokens[-count:]
             self._given = self._decode(self._window)
+            self._is_settled = bool(self._window) and _INCOMPLETE not in self._given
             if not self._given.startswith(_INCOMPLETE):
                 return
 
@@ -84,10 +102,14 @@ class TextStream:
         self.pieces: list[str] = []
         self.stopped = False
 
-    def add(self, token: int) -> None:
-        text = self._detokenizer.add(token) if self._vocabulary.has_text(token) else self._marks.get(token)
-        if text:
+    def add(self, token: int) -> bool:
+        """Returns whether the text has reached a stop string."""
+        text = self._detokenizer.add(token) or self._marks.get(token)
+        if text and self._stops:
             self._release(text)
+        elif text:
+            self.pieces.append(text)
+        return self.stopped
 
     def finish(self) -> None:
         """Gives up waiting for the rest of a character or of a stop string."""

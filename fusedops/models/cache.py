@@ -2,6 +2,7 @@
 
 import copy
 import operator
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,9 +11,9 @@ import torch
 from torch import Tensor
 
 from fusedops.models import state
-from fusedops.models.batch import Span
 from fusedops.models.decoder import Decoder
 from fusedops.models.history import History
+from fusedops.models.span import Span
 from fusedops.weights import float8
 
 
@@ -72,9 +73,13 @@ class KVCache:
     def __deepcopy__(self, memo: dict[int, Any]) -> "KVCache":
         return copy.copy(self)  # That has copied the tensors already.
 
+    @property
+    def _nbytes(self) -> int:
+        return sum(tensor.nbytes for layer in self._layers for tensor in layer)
+
     def _span(self, row: int, start: int, tokens: list[int], logits: int = 1) -> Span:
         """What to run so that a row has those tokens from `start` on. A row is one page."""
-        span = Span(start, tokens, [row], logits)
+        span = Span(row, start, tokens, array("i", [row]), logits)
         return self._histories[row].span(span) if self._histories else span
 
     def _note_choice(self, row: int, position: int, token: int) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from fusedops.models.batch import Span
+from fusedops.models.span import Span
 
 _SNAPSHOT_TOKENS = 256
 

@@ -1,5 +1,6 @@
 """Prefill, decode and generation for a fixed batch: a thin front to the decoder and its runner."""
 
+import contextlib
 import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -8,15 +9,20 @@ from typing import Any, Literal, overload
 
 from torch import Tensor
 
+from fusedops.checker import round_up
 from fusedops.models import sampling, state
-from fusedops.models.batch import Span
 from fusedops.models.cache import KVCache
 from fusedops.models.checkpoints import saving
 from fusedops.models.checkpoints.origin import Origin
 from fusedops.models.decoder import Decoder
+from fusedops.models.devices import free_bytes, traits_of
 from fusedops.models.prompts import Prompts, checked_prompts, refuse_unordered
 from fusedops.models.runner import Choices, Runner
-from fusedops.models.sampling import Draw, Settings
+from fusedops.models.sampling import Sampler
+from fusedops.models.sampling_settings import Settings, checked_setting, fresh_seed, settled
+from fusedops.models.span import Span
+
+_ROW_SEED_STEP = 0xD1B54A32D192ED03  # Odd and large, so that the rows of nearby seeds do not share their samples.
 
 
 class Model:
@@ -28,6 +34,7 @@ class Model:
     def __init__(self, decoder: Decoder, origin: Origin) -> None:
         self._decoder, self._origin = decoder, origin
         self._runners: weakref.WeakKeyDictionary[KVCache, Runner] = weakref.WeakKeyDictionary()
+        self._spare_caches: list[KVCache] = []  # At most one.
         self.dtype = decoder.dtype
         self.device = decoder.device
         self.vocab_size = decoder.config.vocab
@@ -36,10 +43,10 @@ class Model:
 
     def __getstate__(self) -> dict[str, Any]:
         """A runner's recordings point into this model's memory, so a copy makes its own."""
-        return {name: value for name, value in vars(self).items() if name != "_runners"}
+        return {name: value for name, value in vars(self).items() if name not in ("_runners", "_spare_caches")}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(attributes, _runners=weakref.WeakKeyDictionary())
+        vars(self).update(attributes, _runners=weakref.WeakKeyDictionary(), _spare_caches=[])
 
     def bytes_per_step(self, lengths: Sequence[int]) -> int:
         """What a decode step reads when its rows hold `lengths` tokens: the weights once, and each row's cache.
@@ -111,10 +118,10 @@ class Model:
             on_token: called with a prompt's index and its new id, as soon as that is chosen.
             cache: one to continue from. It then gains each prompt and all its new ids but the last.
         """
-        count = sampling.checked_setting("max_new_tokens", -1 if max_new_tokens is None else max_new_tokens)
+        count = checked_setting("max_new_tokens", -1 if max_new_tokens is None else max_new_tokens)
         given = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-        settings = sampling.settled(Settings(), **{n: sampling.checked_setting(n, x) for n, x in given.items()})
-        seed = sampling.checked_setting("seed", seed)
+        settings = settled(Settings(), **{n: checked_setting(n, x) for n, x in given.items()})
+        seed = checked_setting("seed", seed)
         prompts = self._checked(prompts, cache)
         results: list[list[int]] = [[] for _ in prompts]
         if count == 0:
@@ -125,27 +132,34 @@ class Model:
             row, most = firsts.index(max(firsts)), self.context_length - 1
             raise ValueError(f"row {row} has {max(firsts)} tokens with its prompt; the model takes 1 to {most}")
         ends = [min(first + count, self.context_length) - 1 for first in firsts]  # The last token is never computed.
-        cache = cache or self.new_cache(len(ends), max(ends))
+        own_cache = cache or self._scratch_cache(len(ends), max(ends))
         for row, end in enumerate(ends):
-            cache._check_room(row, end - original_lengths[row])
-        own_seed = sampling.fresh_seed() if seed is None and settings.temperature else seed or 0
-
-        def draws(spans: list[Span]) -> list[Draw]:
-            rows = ((span.pages[0], span.end) for span in spans)
-            return [Draw(settings, sampling.uniform_for(own_seed, end - firsts[row], row)) for row, end in rows]
-
+            own_cache._check_room(row, end - original_lengths[row])
+        first_seed = fresh_seed() if seed is None and settings.temperature else seed or 0
+        samplers = [Sampler(settings, (first_seed + row * _ROW_SEED_STEP) % 2**64, n) for row, n in enumerate(firsts)]
         try:
-            for row, token in self._generated(prompts, ends, cache, draws):
+            for row, token in self._generated(prompts, ends, own_cache, samplers):
                 results[row].append(token)
                 if on_token is not None:
                     on_token(row, token)
         except BaseException:
-            cache._lengths = original_lengths
+            own_cache._lengths = original_lengths
             raise
+        if cache is None and traits_of(self.device).is_gpu and own_cache._nbytes <= free_bytes(self.device) // 4:
+            self._spare_caches[:] = [own_cache]
         return results
 
+    def _scratch_cache(self, rows: int, max_len: int) -> KVCache:
+        """A GPU's graphs belong to one cache, so the last call's cache serves again if it is large enough."""
+        with contextlib.suppress(IndexError):  # Another thread may have it.
+            if (spare := self._spare_caches.pop()).max_len >= max_len and len(spare._lengths) >= rows:
+                spare.truncate(0)
+                return spare
+            del spare  # Its memory is needed for the new one.
+        return self.new_cache(rows, round_up(max_len, 256) if traits_of(self.device).is_gpu else max_len)
+
     def _generated(
-        self, prompts: list[list[int]], ends: list[int], cache: KVCache, draws: Callable[[list[Span]], list[Draw]]
+        self, prompts: list[list[int]], ends: list[int], cache: KVCache, samplers: list[Sampler]
     ) -> Iterator[tuple[int, int]]:
         """Yields rows and their new tokens, until each row has its EOS or the cache holds `ends[row]` tokens of it.
 
@@ -154,24 +168,24 @@ class Model:
         runner, live = self._runner(cache), set(range(len(prompts)))
 
         def start_after(spans: list[Span], tokens: Sequence[int]) -> tuple[list[Span], list[Choices]]:
-            rows = ((span.pages[0], span.end, token) for span, token in zip(spans, tokens, strict=True))
+            rows = ((span.owner, span.end, token) for span, token in zip(spans, tokens, strict=True))
             following = [cache._span(row, end, [token]) for row, end, token in rows if row in live and end < ends[row]]
-            return following, runner.start_in_chunks(following, draws(following)) if following else []
+            return following, runner.start_in_chunks(following, samplers.__getitem__) if following else []
 
         spans = [self._span(cache, row, prompt) for row, prompt in enumerate(prompts)]
-        choices = runner.start_in_chunks(spans, draws(spans))
+        choices = runner.start_in_chunks(spans, samplers.__getitem__)
         while spans and live:
             # Only the choices of a step that was not cut into chunks stay on the device. A row that turns out to have
             # ended wastes the token that was started for it.
             ahead = (
                 start_after(spans, [~i for i in range(len(spans))]) if runner.runs_ahead and len(choices) == 1 else None
             )
-            chosen = [choice.token for part in choices for choice in part.wait()]
-            kept = [(span, token) for span, token in zip(spans, chosen, strict=True) if span.pages[0] in live]
+            chosen = [token for part in choices for token in part.wait().tokens]
+            kept = [(span, token) for span, token in zip(spans, chosen, strict=True) if span.owner in live]
             if any(token < 0 for _, token in kept):
                 raise ValueError(sampling.NOT_FINITE)
             for span, token in kept:
-                row = span.pages[0]
+                row = span.owner
                 cache._lengths[row] = span.end
                 cache._note_choice(row, span.end, token)
                 yield row, token
@@ -181,7 +195,8 @@ class Model:
 
     def _runner(self, cache: KVCache) -> Runner:
         if cache not in self._runners:
-            self._runners[cache] = Runner(self._decoder, cache._layers, cache._room)
+            limits = {"max_rows": len(cache._lengths), "max_keys": cache.max_len}
+            self._runners[cache] = Runner(self._decoder, cache._layers, cache._room, **limits)
         return self._runners[cache]
 
     def _span(self, cache: KVCache, row: int, tokens: list[int], logits: int = 1) -> Span:

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from fusedops import native
+from fusedops.checker import ceil_div
 from fusedops.models import sampling
-from fusedops.models.batch import Batch, BatchShape, Span, batch_arrays, in_chunks
+from fusedops.models.batch import AttentionPart, Batch, BatchShape, Step
 from fusedops.models.decoder import Decoder
 from fusedops.models.devices import traits_of
-from fusedops.models.sampling import Draw, Plan, Sampled
+from fusedops.models.sampling import Plan, Sampled, Sampler
+from fusedops.models.span import Span, in_chunks
 from fusedops.models.state import Room, State
 from fusedops.models.transfers import Download, Upload
 from fusedops.native import recording
@@ -23,11 +25,13 @@ from fusedops.ops.autocast import without_autocast
 _LEAST_MAX_KEYS = 1024
 
 
-class Choice(NamedTuple):
-    """What came of one draw."""
+class Chosen(NamedTuple):
+    """What came of each wanted row of a step's logits."""
 
-    token: int  # -1 if the logits were not finite.
-    logprobs: list[tuple[int, float]]  # If any draw asked: the chosen or scored token's, and then the likeliest.
+    tokens: list[int]  # -1 where the logits were not finite.
+    # If any sampler asked: the chosen or the scored token and then the likeliest, and their log-probabilities.
+    reported_ids: Sequence[list[int]] = ()
+    logprobs: Sequence[list[float]] = ()
 
 
 class Choices:
@@ -36,21 +40,20 @@ class Choices:
     def __init__(self, sampled: Sampled, count: int) -> None:
         self._download = Download(*(tensor[:count] for tensor in sampled if tensor is not None))
 
-    def wait(self) -> list[Choice]:
-        tokens, *reported = self._download.wait()
-        pairs = [list(zip(*row, strict=True)) for row in zip(*reported, strict=True)] or [[]] * len(tokens)
-        return list(map(Choice, tokens, pairs))
+    def wait(self) -> Chosen:
+        return Chosen(*self._download.wait())
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, state: State, room: Room) -> None:
+    def __init__(self, decoder: Decoder, state: State, room: Room, *, max_rows: int, max_keys: int) -> None:
+        """No step has more than `max_rows` sequences, and no sequence more than `max_keys` tokens."""
         self._decoder, self._state, self._traits = decoder, state, traits_of(decoder.device)
-        self._page_size, self._capacity = room.page_size, room.pages * room.page_size
+        self._page_size, self._max_rows, self._max_keys = room.page_size, max_rows, max_keys
         self._can_record = decoder.ranks.can_be_recorded(decoder.device) and not native.why_no_kernels(
             decoder.device.type
         )
         # Each recording comes with the buffers that it reads.
-        self._graphs: dict[tuple[BatchShape, Plan | None], tuple[Upload, recording.GraphRecording]] = {}
+        self._graphs: dict[tuple[BatchShape, Plan | None], tuple[Upload, recording.Graph]] = {}
         self._recordings: dict[BatchShape, tuple[list[Tensor], recording.Recording]] = {}
         # A 0, and then the tokens that the last step chose, which the next one can take without the host.
         self._chosen = torch.zeros(1 + decoder.chunk_tokens, dtype=torch.int32, device=decoder.device)
@@ -74,70 +77,67 @@ class Runner:
         wanted = sum(span.logits for span in spans)
         logits = torch.empty(wanted, self._decoder.config.vocab, dtype=torch.float32, device=self._decoder.device)
         done = 0
-        for chunk in in_chunks(spans, self._decoder.chunk_tokens):
-            count = sum(span.logits for span in chunk)
-            logits[done : done + count] = self._step(chunk, None)[:count]
-            done += count
+        for step in map(Step, in_chunks(spans, self._decoder.chunk_tokens)):
+            logits[done : done + len(step.wanted)] = self._step(step, None)[: len(step.wanted)]
+            done += len(step.wanted)
         return logits
 
-    def start(self, spans: Sequence[Span], draws: Sequence[Draw]) -> Choices:
-        """Starts one step, with a draw for each wanted row of logits."""
-        if not draws:
-            self._step(spans, None)
+    @torch.inference_mode()
+    def start(self, spans: Sequence[Span], samplers: Sequence[Sampler]) -> Choices:
+        """Starts one step, with a sampler for each span."""
+        step = Step(spans)
+        if (count := len(step.wanted)) == 0:
+            self._step(step, None)
             return Choices(Sampled(self._chosen), 0)
-        sampled = self._step(spans, draws)
+        sampled = self._step(step, samplers)
         if self.runs_ahead:
-            self._chosen[1 : 1 + len(draws)] = sampled.tokens[: len(draws)]
-        return Choices(sampled, len(draws))
+            self._chosen[1 : 1 + count] = sampled.tokens[:count]
+        return Choices(sampled, count)
 
-    def start_in_chunks(self, spans: Sequence[Span], draws: Sequence[Draw]) -> list[Choices]:
-        """The same for spans of any length, in as many steps as they need."""
-        started, done = [], 0
-        for chunk in in_chunks(spans, self._decoder.chunk_tokens):
-            count = sum(span.logits for span in chunk)
-            started.append(self.start(chunk, draws[done : done + count]))
-            done += count
-        return started
+    def start_in_chunks(self, spans: Sequence[Span], sampler_of: Callable[[Any], Sampler]) -> list[Choices]:
+        """The same for spans of any length, in as many steps as they need. `sampler_of` takes a span's owner."""
+        chunks = in_chunks(spans, self._decoder.chunk_tokens)
+        return [self.start(chunk, [sampler_of(span.owner) for span in chunk]) for chunk in chunks]
 
     @torch.inference_mode()
     @without_autocast
-    def _step(self, spans: Sequence[Span], draws: Sequence[Draw] | None) -> Any:
-        """Returns the logits, or with draws what was sampled. Either may be padded, and lasts until the next step."""
-        config, (shape, records) = self._decoder.config, self._shape_of(spans)
-        arrays, plan = batch_arrays(spans, shape, self._page_size, config.heads), None
+    def _step(self, step: Step, samplers: Sequence[Sampler] | None) -> Any:
+        """Returns the logits, or with samplers what they chose. Either may be padded, and lasts until the next step."""
+        config, (shape, records) = self._decoder.config, self._shape_of(step)
+        parts = step.parts_by_kind() if self._traits.is_gpu and not records else _one_part(shape)
+        arrays, plan = step.arrays(shape, parts, self._page_size, config.heads), None
         if self.runs_ahead:
             arrays["chosen_rows"] = np.maximum(-arrays["tokens"], 0)
             arrays["tokens"] = np.maximum(arrays["tokens"], 0)
-        if draws is not None:
-            plan = sampling.plan_for(draws, config.vocab, shape.max_keys)
-            arrays |= sampling.draw_arrays(draws, shape.tokens if records else len(draws), plan, config.vocab)
+        if samplers is not None:
+            rows = shape.tokens if records else len(step.wanted)
+            plan, sampler_arrays = sampling.sampler_arrays(step, samplers, rows, shape.max_keys, config.vocab)
+            arrays |= sampler_arrays
         if records and self._traits.is_gpu:
             return self._replay_graph(arrays, shape, plan)
         forward = functools.partial(self._replay_layers, shape) if records else self._decoder.forward
-        return self._run(Upload(arrays, self._decoder.device).tensors, shape, plan, forward)
+        return self._run(Upload(arrays, self._decoder.device).tensors, shape, parts, plan, forward)
 
-    def _shape_of(self, spans: Sequence[Span]) -> tuple[BatchShape, bool]:
+    def _shape_of(self, step: Step) -> tuple[BatchShape, bool]:
         """Also says whether the step is one to record. Prefill is not, since its sizes seldom repeat."""
-        tokens, longest = sum(len(span.tokens) for span in spans), max(span.end for span in spans)
-        decodes, all_wanted = tokens == len(spans), tokens == sum(span.logits for span in spans)
-        bucket = next((size for size in self._traits.buckets if size >= tokens), None)
-        is_short = max(len(span.tokens) for span in spans) <= self.cheap_tokens
-        if bucket is None or not (all_wanted and is_short and self._can_record):
-            return BatchShape(tokens, len(spans), longest, decodes), False
+        tokens, rows, longest = len(step.tokens), len(step.spans), int(step.ends.max())
+        bucket, is_short = self._bucket_for(tokens), tokens == rows or step.counts.max() <= self.cheap_tokens
+        if bucket is None or not (len(step.wanted) == tokens and is_short and self._can_record):
+            return BatchShape(tokens, rows, longest, tokens == rows), False
         max_keys = _LEAST_MAX_KEYS
         while max_keys < longest:
             max_keys *= 4
-        return BatchShape(bucket, bucket, min(max_keys, self._capacity), decodes), True
+        return BatchShape(bucket, bucket, min(max_keys, self._max_keys), tokens == rows), True
+
+    def _bucket_for(self, tokens: int) -> int | None:
+        return next((size for size in self._traits.buckets if size >= tokens), None)
 
     def _run(
-        self,
-        inputs: Mapping[str, Tensor],
-        shape: BatchShape,
-        plan: Plan | None,
+        self, inputs: Mapping[str, Tensor], shape: BatchShape, parts: tuple[AttentionPart, ...], plan: Plan | None,
         forward: Callable[[Batch, State], Tensor],
-    ) -> Tensor | Sampled:
+    ) -> Tensor | Sampled:  # fmt: skip
         fields: dict[str, Any] = {name: inputs[name] for name in Batch._fields if name in inputs}
-        batch = Batch(**fields, max_keys=shape.max_keys)
+        batch = Batch(**fields, max_keys=shape.max_keys, parts=parts)
         if self.runs_ahead:  # A row whose logits were not finite chose -1, and its request is about to end.
             batch = batch._replace(
                 tokens=(batch.tokens + self._chosen.index_select(0, inputs["chosen_rows"])).clamp_min_(0)
@@ -152,16 +152,36 @@ class Runner:
 
     def _replay_graph(self, arrays: Mapping[str, np.ndarray], shape: BatchShape, plan: Plan | None) -> Any:
         """A GPU's graph holds the whole step, from the embedding to the sampler."""
-        if (shape, plan) in self._graphs:
-            inputs, graph = self._graphs[shape, plan]
-            inputs.refill(arrays)
-            graph.replay()
-            return graph.result
+        if not self._graphs:
+            # Graphs share their memory, and a block of it can serve smaller tensors later, but never a larger one.
+            rows = self._bucket_for(self._max_rows) or self._traits.buckets[-1]
+            if rows > shape.rows:
+                largest = BatchShape(rows, rows, shape.max_keys, decodes=True)
+                self._capture(self._padding(largest), largest, Plan(history=0, logprobs=False))
+        if (shape, plan) not in self._graphs:
+            return self._capture(arrays, shape, plan)
+        inputs, graph = self._graphs[shape, plan]
+        inputs.refill(arrays)
+        return graph.replay()
+
+    def _capture(self, arrays: Mapping[str, np.ndarray], shape: BatchShape, plan: Plan | None) -> Any:
+        """Runs the step, once, and keeps a graph of it."""
         inputs, earlier = Upload(arrays, self._decoder.device), next((g for _, g in self._graphs.values()), None)
-        run = functools.partial(self._run, inputs.tensors, shape, plan, self._decoder.forward)
-        graph = recording.GraphRecording(run, self._decoder.device, earlier)
-        self._graphs[shape, plan] = inputs, graph
-        return graph.result
+        run = functools.partial(self._run, inputs.tensors, shape, _one_part(shape), plan, self._decoder.forward)
+        result = run()  # Whatever is set up on first use cannot be set up during a capture.
+        self._graphs[shape, plan] = inputs, recording.Graph(run, self._decoder.device, earlier)
+        return result
+
+    def _padding(self, shape: BatchShape) -> dict[str, np.ndarray]:
+        """The inputs of a decode step that has no sequences, and so changes no state."""
+        zeros, nowhere = np.zeros(shape.rows, np.int32), np.full(shape.rows, -1, np.int32)
+        arrays = dict.fromkeys(("tokens", "positions", "seq_lens", "chosen_rows"), zeros)
+        arrays |= dict.fromkeys(("slots", "state_reads", "state_writes")[: 3 if self.is_recurrent else 1], nowhere)
+        return arrays | {
+            "block_table": np.zeros((shape.rows, ceil_div(shape.max_keys, self._page_size)), np.int32),
+            "arrivals": np.zeros(shape.rows * self._decoder.config.heads, np.int32),
+            "filters": np.zeros((shape.rows, 5), np.float32),
+        }
 
     def _replay_layers(self, shape: BatchShape, batch: Batch, state: State) -> Tensor:
         """A CPU's recording holds only the layers and the head, since the embedding is PyTorch's work."""
@@ -177,3 +197,7 @@ class Runner:
         layers = recording.Recording(functools.partial(self._decoder.run_layers, embedded, batch, state), earlier)
         self._recordings[shape] = inputs, layers
         return layers.result
+
+
+def _one_part(shape: BatchShape) -> tuple[AttentionPart]:
+    return (AttentionPart(slice(0, shape.rows), slice(0, shape.tokens), slice(0, shape.rows + 1), shape.max_keys),)

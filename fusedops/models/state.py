@@ -73,7 +73,9 @@ def allocate(declarations: Declarations, room: Room, device: torch.device) -> St
 
 def _untouched(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Under `torch.use_deterministic_algorithms`, `torch.empty` fills its result, and so commits all of its memory."""
-    storage = torch.UntypedStorage(math.prod(shape) * dtype.itemsize, device=device)
+    if device.type != "cpu":  # There all of it is committed anyway.
+        return torch.empty(shape, dtype=dtype, device=device)
+    storage = torch.UntypedStorage(math.prod(shape) * dtype.itemsize)
     return torch.empty(0, dtype=dtype, device=device).set_(storage).view(shape)
 
 

@@ -22,7 +22,7 @@ class Upload:
 
     def refill(self, arrays: Mapping[str, np.ndarray]) -> None:
         """Takes other arrays of the same names and shapes."""
-        joined = torch.from_numpy(np.concatenate([array.reshape(-1).view(np.int32) for array in arrays.values()]))
+        joined = torch.from_numpy(np.concatenate([arrays[name].reshape(-1).view(np.int32) for name in self.tensors]))
         if self._buffer.is_cuda:
             self._buffer.copy_(joined.pin_memory(), non_blocking=True)
         else:

@@ -4,8 +4,10 @@ A recording can share the memory of its activations with an earlier one. The two
 either overwrites the `result` of both.
 """
 
+import contextlib
+import gc
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -63,23 +65,40 @@ class Recording:
         raise TypeError("a recording holds addresses, so it cannot be copied")
 
 
-class GraphRecording:
-    """The same on a GPU, where PyTorch's own ops are recorded too. `function` runs twice, and must allow that."""
+class Graph:
+    """The same on a GPU, where PyTorch's own ops are recorded too. Unlike a Recording, making one runs no kernel.
 
-    def __init__(
-        self, function: Callable[[], Any], device: torch.device, shares_with: "GraphRecording | None" = None
-    ) -> None:
+    `function` must have run before, since whatever is set up on first use cannot be set up during a capture.
+    """
+
+    def __init__(self, function: Callable[[], Any], device: torch.device, shares_with: "Graph | None" = None) -> None:
         self._graph: torch.cuda.CUDAGraph = torch.cuda.CUDAGraph()
         # The allocator reuses a block only on the stream that it came from.
         self._stream: torch.cuda.Stream = torch.cuda.Stream(device) if shares_with is None else shares_with._stream
         pool = None if shares_with is None else shares_with._graph.pool()
-        with torch.cuda.device(device):
-            function()  # Whatever is set up on first use cannot be set up during a capture.
-            capture = torch.cuda.graph(self._graph, pool, self._stream, capture_error_mode="thread_local")
-            # A capture makes state for the random generator, which later ones update outside inference mode.
-            with torch.inference_mode(False), capture, torch.inference_mode():
-                self.result = function()
-        self.replay()
+        # `torch.cuda.graph` would first wait for the device and empty the allocator's cache, which stalls a server. A
+        # capture makes state for the random generator, which later ones update outside inference mode.
+        with torch.cuda.device(device), torch.cuda.stream(self._stream), _without_gc(), torch.inference_mode(False):
+            self._graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+            try:
+                with torch.inference_mode():
+                    self._result = function()
+            finally:
+                self._graph.capture_end()
 
-    def replay(self) -> None:
+    def replay(self) -> Any:
+        """Returns what `function` returned, with new values."""
         self._graph.replay()
+        return self._result
+
+
+@contextlib.contextmanager
+def _without_gc() -> Iterator[None]:
+    """A collection may free another graph, and CUDA then invalidates the capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

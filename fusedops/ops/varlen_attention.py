@@ -28,6 +28,8 @@ def flash_varlen_attention(
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
     max_keys: int | None = None,
+    max_queries: int | None = None,
+    cached_keys: int | None = None,
     return_lse: bool = False,
 ) -> Any:
     """Each query attends to its own position and the earlier ones of its row. The cache already holds their keys.
@@ -39,6 +41,8 @@ def flash_varlen_attention(
         seq_lens: `[B]`. A row's queries are the last of its `seq_lens[b]` positions.
         window: a query sees only the last so many positions, its own included.
         max_keys: a bound on `seq_lens`. Given it, a GPU may gather the pages and call PyTorch's flash kernel.
+        max_queries, cached_keys: bounds on one row's queries, and on the keys that come before the queries, summed over
+            the rows that have any. With them, that kernel takes larger batches and less memory.
         k_cache, v_cache, block_table, scale, k_scale, v_scale: as in `flash_decode_attention`.
         return_lse: also return the scores' natural log-sum-exp, as fp32 `[T, Hq]`.
 
@@ -49,8 +53,9 @@ def flash_varlen_attention(
     refuse_gradients(_NAME, q, k_cache, v_cache, k_scale, v_scale)
     q, out_dtype = autocast.attention_query(q, k_cache)
     out, lse = _varlen(
-        q, k_cache, v_cache, k_scale, v_scale, q_starts, seq_lens, block_table, window, scale, max_keys, return_lse
-    )
+        q, k_cache, v_cache, k_scale, v_scale, q_starts, seq_lens, block_table, window, scale, max_keys,
+        max_queries, cached_keys, return_lse,
+    )  # fmt: skip
     out = out if out_dtype is None else out.to(out_dtype)
     return (out, lse) if return_lse else out
 
@@ -64,6 +69,8 @@ class Sequences(NamedTuple):
     window: int | None
     scale: float | None
     max_keys: int | None
+    max_queries: int | None
+    cached_keys: int | None
     return_lse: bool
 
     def capacity(self, k_cache: Tensor) -> int:
@@ -81,15 +88,22 @@ def _fake(q: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
     check.tensor("q_starts", rows.q_starts, [batch + 1], "one more than seq_lens", INDEX_DTYPES)
     check_block_table(check, batch, cache.k, rows.block_table, "a row for each of seq_lens")
     check.that(rows.window is None or rows.window >= 1, "window must be at least 1, got ", rows.window)
-    check.that(rows.max_keys is None or rows.max_keys >= 0, "max_keys must be at least 0, got ", rows.max_keys)
+    for name in ("max_keys", "max_queries", "cached_keys"):
+        check.that((bound := getattr(rows, name)) is None or bound >= 0, name, " must be at least 0, got ", bound)
     return q.new_empty(q.shape), q.new_empty(q.shape[:2] if rows.return_lse else 0, dtype=torch.float32)
 
 
 def _check_indices(check: Checker, rows: Sequences, tokens: int, capacity: int) -> None:
     check.starts("q_starts", rows.q_starts, tokens)
     check.indices("seq_lens", rows.seq_lens, 0, capacity)
+    longest = cached = 0
     for length, count in zip(rows.seq_lens.tolist(), rows.q_starts.diff().tolist(), strict=True):
+        longest, cached = max(longest, count), cached + (length - count if count else 0)
         check.that(count <= length, "seq_lens must count a row's queries too, got ", length, " for ", count, " queries")
+    for name, least in (("max_queries", longest), ("cached_keys", cached)):
+        check.that(
+            (bound := getattr(rows, name)) is None or bound >= least, f"{name} must be at least {least}, got {bound}"
+        )
 
 
 def _reference(q: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
@@ -121,8 +135,8 @@ def _reference(q: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
 
 _varlen = define(
     f"{_NAME}(Tensor q, Tensor k_cache, Tensor v_cache, Tensor? k_scale, Tensor? v_scale, Tensor q_starts,"
-    " Tensor seq_lens, Tensor? block_table, SymInt? window, float? scale, SymInt? max_keys, bool return_lse)"
-    " -> (Tensor, Tensor)",
+    " Tensor seq_lens, Tensor? block_table, SymInt? window, float? scale, SymInt? max_keys,"
+    " SymInt? max_queries, SymInt? cached_keys, bool return_lse) -> (Tensor, Tensor)",
     _fake,
     _reference,
 )

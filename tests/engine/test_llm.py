@@ -3,16 +3,13 @@
 import threading
 from unittest import mock
 
-import backends
 import pytest
 import torch
 from checkpoints import HYBRID, MOE, edit_json, make_model, random_prompt
-from traced_graph import TracedGraph
 
 from fusedops import LLM, SamplingParams, models
 from fusedops.engine import speculation
 from fusedops.engine.scheduler import Scheduler
-from fusedops.models import devices
 
 PREFIX = random_prompt(70, seed=9)
 PROMPTS = [random_prompt(n, seed=n) for n in (1, 5, 33, 210, 64)] + [
@@ -55,10 +52,7 @@ def draft(tmp_path_factory, fields):
 
 
 def one_at_a_time(folder, prompts=PROMPTS, params=PARAMS, **options):
-    with backends.cpu_kernels():
-        return [
-            LLM(folder, max_batch=1, **options).generate([p], own)[0] for p, own in zip(prompts, params, strict=True)
-        ]
+    return [LLM(folder, max_batch=1, **options).generate([p], own)[0] for p, own in zip(prompts, params, strict=True)]
 
 
 @pytest.fixture(scope="module")
@@ -90,15 +84,6 @@ def test_greedy_is_what_the_model_generates(folder):
     assert {(c.text, c.finish_reason, c.logprobs, c.error) for c in completions} == {(None, "length", None, None)}
 
 
-@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.slow)])
-def runner_for(request, monkeypatch):
-    """The second runs a GPU's logic on the CPU's kernels: padded graphs, PyTorch's sampler, and running ahead."""
-    if request.param == "gpu":
-        monkeypatch.setitem(devices.TRAITS, "cpu", devices.TRAITS["cuda"]._replace(chunk_tokens=(96, 96), max_batch=48))
-        monkeypatch.setattr("fusedops.native.recording.GraphRecording", TracedGraph)
-    return request.param
-
-
 @pytest.fixture
 def informed_lookup(alone, monkeypatch):
     """A seeded model seldom repeats itself. Where lookup finds nothing, it gets the answer, a fifth of it wrong."""
@@ -114,20 +99,14 @@ def informed_lookup(alone, monkeypatch):
     monkeypatch.setattr(speculation.Lookup, "_what_followed", what_followed)
 
 
-@also_recurrent
-@pytest.mark.usefixtures("informed_lookup")
-@pytest.mark.parametrize("speculate", [None, "lookup", "draft"])
-@pytest.mark.parametrize(("max_batch", "cache_tokens"), [(None, None), (3, None), (8, 288)])
-def test_every_way_of_scheduling(runner_for, folder, draft, alone, max_batch, cache_tokens, speculate):
-    llm = LLM(
-        folder, max_batch=max_batch, cache_tokens=cache_tokens, speculate=draft if speculate == "draft" else speculate
-    )
+def check_scheduling(folder, draft, alone, speculate, **options):
+    llm = LLM(folder, speculate=draft if speculate == "draft" else speculate, **options)
     with spy_on(Scheduler, "_preempt_youngest") as preempt, spy_on(speculation.Pace, "note") as guessed:
         assert_same(llm.generate(PROMPTS, PARAMS), alone)
         again = llm.generate(PROMPTS[::-1], PARAMS[::-1])
     assert_same(again, alone[::-1])
     assert all(completion.cached_tokens >= 64 for completion in again[:3])
-    assert preempt.called == (cache_tokens is not None)
+    assert preempt.called == (options["cache_tokens"] is not None)
     outcomes = {count == accepted for _, count, accepted in (call.args for call in guessed.call_args_list)}
     assert (False in outcomes) == (speculate is not None)
     assert True in outcomes or speculate is None
@@ -135,8 +114,27 @@ def test_every_way_of_scheduling(runner_for, folder, draft, alone, max_batch, ca
 
 
 @also_recurrent
-def test_a_callers_own_loop_with_late_and_cancelled_requests(runner_for, folder, alone):
-    llm, ids, latest = LLM(folder, max_batch=3, cache_tokens=320), [], {}
+@pytest.mark.usefixtures("informed_lookup")
+@pytest.mark.parametrize("speculate", [None, "lookup", "draft"])
+@pytest.mark.parametrize(("max_batch", "cache_tokens"), [(None, None), (3, None), (8, 288)])
+def test_every_way_of_scheduling(folder, draft, alone, max_batch, cache_tokens, speculate):
+    check_scheduling(folder, draft, alone, speculate, max_batch=max_batch, cache_tokens=cache_tokens)
+
+
+@pytest.mark.vendor("cuda")
+@pytest.mark.usefixtures("informed_lookup")
+@pytest.mark.parametrize(
+    ("fields", "speculate", "max_batch", "cache_tokens"),
+    [("recurrent", None, 8, 288), ("recurrent", "lookup", None, None), ("attention", "draft", 3, None)],
+    indirect=["fields"],
+)
+def test_some_of_them_on_a_gpu(gpu, folder, draft, alone, max_batch, cache_tokens, speculate):
+    check_scheduling(folder, draft, alone, speculate, max_batch=max_batch, cache_tokens=cache_tokens, device=gpu)
+
+
+@also_recurrent
+def test_a_callers_own_loop_with_late_and_cancelled_requests(cpu_or_gpu, folder, alone):
+    llm, ids, latest = LLM(folder, max_batch=3, cache_tokens=320, device=cpu_or_gpu), [], {}
     for step in range(600):
         if step % 3 == 0 and len(ids) < len(PROMPTS):
             ids.append(llm.add(PROMPTS[len(ids)], PARAMS[len(ids)]))
@@ -161,8 +159,8 @@ def test_generate_keeps_what_it_advances_of_added_requests(folder, alone):
 
 
 @also_recurrent
-def test_an_interrupted_step_loses_no_request(runner_for, folder, alone):
-    llm, latest = LLM(folder), {}
+def test_an_interrupted_step_loses_no_request(cpu_or_gpu, folder, alone):
+    llm, latest = LLM(folder, device=cpu_or_gpu), {}
     for prompt, params in zip(PROMPTS, PARAMS, strict=True):
         llm.add(prompt, params)
     for step in range(120):
@@ -209,24 +207,17 @@ def test_other_models(tmp_path, fields, options):
     assert [c.token_ids for c in completions] == models.load(tmp_path, **options).generate(prompts, 30)
 
 
-def test_each_bucket_is_recorded_once(backend, folder, alone):
-    """Under a GPU's emulator the graph holds the embedding and the sampler, and the host runs a step ahead."""
-    llm, before = LLM(folder, max_batch=4), TracedGraph.captures
-    prompts, params = [PROMPTS[i] for i in (0, 1, 2)], SamplingParams(temperature=0.8, seed=1, max_tokens=5)
+def test_a_cpu_records_each_size_of_step_once(folder):
+    llm = LLM(folder, max_batch=4)
+    prompts, params = PROMPTS[:3], SamplingParams(temperature=0.8, seed=1, max_tokens=5)
     completions = llm.generate(prompts, params)
     assert_same(completions, one_at_a_time(folder, prompts, [params] * 3))
-    runner, recorded = llm._loop._runner, TracedGraph.captures - before
     assert_same(llm.generate(prompts[::-1], params), completions[::-1])
-    assert TracedGraph.captures - before == recorded == (backend in ("cuda", "hip"))
-    assert len(runner._recordings) == (backend in backends.ISAS)
-    for (shape, _), (_, graph) in runner._graphs.items():
-        assert shape.tokens == 4
-        assert {"index_select", "cumsum"} <= {op._opname for op in graph.ops}
+    assert len(llm._loop._runner._recordings) == 1
 
 
-@pytest.mark.parametrize("runner_for", ["gpu"], indirect=True)
-def test_a_gpu_starts_each_step_before_it_reads_the_last(runner_for, folder):
-    events, llm = [], LLM(folder)
+def test_a_gpu_starts_each_step_before_it_reads_the_last(gpu, folder):
+    events, llm = [], LLM(folder, device=gpu)
     start, wait = llm._loop._runner.start, models.runner.Choices.wait
     with (
         mock.patch.object(llm._loop._runner, "start", lambda *args: (events.append("start"), start(*args))[1]),
@@ -236,10 +227,8 @@ def test_a_gpu_starts_each_step_before_it_reads_the_last(runner_for, folder):
     assert events == ["start", "start", "wait", "start", "wait", "wait"]
 
 
-def test_the_fixed_batch_on_a_gpus_runner(runner_for, folder):
-    model = models.load(folder)
-    with backends.cpu_kernels():
-        free = models.load(folder).generate(PROMPTS[:5], 9)
+def test_a_fixed_batch_whose_rows_end_early(cpu_or_gpu, folder):
+    model, free = models.load(folder, device=cpu_or_gpu), models.load(folder).generate(PROMPTS[:5], 9)
     for prompts in (PROMPTS[:3], PROMPTS[:5]):
         model.eos_token_ids = eos = {free[0][0], free[2][4]}
         expected = [ids[: next((i + 1 for i, t in enumerate(ids) if t in eos), 9)] for ids in free[: len(prompts)]]
@@ -313,12 +302,12 @@ def test_a_bad_request_spares_the_others(folder, alone, prompt, params, message)
     assert message in bad.error
 
 
-def test_a_request_whose_logits_are_nan_spares_the_others(runner_for, tmp_path, alone):
+def test_a_request_whose_logits_are_nan_spares_the_others(cpu_or_gpu, tmp_path, alone):
     model = make_model(head_dim=32)
     unused = min(set(range(300)) - {*PROMPTS[1], *alone[1].token_ids})
     model.model.embed_tokens.weight.data[unused] = torch.nan
     model.save_pretrained(tmp_path)
-    bad, good = LLM(tmp_path).generate([[3, unused], PROMPTS[1]], PARAMS[1])
+    bad, good = LLM(tmp_path, device=cpu_or_gpu).generate([[3, unused], PROMPTS[1]], PARAMS[1])
     assert (bad.finish_reason, bad.token_ids, "NaN" in bad.error) == ("error", [], True)
     assert_same([good], alone[1:2])
 
@@ -383,13 +372,13 @@ def test_the_checkpoints_settings_are_the_defaults(folder, tmp_path, saved, equi
 
 
 @pytest.mark.parametrize("options", [{}, {"cache_tokens": 448, "max_batch": 3}])
-def test_scores_are_the_models_log_probabilities(runner_for, folder, options):
+def test_scores_are_the_models_log_probabilities(cpu_or_gpu, folder, options):
     long = random_prompt(420)
     pairs = [(long[:1], long[1:]), (PREFIX, long[:5]), (PREFIX, long[:40]), (long[:300], long[300:301]), (PREFIX, [])]
     model, expected = models.load(folder), []
     for context, rest in pairs:
         (logits,) = model.extend([context + rest], model.new_cache(1, 500), all_logits=True)
         expected.append(float(logits[len(context) - 1 : -1].log_softmax(1)[range(len(rest)), rest].sum()))
-    llm = LLM(folder, **options)
+    llm = LLM(folder, device=cpu_or_gpu, **options)
     assert llm.score(pairs) == pytest.approx(expected, abs=2e-3)
     assert_no_page_is_held(llm)

@@ -60,19 +60,19 @@ class Engine(RuleBasedStateMachine):
             self.step([] if self.runs_ahead else guesses)
 
     def step(self, guesses):
-        pieces = self.scheduler.schedule()
-        assert pieces or self.started or not self.live, "it is stuck"
-        assert sum(len(piece.tokens) for piece in pieces) <= self.step_tokens
+        spans = self.scheduler.schedule()
+        assert spans or self.started or not self.live, "it is stuck"
+        assert sum(len(span.tokens) for span in spans) <= self.step_tokens
         work = []
-        for piece in pieces:
-            tokens = [self.chosen[~token] if token < 0 else token for token in piece.tokens]
+        for span in spans:
+            tokens = [self.chosen[~token] if token < 0 else token for token in span.tokens]
             own = []
-            if piece.logits and len(tokens) == 1:
-                piece = self.scheduler.with_guesses(
-                    piece, guesses[: self.scheduler.reserve_guesses(piece.sequence, len(guesses))]
+            if span.logits and len(tokens) == 1:
+                span = self.scheduler.with_guesses(
+                    span, guesses[: self.scheduler.reserve_guesses(span.owner, len(guesses))]
                 )
-                own = piece.tokens[1:]
-            work.append((piece, (*piece.sequence.tokens[: piece.start], *tokens, *own), own))
+                own = span.tokens[1:]
+            work.append((span, (*span.owner.tokens[: span.start], *tokens, *own), own))
         if self.scheduler.states is not None:
             self.compute_states(work)
         results = self.compute(work)
@@ -84,37 +84,33 @@ class Engine(RuleBasedStateMachine):
 
     def compute_states(self, work):
         """Rows run at the same time, so none may write what another reads."""
-        saved = [(slot, tokens[:length]) for piece, tokens, _ in work for length, slot in piece.saves]
+        saved = [(slot, tokens[:length]) for span, tokens, _ in work for length, slot in span.saves]
         assert len(dict(saved)) == len(saved)
-        for piece, tokens, _ in work:
-            assert self.states[piece.state] == tokens[: piece.start]
-            assert piece.saves[-1][0] == len(tokens)
-            assert piece.state == piece.saves[-1][1] or piece.state not in dict(saved)
+        for span, tokens, _ in work:
+            assert self.states[span.state] == tokens[: span.start]
+            assert span.saves[-1][0] == len(tokens)
+            assert span.state == span.saves[-1][1] or span.state not in dict(saved)
         self.states.update(saved)
 
     def compute(self, work):
         def slot(sequence, position):
             return sequence.pages[position // self.pool.page_size], position % self.pool.page_size
 
-        written = [
-            (slot(p.sequence, at), tokens[: at + 1]) for p, tokens, _ in work for at in range(p.start, len(tokens))
-        ]
+        written = [(slot(p.owner, at), tokens[: at + 1]) for p, tokens, _ in work for at in range(p.start, len(tokens))]
         assert len(dict(written)) == len(written), "two sequences write one slot"
         before, decodes = dict(self.slots), len(written) == len(work)
         self.slots.update(written)
-        for piece, tokens, _ in work:
+        for span, tokens, _ in work:
             for at in range(len(tokens)):
                 # A decode step reads its old keys without waiting for its own writes.
-                assert (before if decodes and at < piece.start else self.slots)[slot(piece.sequence, at)] == tokens[
-                    : at + 1
-                ]
+                assert (before if decodes and at < span.start else self.slots)[slot(span.owner, at)] == tokens[: at + 1]
         return [
             (
-                piece.sequence,
+                span.owner,
                 own,
-                [next_token(tokens[: len(tokens) - i]) for i in reversed(range(piece.logits))],
+                [next_token(tokens[: len(tokens) - i]) for i in reversed(range(span.logits))],
             )
-            for piece, tokens, own in work
+            for span, tokens, own in work
         ]
 
     def deliver(self, sequence, guesses, tokens):

@@ -20,8 +20,3 @@ def real_chip(backend):
     """The multiprocessors of an H100 or an MI300X, which decide how work is split."""
     with emulator.chip_of(backend, {"cuda": 132, "hip": 304}[backend]):
         yield
-
-
-def pytest_collection_modifyitems(config, items):
-    vendor = config.getoption("emulate")
-    items[:] = [item for item in items if all(mark.args == (vendor,) for mark in item.iter_markers("vendor"))]

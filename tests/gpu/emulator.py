@@ -13,12 +13,12 @@ from unittest import mock
 
 import torch
 from torch.utils import cpp_extension
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from fusedops import native
 from fusedops.native import build, recipe
 
-from . import stand_ins, toolchains
+from . import pretend, stand_ins, toolchains
 from .toolchains import HOST
 
 _GPU_KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
@@ -80,8 +80,8 @@ def device(vendor):
     """The emulator's controls. Loading it registers the GPU's kernels, so a process can have only one."""
     controls = ctypes.CDLL(str(library(vendor, sanitized="libasan" in os.environ.get("LD_PRELOAD", ""))))
     controls.take_launch_log.restype = ctypes.c_char_p
-    controls.note_outside_write.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
-    stand_ins.install()
+    controls.note_outside_write.argtypes = controls.watch.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+    controls.take_watched_bytes.restype = ctypes.c_int64
     return controls
 
 
@@ -98,9 +98,18 @@ def chip_of(vendor, multiprocessors):
     return _setting(device(vendor).set_multiprocessors, multiprocessors)
 
 
+@contextlib.contextmanager
 def without_running(vendor):
-    """Inside, launches are checked and logged, and that is all."""
-    return _setting(device(vendor).set_running, 0)
+    """Inside, launches and the vendor's calls are checked and logged, and that is all."""
+    with _setting(device(vendor).set_running, 0), mock.patch.object(stand_ins, "computes", False):
+        yield
+
+
+def bytes_read(vendor, tensor, call):
+    """How many bytes of the tensor, or with None of any memory, the kernels of `call()` load. Repeats count."""
+    device(vendor).watch(*((0, 2**63) if tensor is None else (tensor.data_ptr(), tensor.nbytes)))
+    call()
+    return device(vendor).take_watched_bytes()
 
 
 class Launch(NamedTuple):
@@ -136,35 +145,55 @@ def _readable_early(op, arguments):
     return {"weight", "weight_scale"} if arguments.get("frozen") else set()
 
 
-class _NoteTorchKernels(TorchDispatchMode):
-    active = False
-
-    def __init__(self, vendor):
-        super().__init__()
-        self.vendor = vendor
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        if function.namespace == "aten" and not function.is_view and "empty" not in function.name():
-            _note_outside_kernel(self.vendor, tree_leaves(result))
-        return result
-
-
-@contextlib.contextmanager
-def as_one_stream(vendor):
-    """Inside, ops overlap the kernels that really came before them, PyTorch's included."""
-    _note_outside_kernel(vendor, [])
-    with mock.patch.object(_NoteTorchKernels, "active", True), _NoteTorchKernels(vendor):
-        yield
+def _launch(overload, args):
+    assert overload.has_kernel_for_dispatch_key(torch._C.DispatchKey.CUDA), "the CPU's kernel would serve it"
+    return overload.redispatch(_GPU_KEY, *args)
 
 
 def run(op, args, vendor):
-    """Outside `as_one_stream`, an op runs as if the kernel just before it had written all that it may."""
-    device(vendor)
-    if not _NoteTorchKernels.active:
-        arguments = dict(zip(op.argument_names, args, strict=True))
-        early = _readable_early(op, arguments)
-        _note_outside_kernel(vendor, [value for name, value in arguments.items() if name not in early])
-    overload = getattr(torch.ops.fusedops, op.name).default
-    assert overload.has_kernel_for_dispatch_key(torch._C.DispatchKey.CUDA), "the CPU's kernel would serve it"
-    return overload.redispatch(_GPU_KEY, *args)
+    """Runs one op on CPU tensors, as if the kernel just before it had written all that it may."""
+    arguments = dict(zip(op.argument_names, args, strict=True))
+    early = _readable_early(op, arguments)
+    _note_outside_kernel(vendor, [value for name, value in arguments.items() if name not in early])
+    return _launch(getattr(torch.ops.fusedops, op.name).default, args)
+
+
+@contextlib.contextmanager
+def machine(vendor):
+    """Inside, PyTorch reports that vendor's GPU, and has its libraries."""
+    with pretend.machine({"cuda": "H100", "hip": "MI355X"}[vendor]), stand_ins.installed():
+        yield
+
+
+@functools.cache
+def _load_device_guard(vendor):
+    def build_guard(target):
+        flags = [f"-I{path}" for path in cpp_extension.include_paths()] + [f"-L{cpp_extension.library_paths()[0]}"]
+        source = Path(pretend.__file__).with_name("guard.cpp")
+        toolchains.run("c++", "-std=c++20", "-fPIC", "-shared", source, *flags, "-lc10", "-o", target)
+
+    ctypes.CDLL(str(_cached(f"guard_{torch.__version__}.so", vendor, build_guard)))
+
+
+@contextlib.contextmanager
+def pretend_device(vendor):
+    """Inside, "cuda" is the pretend device. Its ops overlap the kernels that really came before, PyTorch's included."""
+
+    def run_kernel(overload, args, kwargs):
+        if overload.namespace != "aten":
+            results = _launch(overload, args)
+            return results if stand_ins.computes or overload._opname != "sample_tokens" else results.zero_()
+        results = overload(*args, **kwargs)
+        _note_outside_kernel(vendor, tree_leaves(results))
+        return results
+
+    _load_device_guard(vendor)
+    _note_outside_kernel(vendor, [])
+    native.load("cpu")
+    # The emulator's library is loaded already, in place of the one that the vendor's compiler would build.
+    with (
+        machine(vendor),
+        pretend.device_kernels(run_kernel),
+        mock.patch.object(build, "load_cached", return_value=library(vendor)),
+    ):
+        yield

@@ -1,32 +1,57 @@
-"""CPU kernels for the PyTorch ops that reach a vendor's library, with the conditions that the GPU's impose.
+"""Stand-ins for the PyTorch functions that reach a vendor's library, with that vendor's conditions and conventions.
 
 Whatever the library would leave unwritten is NaN.
 """
 
+import contextlib
 import itertools
 import math
+from typing import NamedTuple
+from unittest import mock
 
 import torch
 
-from fusedops.native import vendor
 
-_aten = torch.library.Library("aten", "IMPL")
+class Call(NamedTuple):
+    name: str
+    rows: int
 
 
-def _mm(x, weight, out_dtype, *, out):
-    assert x.dtype == weight.dtype != out_dtype == out.dtype == torch.float32
-    assert out.shape == (len(x), weight.shape[1])
-    return out.copy_(x.float() @ weight.float())
+calls: list[Call] = []
+computes = True  # Otherwise a call is only checked and logged.
+
+
+def _mm(x, weight, *, out, out_dtype=None):
+    """cuBLAS may add partial sums in 16 bits unless PyTorch's flags forbid it."""
+    flags = torch.backends.cuda.matmul
+    assert not flags.allow_bf16_reduced_precision_reduction
+    assert not flags.allow_fp16_reduced_precision_reduction
+    assert x.dtype == weight.dtype != torch.float32
+    assert (out.shape, out.dtype) == ((len(x), weight.shape[1]), out_dtype or x.dtype)
+    calls.append(Call("mm", len(x)))
+    return out.copy_(x.float() @ weight.float()) if computes else out
+
+
+def _scaled_mm(x, weight, x_scale, weight_scale, *, out_dtype, out):
+    chip = torch.cuda.get_device_properties()
+    assert chip.gcnArchName.startswith("gfx950") if torch.version.hip else (chip.major, chip.minor) >= (8, 9)
+    assert x.dtype == weight.dtype == torch.float8_e4m3fn
+    assert (x.stride(1), weight.stride(0), weight.shape[0] % 16, weight.shape[1] % 16) == (1, 1, 0, 0)
+    calls.append(Call("_scaled_mm", len(x)))
+    return out.copy_((x.float() * x_scale) @ (weight.float() * weight_scale)) if computes else out
 
 
 def _grouped_mm(x, weight, offs=None, bias=None, out_dtype=None):
+    assert not torch.version.hip, "PyTorch would read the offsets on the host"
+    assert torch.cuda.get_device_properties().major in (9, 10), "PyTorch would read the offsets on the host"
     assert (x.dtype, weight.dtype, offs.dtype) == (torch.bfloat16, torch.bfloat16, torch.int32)
-    ends = [0, *offs.tolist()]
-    assert ends == sorted(ends)
-    assert ends[-1] <= len(x)
-    out = x.new_full((len(x), weight.shape[2]), math.nan)
-    for matrix, (begin, end) in zip(weight, itertools.pairwise(ends), strict=True):
-        out[begin:end] = x[begin:end].float() @ matrix.float()
+    calls.append(Call("_grouped_mm", len(x)))
+    out, ends = x.new_full((len(x), weight.shape[2]), math.nan), [0, *offs.tolist()]
+    if computes:
+        assert ends == sorted(ends)
+        assert ends[-1] <= len(x)
+        for matrix, (begin, end) in zip(weight, itertools.pairwise(ends), strict=True):
+            out[begin:end] = x[begin:end].float() @ matrix.float()
     return out
 
 
@@ -35,21 +60,17 @@ def _flash_attention(
     *, scale=None, window_size_left=None, window_size_right=None,
 ):  # fmt: skip
     assert q.dtype == k.dtype == v.dtype != torch.float32
-    assert (cum_seq_q.dtype, cum_seq_k.dtype, q.shape[2] % 8, is_causal, dropout_p) == (
-        torch.int32,
-        torch.int32,
-        0,
-        True,
-        0,
-    )
+    assert cum_seq_q.dtype == cum_seq_k.dtype == torch.int32
+    assert (q.shape[2] % 8, is_causal, dropout_p) == (0, True, 0)
+    calls.append(Call("_flash_attention_forward", len(q)))
     out = torch.full_like(q, math.nan)
-    for queries, keys in zip(
-        *(map(slice, ends[:-1], ends[1:]) for ends in (cum_seq_q.tolist(), cum_seq_k.tolist())), strict=True
-    ):
+    sequences = (map(slice, ends[:-1], ends[1:]) for ends in (cum_seq_q.tolist(), cum_seq_k.tolist()))
+    for queries, keys in zip(*sequences, strict=True) if computes else ():
         count, length = queries.stop - queries.start, keys.stop - keys.start
         assert 0 <= count <= min(max_q, len(q) - queries.start)
         assert 0 <= length <= min(max_k, len(k) - keys.start)
-        age = torch.arange(length - count, length)[:, None] - torch.arange(length)
+        # FlashAttention aligns the last query with the last key. On ROCm, AOTriton may align the first with the first.
+        age = (torch.arange(count) + (0 if torch.version.hip else length - count))[:, None] - torch.arange(length)
         visible = (age >= 0) & (age <= (length if window_size_left is None else window_size_left))
         heads_first = (t.transpose(0, 1).float() for t in (q[queries], k[keys], v[keys]))
         attended = torch.nn.functional.scaled_dot_product_attention(*heads_first, visible, scale=scale, enable_gqa=True)
@@ -57,9 +78,11 @@ def _flash_attention(
     return out, *(torch.empty(0) for _ in range(4))
 
 
-def install():
-    """Makes the CPU stand for a GPU that has every library."""
-    _aten.impl("mm.dtype_out", _mm, "CPU")
-    _aten.impl("_grouped_mm", _grouped_mm, "CPU")
-    _aten.impl("_flash_attention_forward", _flash_attention, "CPU")
-    vendor.libraries_of = lambda device: set(vendor.Library)
+@contextlib.contextmanager
+def installed():
+    calls.clear()
+    with (
+        mock.patch.multiple(torch, mm=_mm, _scaled_mm=_scaled_mm, _grouped_mm=_grouped_mm),
+        mock.patch.object(torch.ops.aten, "_flash_attention_forward", _flash_attention),
+    ):
+        yield

@@ -11,6 +11,7 @@ from cases import case
 from delta_oracles import check_conv, check_gate, check_net
 from inputs import BF16, FP8, FP16, FP32, WEIGHT_KINDS
 from oracles import verify
+from torch.utils._pytree import tree_map_only
 
 import fusedops
 from fusedops.ops.attention_step import qk_norm_rope_attention
@@ -202,20 +203,19 @@ def test_when_a_lean_kernel_may_overlap(backend, launches, monkeypatch, variable
 
 @pytest.mark.vendor("cuda")
 @pytest.mark.parametrize("kind", ["packed", "frozen", "int4"])
-def test_frozen_weights_are_loaded_before_the_wait(backend, kind):
+def test_frozen_weights_are_loaded_before_the_wait(gpu, kind):
     """The emulator objects only if they are, since here the kernel just ahead has written them."""
-    arguments = inputs.gemm((1,), 16, 64, kind)
-    stored = arguments["weight"]._operands()[0]
-    with emulator.as_one_stream(backend):
-        stored.add_(0)
-        with pytest.raises(RuntimeError, match="before its wait, the kernel read"):
-            fusedops.preshuffle_gemm(**arguments)
+    with torch.device(gpu):
+        weight = inputs.make_weight(16, 64, kind, BF16)
+    x = inputs.randn(1, 64, dtype=BF16).to(gpu)
+    weight._operands()[0].add_(0)
+    with pytest.raises(RuntimeError, match="before its wait, the kernel read"):
+        fusedops.preshuffle_gemm(x, weight)
 
 
 @pytest.mark.vendor("cuda")
-def test_old_keys_are_loaded_before_the_wait(backend):
-    arguments = inputs.attention_step([9], 2, 1, 64)
-    with emulator.as_one_stream(backend):
-        arguments["k_cache"].add_(0)
-        with pytest.raises(RuntimeError, match="before its wait, the kernel read"):
-            qk_norm_rope_attention(**arguments)
+def test_old_keys_are_loaded_before_the_wait(gpu):
+    arguments = tree_map_only(torch.Tensor, lambda tensor: tensor.to(gpu), inputs.attention_step([9], 2, 1, 64))
+    arguments["k_cache"].add_(0)
+    with pytest.raises(RuntimeError, match="before its wait, the kernel read"):
+        qk_norm_rope_attention(**arguments)

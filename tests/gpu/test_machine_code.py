@@ -2,16 +2,29 @@
 
 import os
 import re
+import sys
 
 import pytest
+import torch
 from torch.utils import cpp_extension
 
 from fusedops.native import recipe
 
-from .toolchains import find, run
+from .toolchains import cuda_home, find, run
 
 MATRIX_KERNELS = ("StreamingGemm", "TiledGemm", "MatrixWgrad", "MatrixAttention", "LeanGemm")
-ROW_KERNELS = ("RmsNorm", "RopeRepeat", "CacheWrite", "Swiglu", "SwigluBackward", "Fp8Quant", "PlaceRoutes", "Combine")
+ROW_KERNELS = (
+    "RmsNorm",
+    "RopeRepeat",
+    "CacheWrite",
+    "Swiglu",
+    "SwigluBackward",
+    "Fp8Quant",
+    "PlaceRoutes",
+    "Combine",
+    "SampleTokens",
+    "QuantiseRows",
+)
 LEAN_ROW_KERNELS = (
     "LeanAttention",
     "LeanConvStep",
@@ -80,18 +93,42 @@ def nvcc(*arguments):
     return run(find("nvcc"), *flags, recipe.ROOT / cuda.device_source(), *arguments)
 
 
+LOAD = """
+import torch
+from fusedops import native
+from fusedops.ops.registry import OPS
+
+print(native.load("cuda"))
+for name in [*(f"fusedops::{name}" for name in OPS), "fusedops_vendor::quantise_rows"]:
+    assert torch._C._dispatch_has_kernel_for_dispatch_key(name, "CUDA"), name
+"""
+
+
+def built_as_on_first_use(architecture, folder):
+    """The whole library, which is compiled, linked and loaded against a CUDA build of torch."""
+    assert torch.version.cuda, "this needs a CUDA build of torch, which `make check-cuda` installs"
+    environment = {
+        "TORCH_CUDA_ARCH_LIST": architecture,
+        "CUDA_HOME": str(cuda_home(folder)),
+        "NVCC_APPEND_FLAGS": f"--keep --keep-dir={folder} -Werror=all-warnings",
+        "FUSEDOPS_CACHE_DIR": str(folder),
+    }
+    return run(sys.executable, "-c", LOAD, env=os.environ | environment).splitlines()[-1]
+
+
 @pytest.mark.vendor("cuda")
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "sm_120"])
 def test_cuda(target, tmp_path):
-    output = "-c" if target == "sm_90" else "-cubin"  # The host's code is the same for every target.
-    report = nvcc(
-        f"-arch={target}", "-Xptxas=-v", "--keep", f"--keep-dir={tmp_path}", output, "-o", tmp_path / "kernels.o"
-    )
-    usage = re.findall(r"properties for (\S+)\n\s*(\d+) bytes stack frame, (\d+) bytes spill stores", report)
-    assert [name for name, stack, spilled in usage if int(stack) or int(spilled)] == []
+    if target == "sm_90":  # The host's code is the same for every target.
+        binary = built_as_on_first_use("9.0", tmp_path)
+    else:
+        nvcc(f"-arch={target}", "--keep", f"--keep-dir={tmp_path}", "-cubin", "-o", binary := tmp_path / "kernels.o")
+    # Registers spill to the stack.
+    usage = re.findall(r"Function (\S+):\n.* STACK:(\d+)", run(find("cuobjdump"), "-res-usage", binary))
+    assert [name for name, stack in usage if int(stack)] == []
 
     disassembler = {"NVDISASM_PATH": os.path.dirname(find("nvdisasm"))}
-    listing = run(find("cuobjdump"), "-sass", tmp_path / "kernels.o", env=os.environ | disassembler)
+    listing = run(find("cuobjdump"), "-sass", binary, env=os.environ | disassembler)
     kernels = dict(part.split("\n", 1) for part in listing.split("Function : ")[1:])
     assert len(kernels) == len(usage)
     check_instructions(kernels, r"HMMA\.16816\.F32", r"LDG\.E(\.\w+)*\.128")

@@ -13,27 +13,18 @@ from oracles import verify
 import fusedops
 from fusedops.native import vendor as libraries
 
+from . import pretend, stand_ins
+
 
 @pytest.fixture
-def calls(backend, monkeypatch):
-    """Counts the calls of each PyTorch op that leads to a library."""
-    counts = collections.Counter()
-
-    def count(owner, name):
-        original = getattr(owner, name)
-        monkeypatch.setattr(
-            owner, name, lambda *args, **options: (counts.update([name]), original(*args, **options))[1]
-        )
-
-    for name in ("mm", "_scaled_mm", "_grouped_mm"):
-        count(torch, name)
-    count(torch.ops.aten, "_flash_attention_forward")
-    return counts
+def calls(backend):
+    """Gives the number of calls of each PyTorch function that leads to a library."""
+    return lambda: collections.Counter(call.name for call in stand_ins.calls)
 
 
 def dense_cases():
     for kind in (*WEIGHT_KINDS, "frozen", "transposed"):
-        rows = (17,) if kind in ("plain", "frozen", "transposed") else (2, 65)
+        rows = (17,) if kind in ("plain", "frozen", "transposed") else (2, 65) if kind == "packed" else (3, 86)
         for dtype in (BF16, FP16):
             yield case("preshuffle_gemm", rows, 75, 300, kind, dtype)
             yield case("swiglu_gemm", rows, 2 * 37, 136, kind, dtype, bias=FP32)
@@ -48,7 +39,7 @@ def dense_cases():
 @cases.parametrize(dense_cases())
 def test_many_rows_are_one_product(calls, launches, case):
     verify(case.op, case.make())
-    assert calls == {"mm": 1}
+    assert calls() == {"mm": 1}
     assert {launch.family for launch in launches()} <= {"AlignInputs", "ExpandWeights", "FinishVendorGemm"}
 
 
@@ -70,51 +61,66 @@ def test_scratch_is_bounded(calls, monkeypatch, case):
 
 def test_plain_rows_are_read_in_place_and_written_straight_out(calls, launches):
     verify("preshuffle_gemm", inputs.gemm((64,), 40, 72, "frozen", out_dtype=FP32))
-    assert (calls, launches()) == ({"mm": 1}, [])
+    assert (calls(), launches()) == ({"mm": 1}, [])
 
 
 @cases.parametrize(
     [
-        case("out_proj_residual", (128,), 48, 208, "fp8", x_dtype=FP8, bias=FP32, residual=FP32),
-        case("swiglu_gemm", (130,), 2 * 24, 64, "fp8", x_dtype=FP8),
+        case("out_proj_residual", (257,), 48, 208, "fp8", x_dtype=FP8, bias=FP32, residual=FP32),
+        case("swiglu_gemm", (260,), 2 * 24, 64, "fp8", x_dtype=FP8),
     ]
 )
-def test_fp8_by_fp8(calls, monkeypatch, case):
+def test_fp8_by_fp8(calls, case):
     verify(case.op, case.make())
-    assert calls == {"_scaled_mm": 1}
-    monkeypatch.setattr(libraries, "libraries_of", lambda device: set())
-    verify(case.op, case.make())
-    assert calls == {"_scaled_mm": 1, "mm": 1}
+    assert calls() == {"_scaled_mm": 1}
+    with pretend.machine("A100"):
+        verify(case.op, case.make())
+    assert calls() == {"_scaled_mm": 1, "mm": 1}
 
 
 @pytest.mark.parametrize("kind", ["plain", "frozen"])
-def test_long_groups(calls, kind):
+def test_long_groups(calls, vendor, kind):
     arguments = inputs.grouped([200, 0, 1, 70], 40, 72, kind, spare_rows=5)
     verify("grouped_gemm", arguments)
     bad = torch.tensor([200, -7, 1, 2**40])
     arguments["x"].normal_()
     arguments["group_sizes"][-1] = 75
     verify("grouped_gemm", arguments, lambda **good: fusedops.grouped_gemm(**good | {"group_sizes": bad}))
-    assert calls == {"_grouped_mm": 2}
+    assert calls() == ({"_grouped_mm": 2} if vendor == "cuda" else {})
 
 
 @cases.parametrize(
     case("flash_varlen_attention", rows, 4, 2, 24, dtype, bounded=True, **options)
     for rows, dtype, options in [
         ([(128, 128)], BF16, {}),
+        ([(200, 200), (90, 90)], FP16, {"page_size": 16, "window": 60}),
         ([(300, 420), (0, 50), (1, 333), (230, 230)], FP16, {"page_size": 16, "padding": 9, "scale": 0.3}),
         ([(200, 420), (70, 71)], BF16, {"page_size": 7, "window": 60, "fp8": True}),
     ]
 )
-def test_long_attention(calls, case):
-    verify(case.op, case.make())
-    assert calls == {"_flash_attention_forward": 1}
+def test_long_attention(calls, vendor, case):
+    """AMD's library would mask queries wrongly if they followed cached keys."""
+    arguments = case.make()
+    verify(case.op, arguments)
+    assert calls() == ({"_flash_attention_forward": 1} if vendor == "cuda" or not arguments["cached_keys"] else {})
+
+
+def test_attention_without_the_bounds_of_its_queries(calls, vendor):
+    arguments = inputs.varlen([(300, 420), (130, 130)], 4, 2, 24) | {"max_keys": 420}
+    verify("flash_varlen_attention", arguments)
+    assert calls() == ({"_flash_attention_forward": 1} if vendor == "cuda" else {})
+
+
+def test_the_flags_for_sums_in_16_bits_are_left_as_they_were(calls):
+    verify("preshuffle_gemm", inputs.gemm((64,), 40, 72, "plain"))
+    assert calls() == {"mm": 1}
+    assert torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction
 
 
 @cases.parametrize(
     [
         case("preshuffle_gemm", (16,), 40, 72, "plain"),
-        case("preshuffle_gemm", (127,), 40, 72, "int8"),
+        case("preshuffle_gemm", (256,), 40, 72, "int8"),
         case("preshuffle_gemm", (200,), 40, 72, "plain", FP32),
         case("preshuffle_gemm", (200,), 40, 300, "packed", FP16, x_dtype=FP8, x_group=128),
         case("grouped_gemm", [200, 70], 40, 72, "plain", out_dtype=FP32),
@@ -127,7 +133,7 @@ def test_long_attention(calls, case):
 )
 def test_the_rest_stays_with_our_kernels(calls, case):
     verify(case.op, case.make())
-    assert not calls
+    assert not calls()
 
 
 @pytest.mark.parametrize("op", ["preshuffle_gemm", "swiglu_gemm", "out_proj_residual"])
@@ -145,13 +151,13 @@ def test_gradients_are_those_of_our_own_kernels(calls, op):
         return torch.autograd.grad(loss, leaves)
 
     ours = gradients(8)
-    assert not calls
+    assert not calls()
     for actual, expected in zip(gradients(32), ours, strict=True):
         assert (actual.float() - expected.float()).norm() < 1e-2 * expected.float().norm()
-    assert calls["mm"] >= 1
+    assert calls()["mm"] >= 1
 
 
 def test_autocast_does_not_reach_the_library(calls):
     with torch.autocast("cpu", torch.bfloat16):
         verify("preshuffle_gemm", inputs.gemm((130,), 40, 72, "packed", FP16, out_dtype=FP32))
-    assert calls == {"mm": 1}
+    assert calls() == {"mm": 1}

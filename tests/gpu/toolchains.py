@@ -36,6 +36,16 @@ def cuda_include():
     return next(line for line in plan.splitlines() if line.startswith("#$ INCLUDES=")).split('"')[1].removeprefix("-I")
 
 
+def cuda_home(scratch):
+    """A toolkit's layout, as torch expects it. NVIDIA's wheels lack the name by which the linker finds the runtime."""
+    home, include = scratch / "cuda", Path(cuda_include()).resolve()
+    (home / "lib64").mkdir(parents=True)
+    (home / "include").symlink_to(include)
+    (home / "bin").symlink_to(Path(find("nvcc")).resolve().parent)
+    (home / "lib64" / "libcudart.so").symlink_to(next(include.parent.glob("lib*/libcudart.so.*")))
+    return home
+
+
 def host_command(vendor, *flags):
     """Compiles kernel sources against the emulator's headers, which come first."""
     vendor_headers = ("-isystem", cuda_include()) if vendor == "cuda" else ()

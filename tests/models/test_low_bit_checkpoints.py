@@ -89,11 +89,11 @@ def test_weights_are_exact_and_logits_are_transformers(folder, name, kind):
 
 
 @pytest.mark.parametrize("kind", MODELS)
-def test_activation_order_and_mixed_formats_on_every_backend(backend, folder, kind):
+def test_activation_order_and_mixed_formats_on_every_backend(device, folder, kind):
     writer = gptq(desc_act="each", sym=False, skip=("k_proj",))
     _, theirs = write(folder, writer, MODELS[kind] | {"num_hidden_layers": 1})
     theirs.set_experts_implementation("eager")  # The emulator stands in for PyTorch's grouped product.
-    ours = models.load(folder, dtype=torch.float16)
+    ours = models.load(folder, dtype=torch.float16, device=device)
     assert median_error(our_logits(ours, IDS[:12], 8), their_logits(theirs, IDS[:12], 8)) < 2e-2
 
 

@@ -86,10 +86,13 @@ def test_smollm2():
     check_parity(SMOLLM2, tokenizer.encode("The history of the printing press begins"))
 
 
-def test_every_backend_and_a_prompt_of_several_chunks(backend, tmp_path):
+def test_every_backend_and_a_prompt_of_several_chunks(device, tmp_path):
     theirs, ids = make_model(head_dim=32, **SLIDING | {"sliding_window": 300}), random_prompt(700)
     theirs.save_pretrained(tmp_path)
-    assert relative_error(our_logits(models.load(tmp_path), ids, 690), their_logits(theirs, ids, 690)) < 1e-4
+    assert (
+        relative_error(our_logits(models.load(tmp_path, device=device), ids, 690), their_logits(theirs, ids, 690))
+        < 1e-4
+    )
 
 
 @pytest.mark.parametrize(

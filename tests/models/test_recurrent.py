@@ -21,10 +21,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from low_bit_checkpoints import save_as_gptq
 from safetensors.torch import load_file
-from traced_graph import TracedGraph
 
 from fusedops import models
-from fusedops.models import devices
 from fusedops.models.runner import Runner
 
 IDS = random_prompt(40)
@@ -32,10 +30,22 @@ FAMILIES = {"dense": HYBRID, "mixture": HYBRID_MOE, "next": HYBRID_MOE | {"model
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
+def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hybrid")
     make_model(**HYBRID).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def model(folder):
     return models.load(folder)
+
+
+@pytest.fixture
+def early_ending(folder, cpu_or_gpu):
+    model = models.load(folder, device=cpu_or_gpu)
+    model.eos_token_ids = frozenset(range(0, 300, 5))
+    return model
 
 
 def fresh_logits(model, ids):
@@ -43,11 +53,13 @@ def fresh_logits(model, ids):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_backend_matches_transformers(backend, tmp_path, family):
+def test_every_backend_matches_transformers(device, tmp_path, family):
     theirs = make_model(**FAMILIES[family] | {"num_hidden_layers": 2})
     theirs.set_experts_implementation("eager")  # The emulator stands in for PyTorch's grouped product.
     theirs.save_pretrained(tmp_path)
-    assert relative_error(our_logits(models.load(tmp_path), IDS, 36), their_logits(theirs, IDS, 36)) < 1e-4
+    assert (
+        relative_error(our_logits(models.load(tmp_path, device=device), IDS, 36), their_logits(theirs, IDS, 36)) < 1e-4
+    )
 
 
 @pytest.mark.parametrize("family", ["dense", "mixture"])
@@ -118,36 +130,29 @@ def fail(*_):
 CALLS = st.tuples(st.sampled_from(["extend", "decode", "generate", "truncate", "fail", "copy"]), st.integers(1, 12))
 
 
-@pytest.mark.parametrize("runs_ahead", [False, True])
 @settings(max_examples=settings().max_examples // 3)
 @given(calls=st.lists(CALLS, max_size=10))
-def test_any_sequence_of_calls_gives_the_logits_of_a_fresh_prefill(model, runs_ahead, calls):
-    traits = {"cpu": devices.TRAITS["cuda"]} if runs_ahead else {}
-    with (
-        mock.patch.dict(devices.TRAITS, traits),
-        mock.patch("fusedops.native.recording.GraphRecording", TracedGraph),
-        mock.patch.object(model, "eos_token_ids", frozenset(range(0, 300, 5))),
-    ):
-        cache, rows = model.new_cache(2, 200), [[], []]
-        for number, (call, size) in enumerate(calls):
-            new = [random_prompt(1 if call == "decode" else size + row, 2 * number + row) for row in range(2)]
-            if call in ("extend", "decode"):
-                model.extend(new, cache)
-                rows = [held + own for held, own in zip(rows, new, strict=True)]
-            elif call == "generate":
-                answers = model.generate(new, size, cache=cache)
-                rows = [held + own + answer[:-1] for held, own, answer in zip(rows, new, answers, strict=True)]
-            elif call == "truncate":
-                rows = [rows[0][:-size], rows[1][: -size // 4]]
-                cache.truncate(list(map(len, rows)))
-            elif call == "fail":
-                with pytest.raises(KeyboardInterrupt):
-                    model.generate(new, 3, cache=cache, on_token=fail)
-            else:
-                cache = copy.deepcopy(cache)
-        assert cache.lengths.tolist() == list(map(len, rows))
-        for logits, row in zip(model.decode([7, 7], cache), rows, strict=True):
-            assert relative_error(logits, fresh_logits(model, [*row, 7])) < 1e-4
+def test_any_sequence_of_calls_gives_the_logits_of_a_fresh_prefill(model, early_ending, calls):
+    cache, rows = early_ending.new_cache(2, 200), [[], []]
+    for number, (call, size) in enumerate(calls):
+        new = [random_prompt(1 if call == "decode" else size + row, 2 * number + row) for row in range(2)]
+        if call in ("extend", "decode"):
+            early_ending.extend(new, cache)
+            rows = [held + own for held, own in zip(rows, new, strict=True)]
+        elif call == "generate":
+            answers = early_ending.generate(new, size, cache=cache)
+            rows = [held + own + answer[:-1] for held, own, answer in zip(rows, new, answers, strict=True)]
+        elif call == "truncate":
+            rows = [rows[0][:-size], rows[1][: -size // 4]]
+            cache.truncate(list(map(len, rows)))
+        elif call == "fail":
+            with pytest.raises(KeyboardInterrupt):
+                early_ending.generate(new, 3, cache=cache, on_token=fail)
+        else:
+            cache = copy.deepcopy(cache)
+    assert cache.lengths.tolist() == list(map(len, rows))
+    for logits, row in zip(early_ending.decode([7, 7], cache).cpu(), rows, strict=True):
+        assert relative_error(logits, fresh_logits(model, [*row, 7])) < 1e-4
 
 
 def test_going_back_computes_only_the_tokens_since_a_snapshot(model):
@@ -157,7 +162,7 @@ def test_going_back_computes_only_the_tokens_since_a_snapshot(model):
             model.generate([[1]], decoded, cache=cache)
             cache.truncate(kept)
             model.decode([2], cache)
-            assert len(step.call_args.args[1][0].tokens) <= computed
+            assert len(step.call_args.args[1].tokens) <= computed
             cache.truncate(kept)
 
 

@@ -15,7 +15,7 @@ import fusedops
 from fusedops import cli, models
 
 on_a_gpu = pytest.mark.skipif("cuda" not in DEVICES, reason="needs a GPU")
-each_device = pytest.mark.parametrize("device", DEVICES)
+each_device = pytest.mark.parametrize("name", DEVICES)
 
 
 def moved(arguments, device="cuda"):
@@ -84,20 +84,20 @@ def test_the_second_gpu():
 
 
 @each_device
-def test_a_tensor_left_on_the_cpu(device):
-    x = torch.ones(2, 8, device=device)
+def test_a_tensor_left_on_the_cpu(name):
+    x = torch.ones(2, 8, device=name)
     fusedops.rms_norm(x)
-    with pytest.raises(ValueError, match=f"rms_norm: weight must be on {device}:0 like x, got cpu"):
+    with pytest.raises(ValueError, match=f"rms_norm: weight must be on {name}:0 like x, got cpu"):
         fusedops.rms_norm(x, torch.ones(8))
 
 
 @each_device
-def test_the_model_and_the_commands(device, tmp_path, tiny, capsys):
+def test_the_model_and_the_commands(name, tmp_path, tiny, capsys):
     make_model(head_dim=32).save_pretrained(tmp_path)
     ids = random_prompt(40)
     expected = our_logits(models.load(tmp_path), ids, 20)
-    assert relative_error(our_logits(models.load(tmp_path, device=device), ids, 20).cpu(), expected) < 1e-4
-    assert cli.main(["generate", "--model", tiny, "--device", device, "--max-new-tokens", "8"]) == 0
+    assert relative_error(our_logits(models.load(tmp_path, device=name), ids, 20).cpu(), expected) < 1e-4
+    assert cli.main(["generate", "--model", tiny, "--device", name, "--max-new-tokens", "8"]) == 0
     assert "decode: 7 tokens" in capsys.readouterr().err
 
 

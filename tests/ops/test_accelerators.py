@@ -76,10 +76,10 @@ MODELS = {"dense": {"head_dim": 32}, "experts": MOE}
     ],
     ids=str,
 )
-def test_a_tiny_qwen3_gives_the_logits_of_the_cpu(accelerator, tmp_path, kind, options, bound):
+def test_a_tiny_qwen3_gives_the_logits_of_the_cpu(accelerator, device, tmp_path, kind, options, bound):
     make_model(num_hidden_layers=2, initializer_range=0.08, **MODELS[kind]).save_pretrained(tmp_path)
     ids = random_prompt(26)
-    ours = our_logits(models.load(tmp_path, **options), ids, 20)
+    ours = our_logits(models.load(tmp_path, device=device, **options), ids, 20)
     with backends.cpu_kernels():
         expected = our_logits(models.load(tmp_path, **options), ids, 20)
     assert len(set(expected.argmax(-1).tolist())) > 2

@@ -6,20 +6,22 @@
 #include <array>
 
 #include "bindings/backend.h"
+#include "bindings/checker.h"
 
 namespace fusedops::vendor {
 
 namespace {
 
-// Expanding a weight reads and writes it once more, which pays from about this many rows on an H200.
-constexpr int64_t kLeastRowsToExpand = 128;
+// Expanding a weight writes it and reads it again in 16 bits. For one that has 16 bits already, that pays from about
+// 128 rows on an H200. A quantised one is expanded only for prefill, past the largest batch that a graph decodes.
+constexpr int64_t kLeastRowsToUnpack = 128, kLeastRowsToExpand = 257;
 constexpr int64_t kLeastRowsInPlace = 17;  // The lean kernel has the rest.
 // These two are averages, for a group and for a sequence.
 constexpr int64_t kLeastGroupRows = 64, kLeastQueries = 128;
 constexpr int64_t kMaxGatheredBytes = 1 << 30;
 
 // Mirrors Library in fusedops/native/vendor.py.
-enum class Library : int64_t { kFloat8Product, kGroupedProduct, kFlashAttention };
+enum class Library : int64_t { kFloat8Product, kGroupedProduct, kFlashAttention, kFlashAttentionOntoCache };
 
 template <typename Result, typename... Arguments>
 Result call(const char* op, const Arguments&... arguments) {
@@ -66,7 +68,8 @@ int64_t part_size(int64_t count, int64_t most) {
 
 bool multiply(const GemmParams& p, const Tensor& x, const Tensor& weight, const Tensor& out) {
   const bool in_place = p.format == WeightFormat::kPlain;
-  if (p.grouped || p.k == 0 || p.m < (in_place ? kLeastRowsInPlace : kLeastRowsToExpand)) return false;
+  const int64_t least_rows = in_place ? kLeastRowsInPlace : p.weight_scale ? kLeastRowsToExpand : kLeastRowsToUnpack;
+  if (p.grouped || p.k == 0 || p.m < least_rows) return false;
   const Dtype dtype = operand_dtype(p, x);
   if (dtype == Dtype::kOther) return false;
 
@@ -121,24 +124,47 @@ OptionalTensor multiply_grouped(const GemmParams& p, const Tensor& x, const Tens
   return out;
 }
 
-OptionalTensor attend(const AttentionParams& p, const Tensor& q) {
-  const Shape shape = {p.batch * p.capacity, p.cache.kv_heads, p.cache.head_dim};
+OptionalTensor attend(const AttentionParams& p, const Tensor& q, const QueryBounds& bounds) {
+  const int64_t most_keys = std::min(p.batch * p.capacity, p.tokens + bounds.cached_keys.value_or(INT32_MAX));
+  const Library library = bounds.cached_keys == 0 ? Library::kFlashAttention : Library::kFlashAttentionOntoCache;
+  const Shape shape = {most_keys, p.cache.kv_heads, p.cache.head_dim};
   const Dtype dtype = dtype_of(q);
   if (size_of(dtype) != 2 || !p.cache.k || p.cache.head_dim % 8 != 0 || p.tokens < kLeastQueries * p.batch ||
       shape[0] == 0 || shape[0] > kMaxGatheredBytes / (2 * shape[1] * shape[2] * size_of(dtype)) || !is_aligned(q) ||
-      !is_available(Library::kFlashAttention, q)) {
+      !is_available(library, q)) {
     return std::nullopt;
   }
   const Tensor keys = allocate(q, shape, dtype), values = allocate(q, shape, dtype);
   const Tensor q_offsets = allocate(q, {p.batch + 1}, Dtype::kInt32),
                key_offsets = allocate(q, {p.batch + 1}, Dtype::kInt32);
-  const gpu::GatherKeysParams gather = {p, view_of(keys), view_of(values), &view_of(q_offsets).get<int32_t>(),
+  const gpu::GatherKeysParams gather = {p,
+                                        most_keys,
+                                        view_of(keys),
+                                        view_of(values),
+                                        &view_of(q_offsets).get<int32_t>(),
                                         &view_of(key_offsets).get<int32_t>()};
   launch(kernels().gather_keys, gather, q);
-  const Tensor out = call<Tensor>("fusedops_vendor::attention", q, keys, values, q_offsets, key_offsets, p.capacity,
-                                  p.most_keys(), static_cast<double>(p.scale));
+  const Tensor out = call<Tensor>("fusedops_vendor::attention", q, keys, values, q_offsets, key_offsets,
+                                  std::min(p.tokens, bounds.max_queries.value_or(p.tokens)), p.capacity, p.most_keys(),
+                                  static_cast<double>(p.scale));
   launch(kernels().zero_tail, {view_of(out), p.tokens, gather.q_offsets + p.batch}, q);
   return out;
 }
+
+namespace {
+
+std::tuple<Tensor, Tensor> quantise_rows(const Tensor& x) {
+  const Checker check("quantise_rows", "x", x);
+  check.rank("x", x, 2, "[M, K]");
+  check.dtype("x", x, kFloatDtypes);
+  const Tensor codes = allocate(x, shape_of(x), Dtype::kFloat8), scales = allocate(x, {x.size(0), 1}, Dtype::kFloat32);
+  Inputs inputs;
+  launch(kernels().quantise_rows, {x.size(0), x.size(1), inputs.vectors(x), view_of(codes), view_of(scales)}, x);
+  return {codes, scales};
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(fusedops_vendor, CUDA, m) { m.impl("quantise_rows", TORCH_BOX(&quantise_rows)); }
 
 }  // namespace fusedops::vendor

@@ -45,7 +45,9 @@ def _attention(
     if mask is None:
         batch, _, tokens, _ = q.shape
         starts, queries = torch.arange(batch + 1, device=q.device) * tokens, q.transpose(1, 2).flatten(0, 1)
-        attended = flash_varlen_attention(queries, k, v, starts, starts.diff(), scale=scale, max_keys=tokens)
+        attended = flash_varlen_attention(
+            queries, k, v, starts, starts.diff(), scale=scale, max_keys=tokens, max_queries=tokens, cached_keys=0
+        )
         return attended.unflatten(0, (batch, tokens)), None
     return AttentionInterface()["sdpa"](module, q, k, v, mask, **options)
 

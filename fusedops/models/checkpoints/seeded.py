@@ -27,6 +27,20 @@ QWEN3_0_6B: dict[str, Any] = {
     "tie_word_embeddings": True,
 }
 
+QWEN3_30B_A3B: dict[str, Any] = QWEN3_0_6B | {
+    "model_type": "qwen3_moe",
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "hidden_size": 2048,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+    "tie_word_embeddings": False,
+}
+
 QWEN3_5_0_8B: dict[str, Any] = {
     "model_type": "qwen3_5_text",
     "architectures": ["Qwen3_5ForCausalLM"],

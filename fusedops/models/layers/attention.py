@@ -6,13 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fusedops.models.batch import Batch
+from fusedops.models.batch import AttentionPart, Batch
 from fusedops.models.layers.projection import Joined, Projection
 from fusedops.models.state import LayerState, PerToken
 from fusedops.ops.attention_step import qk_norm_rope_attention
 from fusedops.ops.cache_write import qk_norm_rope_cache
 from fusedops.ops.delta_net import sigmoid_gate
-from fusedops.ops.gemm import out_proj_residual
 from fusedops.ops.varlen_attention import flash_varlen_attention
 
 
@@ -61,9 +60,15 @@ class Attention:
                 q, k, v, cos, sin, k_cache, v_cache, batch.slots,
                 q_weight=self.q_norm, k_weight=self.k_norm, eps=self.eps, out_dtype=x.dtype,
             )  # fmt: skip
-            attended = flash_varlen_attention(
-                q, k_cache, v_cache, batch.q_starts, batch.seq_lens,
-                block_table=batch.block_table, window=self.window, max_keys=batch.max_keys,
-            )  # fmt: skip
+            parts = [self._attend(q, state, batch, part) for part in batch.parts]
+            attended = parts[0] if len(parts) == 1 else torch.cat(parts)
         y = sigmoid_gate(attended.flatten(1), projected[:, width:]) if self.is_gated else attended.flatten(1)
-        return out_proj_residual(self.out.inputs(y), self.out.weight, residual, bias=self.out.bias)
+        return self.out.added_to(residual, y)
+
+    def _attend(self, q: Tensor, state: LayerState, batch: Batch, part: AttentionPart) -> Tensor:
+        assert batch.part_starts is not None
+        return flash_varlen_attention(
+            q[part.tokens], state[0], state[1], batch.part_starts[part.starts], batch.seq_lens[part.rows],
+            block_table=batch.block_table[part.rows], window=self.window,
+            max_keys=part.max_keys, max_queries=part.max_queries, cached_keys=part.cached_keys,
+        )  # fmt: skip

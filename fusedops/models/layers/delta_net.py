@@ -11,7 +11,6 @@ from fusedops.models.layers.attention import Rotations
 from fusedops.models.layers.projection import Joined, Projection
 from fusedops.models.state import LayerState, PerSequence
 from fusedops.ops.delta_net import Recurrence, causal_conv, delta_net
-from fusedops.ops.gemm import out_proj_residual
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,4 +42,4 @@ class DeltaNet:
         y = delta_net(
             qkv, z, a, b, self.a_log, self.dt_bias, self.norm, state[1], recurrence, eps=self.eps, out_dtype=x.dtype
         )
-        return out_proj_residual(self.out.inputs(y), self.out.weight, residual, bias=self.out.bias)
+        return self.out.added_to(residual, y)

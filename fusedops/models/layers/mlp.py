@@ -6,7 +6,6 @@ from torch import Tensor
 
 from fusedops.models.layers.projection import Joined, Projection
 from fusedops.ops.delta_net import sigmoid_gate
-from fusedops.ops.gemm import down_proj_writeback, swiglu_gemm
 from fusedops.ops.swiglu import swiglu, swiglu_fp8_quant
 
 
@@ -28,7 +27,7 @@ class MLP:
         elif others:
             y, scales = swiglu(self.gate_up(x), out_dtype=x.dtype), None
         else:
-            y, scales = swiglu_gemm(first.inputs(x), first.weight, bias=first.bias), None
+            y, scales = first.swiglu(x), None
         if gate is not None:
             y, scales = (sigmoid_gate(y, gate), None) if scales is None else (y, sigmoid_gate(scales, gate))
-        return down_proj_writeback(self.down.inputs(y), self.down.weight, residual, x_scale=scales, bias=self.down.bias)
+        return self.down.write_back(residual, y, scales)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from fusedops import native
-from fusedops.models.devices import traits_of
-from fusedops.ops.gemm import down_proj_writeback, preshuffle_gemm
+from fusedops.ops.gemm import down_proj_writeback, out_proj_residual, preshuffle_gemm, swiglu_gemm
+from fusedops.weights.formats import WHOLE_ROW
 from fusedops.weights.frozen_rows import FrozenRows
 from fusedops.weights.packed_weight import PackedWeight
 
@@ -25,7 +25,7 @@ class Projection:
         """x as the weight takes it. With experts, `group_sizes` says how many rows each has."""
         if self.order is None:
             return x
-        if x.is_cpu and not traits_of(x.device).is_gpu and native.why_no_kernels("cpu") is None:
+        if x.is_cpu and native.why_no_kernels("cpu") is None:
             return torch.ops.fusedops_recording.gather_inputs(x, self.order, group_sizes)
         if group_sizes is None:
             return x.index_select(1, self.order[0])
@@ -34,7 +34,29 @@ class Projection:
 
     def __call__(self, x: Tensor) -> Tensor:
         """The fp32 result."""
-        return preshuffle_gemm(self.inputs(x), self.weight, bias=self.bias, out_dtype=torch.float32)
+        inputs, scales = self._operands(x)
+        return preshuffle_gemm(inputs, self.weight, x_scale=scales, bias=self.bias, out_dtype=torch.float32)
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        inputs, scales = self._operands(x)
+        return swiglu_gemm(inputs, self.weight, x_scale=scales, bias=self.bias, out_dtype=x.dtype)
+
+    def added_to(self, residual: Tensor, x: Tensor) -> Tensor:
+        inputs, scales = self._operands(x)
+        return out_proj_residual(inputs, self.weight, residual, x_scale=scales, bias=self.bias)
+
+    def write_back(self, residual: Tensor, x: Tensor, x_scale: Tensor | None) -> Tensor:
+        """Adds the result to the residual in place."""
+        inputs, scales = self._operands(x) if x_scale is None else (self.inputs(x), x_scale)
+        return down_proj_writeback(inputs, self.weight, residual, x_scale=scales, bias=self.bias)
+
+    def _operands(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """A GPU's prefill rounds x to FP8 too, where the vendor's FP8 product can then take it at twice the speed."""
+        x, weight = self.inputs(x), self.weight
+        if not (x.is_cuda and weight.quant == "fp8" and weight._description[3] == WHOLE_ROW):
+            return x, None
+        is_served = native.vendor.multiplies_in_fp8(x, weight.shape[0]) and native.why_no_kernels("cuda") is None
+        return torch.ops.fusedops_vendor.quantise_rows(x) if is_served else (x, None)
 
 
 @dataclass(frozen=True, slots=True)

@@ -69,6 +69,8 @@ bool backwards;
 std::string last_error, launch_log;
 int multiprocessor_count = 16, compiled_version = 90, runs_kernels = 1, guards;
 uint32_t copied_bytes;
+uintptr_t watched_begin, watched_size;
+int64_t watched_bytes;
 void* current_stream;
 
 void suspend(State state) {
@@ -136,6 +138,7 @@ bool is_within(uintptr_t address, const auto& array) {
 void trace(const void* pointer, size_t bytes, bool writes) {
   const auto address = reinterpret_cast<uintptr_t>(pointer);
   if (is_within(address, stacks) || !in_kernel || is_within(address, fusedops_shared_words)) return;
+  if (!writes && address - watched_begin < watched_size) watched_bytes += bytes;
   const bool early = overlap.is_overlapping() && !fibers[running_thread].waited;
   writes ? overlap.write(address, bytes, early) : overlap.read(address, bytes, early);
 }
@@ -244,6 +247,12 @@ int set_multiprocessors(int count) { return std::exchange(multiprocessor_count, 
 int set_running(int runs) { return std::exchange(runs_kernels, runs); }
 int take_copied_bytes() { return std::exchange(copied_bytes, 0); }  // From global to shared memory.
 int set_ptx_version(int version) { return std::exchange(compiled_version, version); }
+
+// These two count the bytes that kernels load from a range of memory.
+void watch(const void* data, size_t bytes) {
+  watched_begin = reinterpret_cast<uintptr_t>(data), watched_size = bytes, watched_bytes = 0;
+}
+int64_t take_watched_bytes() { return watched_size = 0, watched_bytes; }
 
 // These two stand for an ordinary kernel that ran outside the emulator, and for one of its writes.
 void start_outside_kernel() { overlap.start_kernel(false); }

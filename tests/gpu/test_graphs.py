@@ -1,0 +1,80 @@
+"""When the runner captures, replays and waits; and that the pretend device catches what a GPU would."""
+
+import pytest
+import torch
+from checkpoints import HYBRID, make_model, random_prompt
+
+from fusedops import LLM, SamplingParams, models
+from fusedops.native.recording import Graph
+
+from .pretend import activity
+
+pytestmark = pytest.mark.vendor("cuda")
+PROMPTS = [random_prompt(length, seed=length) for length in (3, 20, 9)]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    make_model(**HYBRID | {"num_hidden_layers": 2}).save_pretrained(tmp_path)
+    return tmp_path
+
+
+def rows_of_graphs():
+    return [
+        len(args[0]) for graph in activity.graphs for op, args, *_ in graph().calls if op._opname == "sample_tokens"
+    ]
+
+
+def test_the_largest_bucket_is_captured_first_and_each_only_once(gpu, folder):
+    llm = LLM(folder, device=gpu, max_batch=6)
+    for _ in range(2):
+        llm.generate(PROMPTS, [SamplingParams(0.7, max_tokens=count) for count in (3, 5, 7)])
+        assert rows_of_graphs() == [8, 4, 2, 1]
+
+
+def test_model_keeps_its_graphs_from_call_to_call(gpu, folder):
+    model = models.load(folder, device=gpu)
+    for prompts in (PROMPTS, PROMPTS[::-1]):
+        model.generate(prompts, 4)
+    assert (rows_of_graphs(), activity.replays) == ([4], 2 + 3)
+
+
+def test_no_step_waits_for_the_device_and_sampling_is_one_kernel(gpu, folder):
+    llm, waits = LLM(folder, device=gpu, max_batch=2), activity.waits
+    activity.ops.clear()
+    llm.generate(PROMPTS, SamplingParams(0.7, top_k=50, top_p=0.9, min_p=0.01, max_tokens=4))
+    assert activity.waits == waits
+    assert "sample_tokens" in activity.ops
+    assert not {"sort", "topk", "cumsum", "_softmax"} & set(activity.ops)
+
+
+def test_a_capture_runs_nothing(gpu):
+    x = torch.zeros(2, device=gpu)
+    graph = Graph(lambda: x.add_(1) * 2, x.device)
+    assert x.tolist() == [0, 0]
+    assert [graph.replay().tolist() for _ in range(2)] == [[2, 2], [4, 4]]
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x.sum().item(), "cannot wait"),
+        (lambda x: x[x > 0], "cannot wait"),
+        (lambda x: x.copy_(torch.ones(2)), "memory on the host"),
+        (lambda x: x + torch.ones(2), "same device"),
+        (lambda x: x.__dict__.pop("other") + x, "has been freed"),
+    ],
+)
+def test_a_fault_in_a_graph_is_caught(gpu, function, message):
+    x = torch.ones(2, device=gpu)
+    x.other = x + 1
+    with pytest.raises((AssertionError, RuntimeError), match=message):
+        Graph(lambda: function(x), x.device).replay()
+
+
+def test_a_download_is_garbage_until_its_event(gpu):
+    copy = torch.ones(2, device=gpu).to("cpu", non_blocking=True)
+    event = torch.cuda.current_stream().record_event()
+    assert copy.isnan().all()
+    event.synchronize()
+    assert copy.tolist() == [1, 1]
