@@ -42,4 +42,5 @@ def run(args: argparse.Namespace) -> None:
             server = f"native {name} kernel"
         print(f"\n{device}: {name}, because {reason}")
         for op in sorted(OPS):
-            print(f"  {op:28}{server}")
+            is_composed = device == "npu" and server.startswith("native") and native.ascend.is_composition(op)
+            print(f"  {op:28}{'a composition of other ops' if is_composed else server}")

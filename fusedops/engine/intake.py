@@ -113,6 +113,7 @@ class Intake:
             fresh_seed() if params.seed is None and settings.temperature else params.seed or 0,
             stop_ids={*params.stop_token_ids, *(() if params.ignore_eos else self.eos_ids)},
             new_text=new_text,
+            has_stop_strings=bool(stops),
             logprob_count=params.logprobs,
         )
         if max_length < wanted_length:  # It may still end in time, so it gets its chance.

@@ -228,9 +228,9 @@ class LLM:
             shown, has_ended = 0, False
             while not has_ended:
                 with self._lock:
-                    if request.finish_reason is None and request.text and shown >= len(request.text.pieces):
+                    if request.finish_reason is None and shown >= len(request.pieces()):
                         self._loop.advance()
-                    new, has_ended = request.text.pieces[shown:] if request.text else [], bool(request.finish_reason)
+                    new, has_ended = request.pieces()[shown:], bool(request.finish_reason)
                 yield from new
                 shown += len(new)
         finally:

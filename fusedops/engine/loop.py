@@ -49,8 +49,8 @@ class Loop:
         if request.finish_reason is None:
             self._requests[request] = None
             self._schedule(request)
-        else:
-            self._mark_unreported(request)
+        elif request.id is not None:
+            self.unreported[request.id] = request
         self._is_changing = False
 
     def cancel(self, request: Request) -> None:
@@ -79,10 +79,6 @@ class Loop:
     def _schedule(self, request: Request) -> None:
         self._by_sequence[request.sequence] = request
         self.scheduler.add(request.sequence)
-
-    def _mark_unreported(self, request: Request) -> None:
-        if request.id is not None:
-            self.unreported[request.id] = request
 
     def _advance(self) -> None:
         began = time.perf_counter()
@@ -128,9 +124,20 @@ class Loop:
         guesses = guesser.guess(counts)
         return [self.scheduler.with_guesses(span, own) if (own := guesses.get(span.owner)) else span for span in spans]
 
-    def _deliver(self, span: Span, request: Request, chosen: Chosen, first_row: int) -> None:
-        self._mark_unreported(request)
-        accepted, sequence = 0, request.sequence
+    def _deliver(self, span: Span, request: Request, chosen: Chosen, row: int) -> None:
+        if request.id is not None:
+            self.unreported[request.id] = request
+        if span.guesses or request.logprob_count is not None or (token := chosen.tokens[row]) < 0:
+            self._deliver_each_row(span, request, chosen, row)
+        else:  # Nearly every span takes this short way, which lets the host keep up with a GPU.
+            sequence = request.sequence
+            self.scheduler.append(sequence, token, False)
+            request.follow(token, len(sequence.tokens))
+        if request.finish_reason is not None:
+            self._remove(request)
+
+    def _deliver_each_row(self, span: Span, request: Request, chosen: Chosen, first_row: int) -> None:
+        accepted = 0
         for row in range(first_row, first_row + span.logits):
             if (token := chosen.tokens[row]) < 0:
                 request.finish("error", NOT_FINITE)
@@ -139,16 +146,14 @@ class Loop:
                 request.note_logprobs(chosen, row)
             was_guessed = accepted < span.guesses and token == span.tokens[accepted - span.guesses]
             if not request.scores:
-                self.scheduler.append(sequence, token, was_guessed)
-            request.follow(token, request.answered)
+                self.scheduler.append(request.sequence, token, was_guessed)
+            request.follow(token, request.prompt_length + request.answered)
             accepted += was_guessed
             # After a wrong guess, the later logits follow a token that was not chosen.
             if request.finish_reason is not None or not (was_guessed or request.scores):
                 break
         if span.guesses:
             self._paces[request].note(span.guesses, accepted)
-        if request.finish_reason is not None:
-            self._remove(request)
 
     def _remove(self, request: Request) -> None:
         if request in self._requests:

@@ -20,6 +20,7 @@ class Request:
     seed: int = 0
     stop_ids: Collection[int] = ()
     new_text: Callable[[], TextStream] | None = None  # If the model has a tokenizer.
+    has_stop_strings: bool = False
     logprob_count: int | None = None
     # The tokens after the prompt are given, and this request only reports their log-probabilities.
     scores: bool = False
@@ -27,7 +28,7 @@ class Request:
     id: int | None = None  # If `LLM.add` made it.
 
     sampler: Sampler = field(init=False)
-    text: TextStream | None = field(init=False)
+    _text: TextStream | None = None
     logprobs: list[dict[int, float]] = field(default_factory=list)
     finish_reason: str | None = None
     error: str | None = None
@@ -37,7 +38,6 @@ class Request:
             self.settings, self.seed, self.prompt_length, self.sequence.tokens,
             logprobs=self.logprob_count is not None, scores=self.scores,
         )  # fmt: skip
-        self.text = self.new_text and self.new_text()
 
     @classmethod
     def refused(cls, error: str) -> "Request":
@@ -56,9 +56,8 @@ class Request:
         """
         old = self.sequence
         del self.logprobs[self.answered :]
-        self.text = self.new_text and self.new_text()
-        for index in range(self.answered):
-            self.follow(old.tokens[self.prompt_length + index], index + 1)
+        if self.answered:
+            self.follow(old.tokens[self.prompt_length + self.answered - 1], self.prompt_length + self.answered)
         self.sequence = Sequence(
             old.tokens, old.max_length, self.prompt_length + self.answered - 1, cached_tokens=old.cached_tokens
         )
@@ -69,26 +68,37 @@ class Request:
             dict(zip(chosen.reported_ids[row][: 1 + self.logprob_count], chosen.logprobs[row], strict=False))
         )
 
-    def follow(self, token: int, answered: int) -> None:
-        """Takes the token that has made the answer so long, and ends the request if it should."""
-        if token in self.stop_ids:
-            return self.finish("stop")
-        if self.text is not None and self.text.add(token):
+    def follow(self, token: int, length: int) -> None:
+        """Takes the token that has made the sequence so long, and ends the request if it should."""
+        if token in self.stop_ids or (self.has_stop_strings and self._read_text().stopped):
             self.finish("stop")
-        elif self.prompt_length + answered == self.sequence.max_length:
+        elif length == self.sequence.max_length:
             self.finish("length" if self.error_at_max_length is None else "error", self.error_at_max_length)
 
     def finish(self, reason: str, error: str | None = None) -> None:
-        if self.text is not None:
-            self.text.finish()
         self.error = error
-        self.finish_reason = (
-            reason  # Another thread, or the recovery from an interrupt, takes this to mean all is done.
-        )
+        # This comes last: another thread, or the recovery from an interrupt, takes it to mean that all is done.
+        self.finish_reason = reason
+
+    def pieces(self) -> list[str]:
+        """The text so far, in a list that only grows."""
+        return [] if self.new_text is None else self._read_text().pieces
+
+    def _read_text(self) -> TextStream:
+        """Text is made only when it is asked for, which costs far less than a token of every request in every step."""
+        assert self.new_text is not None
+        text, self._text = self._text or self.new_text(), None  # After an interrupt in here, it starts afresh.
+        for token in self.sequence.tokens[self.prompt_length + text.token_count :]:
+            if token not in self.stop_ids:
+                text.add(token)
+        if self.finish_reason is not None:
+            text.finish()
+        self._text = text
+        return text
 
     def completion(self, has_tokenizer: bool) -> Completion:
         return Completion(
-            text="".join(self.text.pieces if self.text else ()) if has_tokenizer else None,
+            text="".join(self.pieces()) if has_tokenizer else None,
             token_ids=self.sequence.tokens[self.prompt_length :].tolist(),
             finish_reason=self.finish_reason,
             logprobs=None if self.logprob_count is None else list(self.logprobs),

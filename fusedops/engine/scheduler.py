@@ -42,6 +42,9 @@ class Scheduler:
         """`step_tokens` and `step_logits` limit a step, and are at least `max_batch`."""
         self.pool, self._max_batch, self._step_tokens, self._step_logits = pool, max_batch, step_tokens, step_logits
         self.states = states
+        # For each row of a step's choices, the tokens of a span that follows it. New lists for all would wake the
+        # garbage collector in every step.
+        self._unread_tokens = [[~row] for row in range(step_logits)]
         self.running: list[Sequence] = []
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
 
@@ -136,7 +139,7 @@ class Scheduler:
                 if not self.pool.available:
                     break
                 sequence.pages.append(self.pool.allocate())
-            tokens = [~sequence.chosen_row if sequence.unread else known[start]]
+            tokens = self._unread_tokens[sequence.chosen_row] if sequence.unread else [known[start]]
             state, saves = (-1, ()) if states is None else (states.own, ((end, states.own),))
             spans.append(_new_span((sequence, start, tokens, sequence.pages, 1, 0, state, saves)))
             sequence.computed = sequence.next_logits = end

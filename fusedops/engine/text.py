@@ -100,10 +100,12 @@ class TextStream:
         self._any_stop = re.compile("|".join(map(re.escape, sorted(self._stops)))) if stops else None
         self._held = ""  # This may yet become a stop string.
         self.pieces: list[str] = []
-        self.stopped = False
+        self.token_count = 0
+        self.stopped = self._is_finished = False
 
     def add(self, token: int) -> bool:
         """Returns whether the text has reached a stop string."""
+        self.token_count += 1
         text = self._detokenizer.add(token) or self._marks.get(token)
         if text and self._stops:
             self._release(text)
@@ -113,8 +115,9 @@ class TextStream:
 
     def finish(self) -> None:
         """Gives up waiting for the rest of a character or of a stop string."""
-        if not self.stopped:
+        if not (self.stopped or self._is_finished):
             self._release(self._detokenizer.rest(), is_last=True)
+        self._is_finished = True
 
     def _with_marks(self, stop: str) -> str:
         for token in sorted(self._marks, key=lambda token: -len(self._vocabulary.special[token])):

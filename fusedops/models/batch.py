@@ -58,14 +58,25 @@ class Step:
 
     def __init__(self, spans: Sequence[Span]) -> None:
         self.spans = spans
-        _, starts, tokens, self._pages, logits, _, self._states, self._saves = zip(*spans, strict=True)
+        # `zip(*spans)` would hold an iterator for each span, and so set off the garbage collector in every step.
+        fields, width = list(itertools.chain.from_iterable(spans)), len(Span._fields)
+        _, starts, tokens, self._pages, logits, _, self._states, self._saves = (fields[i::width] for i in range(width))
         self.tokens = list(itertools.chain.from_iterable(tokens))
-        self.starts, self.logits, self.counts = np.array([starts, logits, list(map(len, tokens))], np.int32)
-        self.ends = self.starts + self.counts
-        self.q_starts = np.concatenate(([0], self.counts)).cumsum(dtype=np.int32)
-        self.rows = np.repeat(np.arange(len(spans)), self.counts)  # Of each token.
-        self.positions = np.arange(len(self.tokens)) + (self.starts - self.q_starts[:-1])[self.rows]
-        self.wanted = np.flatnonzero(self.positions >= (self.ends - self.logits)[self.rows])
+        self.starts = np.array(starts, np.int32)
+        if len(self.tokens) == len(spans) == sum(logits):  # A decode step, which has a shorter way.
+            self.q_starts = np.arange(len(spans) + 1, dtype=np.int32)
+            self.rows = self.wanted = self.q_starts[:-1]
+            self.positions, self.ends = self.starts, self.starts + 1
+            return
+        counts = np.array(list(map(len, tokens)), np.int32)
+        self.ends, self.q_starts = self.starts + counts, np.append(0, counts).cumsum(dtype=np.int32)
+        self.rows = np.repeat(np.arange(len(spans), dtype=np.int32), counts)  # Of each token.
+        self.positions = np.arange(len(self.tokens), dtype=np.int32) + (self.starts - self.q_starts[:-1])[self.rows]
+        self.wanted = np.flatnonzero(self.positions >= (self.ends - logits)[self.rows]).astype(np.int32)
+
+    @property
+    def counts(self) -> np.ndarray:
+        return self.ends - self.starts
 
     def parts_by_kind(self) -> tuple[AttentionPart, ...]:
         """A GPU has its best kernel for each of three kinds of row: those that decode, those that go on with a prompt,
@@ -105,17 +116,14 @@ class Step:
             arrays["state_reads"] = padded(self._states, shape.rows, -1)
             arrays["state_writes"] = self._state_writes(shape.tokens)
         if len(self.wanted) < len(self.tokens):
-            arrays["wanted"] = self.wanted.astype(np.int32)
+            arrays["wanted"] = self.wanted
         return arrays
 
     def _block_table(self, rows: int, blocks: int) -> np.ndarray:
         """Each sequence keeps its pages in an array, and these are copied as they lie."""
-        lengths = np.array(list(map(len, self._pages)))
-        table = np.zeros((rows, max(blocks, lengths.max())), np.int32)
-        table[: len(lengths)][np.arange(table.shape[1]) < lengths[:, None]] = np.frombuffer(
-            b"".join(self._pages), np.int32
-        )
-        return table[:, :blocks]
+        zeros = bytes(4 * blocks)
+        table = b"".join([(pages.tobytes() + zeros)[: len(zeros)] for pages in self._pages])
+        return np.frombuffer(table + zeros * (rows - len(self._pages)), np.int32).reshape(rows, blocks)
 
     def _state_writes(self, tokens: int) -> np.ndarray:
         rows = np.repeat(np.arange(len(self.spans)), list(map(len, self._saves)))
@@ -126,6 +134,8 @@ class Step:
 
 
 def padded(values: Sequence[int] | np.ndarray, size: int, filler: int = 0) -> np.ndarray:
+    if len(values) == size:
+        return np.asarray(values, np.int32)
     array = np.full(size, filler, np.int32)
     array[: len(values)] = values
     return array

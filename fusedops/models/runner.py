@@ -78,7 +78,8 @@ class Runner:
         logits = torch.empty(wanted, self._decoder.config.vocab, dtype=torch.float32, device=self._decoder.device)
         done = 0
         for step in map(Step, in_chunks(spans, self._decoder.chunk_tokens)):
-            logits[done : done + len(step.wanted)] = self._step(step, None)[: len(step.wanted)]
+            with torch.inference_mode():
+                logits[done : done + len(step.wanted)] = self._step(step, None)[: len(step.wanted)]
             done += len(step.wanted)
         return logits
 
@@ -99,7 +100,6 @@ class Runner:
         chunks = in_chunks(spans, self._decoder.chunk_tokens)
         return [self.start(chunk, [sampler_of(span.owner) for span in chunk]) for chunk in chunks]
 
-    @torch.inference_mode()
     @without_autocast
     def _step(self, step: Step, samplers: Sequence[Sampler] | None) -> Any:
         """Returns the logits, or with samplers what they chose. Either may be padded, and lasts until the next step."""
@@ -107,8 +107,9 @@ class Runner:
         parts = step.parts_by_kind() if self._traits.is_gpu and not records else _one_part(shape)
         arrays, plan = step.arrays(shape, parts, self._page_size, config.heads), None
         if self.runs_ahead:
-            arrays["chosen_rows"] = np.maximum(-arrays["tokens"], 0)
-            arrays["tokens"] = np.maximum(arrays["tokens"], 0)
+            given = arrays["tokens"]
+            arrays["tokens"] = np.maximum(given, 0)
+            arrays["chosen_rows"] = arrays["tokens"] - given
         if samplers is not None:
             rows = shape.tokens if records else len(step.wanted)
             plan, sampler_arrays = sampling.sampler_arrays(step, samplers, rows, shape.max_keys, config.vocab)

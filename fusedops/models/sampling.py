@@ -1,5 +1,6 @@
 """The end of a step, on the device: penalties, the choice of each row's token, and log-probabilities."""
 
+import hashlib
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -16,6 +17,8 @@ NOT_FINITE = "the logits hold NaN or infinity; in fp16 the model may have overfl
 
 _FLOAT32 = np.finfo(np.float32)
 _RECORD = np.dtype([("filters", "4f4"), ("penalties", "2f4"), ("seed", "u8"), ("prompt_length", "i4"), ("needs", "i4")])
+_STEP, _UNUSED_BITS = np.uint64(0x9E3779B97F4A7C15), np.uint64(40)
+_ROUNDS = (np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)), (np.uint64(27), np.uint64(0x94D049BB133111EB))
 _NEEDS_UNIFORM, _NEEDS_HISTORY, _NEEDS_LOGPROBS, _SCORES = 1, 2, 4, 8
 
 
@@ -39,21 +42,21 @@ class Sampler:
         )  # fmt: skip
         filters = temperature, min(settings.top_k, 1 << 24), settings.top_p, settings.min_p
         penalties = settings.repetition_penalty, settings.presence_penalty
-        self.record = struct.pack("=6fQ2i", *filters, *penalties, seed, prompt_length, needs)
+        self.record = struct.pack("=6fQ2i", *filters, *penalties, _scrambled(seed), prompt_length, needs)
+
+
+def _scrambled(seed: int) -> int:
+    """Otherwise seeds that differ by a multiple of SplitMix64's step would share their numbers."""
+    return int.from_bytes(hashlib.blake2b(seed.to_bytes(8, "little"), digest_size=8).digest(), "little")
 
 
 def uniforms(seeds: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    """The numbers that decide those tokens of the answers. Each depends only on its seed and its index, so neither
-    preemption nor a rejected guess nor an interrupt changes an answer."""
-
-    def mixed(bits: np.ndarray) -> np.ndarray:
-        """The finaliser of SplitMix64."""
-        bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-        bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-        return bits ^ bits >> np.uint64(31)
-
-    counters = mixed(seeds) + (indices + 1).astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    return (mixed(counters) >> np.uint64(40)).astype(np.float32) / np.float32(1 << 24)
+    """The numbers that decide those tokens of the answers, by SplitMix64. Each depends only on its seed and its index,
+    so neither preemption nor a rejected guess nor an interrupt changes an answer."""
+    bits = seeds + indices.astype(np.uint64) * _STEP
+    for shift, factor in _ROUNDS:
+        bits = (bits ^ bits >> shift) * factor
+    return (bits >> _UNUSED_BITS) * 2.0**-24
 
 
 class Plan(NamedTuple):
@@ -69,7 +72,7 @@ def sampler_arrays(
     """The tensors that `sample` takes, by name, on the host. There is a sampler for each span, and a row for each of
     the step's wanted logits. Rows past those are greedy."""
     owners, positions = step.rows[step.wanted], step.positions[step.wanted]
-    records = np.frombuffer(b"".join([sampler.record for sampler in samplers]), _RECORD)[owners]
+    records = np.frombuffer(b"".join([sampler.record for sampler in samplers]), _RECORD).take(owners)
     needs, count = int(np.bitwise_or.reduce(records["needs"])), len(owners)
     plan = Plan(max_keys if needs & _NEEDS_HISTORY else 0, bool(needs & _NEEDS_LOGPROBS))
 

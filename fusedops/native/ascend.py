@@ -25,3 +25,7 @@ def launchers() -> Mapping[str, Callable[..., None]]:
     except ImportError as error:
         raise BuildError(f"the Ascend kernels need torch_npu and triton-ascend: {error}") from error
     return module.LAUNCHERS
+
+
+def is_composition(op: str) -> bool:
+    return launchers()[op].__module__.endswith(".compositions")

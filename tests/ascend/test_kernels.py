@@ -34,6 +34,9 @@ def launches(backend):
 
 def test_every_op_has_a_launcher():
     assert kernels_ascend.LAUNCHERS.keys() == OPS.keys()
+    assert [name for name in OPS if kernels_ascend.LAUNCHERS[name].__module__.endswith("compositions")] == [
+        "sample_tokens"
+    ]
 
 
 def test_the_first_npu_tensor_registers_the_launchers():

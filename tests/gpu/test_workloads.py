@@ -35,7 +35,8 @@ def test_each_row_of_gpu_peers(gpu, backend, launches, tmp_path, size):
     if fields["model_type"] == "qwen3_5_text":
         fields |= {"num_hidden_layers": 2, "full_attention_interval": 2}
     if fields["model_type"] == "qwen3_moe":
-        fields |= {"num_hidden_layers": 2, "hidden_size": 256, "moe_intermediate_size": 128}
+        # An expert gets the same share of the rows.
+        fields |= {"num_hidden_layers": 2, "num_experts": 16, "num_experts_per_tok": 1, "moe_intermediate_size": 128}
     seeded.write_seeded_checkpoint(tmp_path, fields)
     for work in gpu_peers.SIZES[size].works:
         for quant in (None, *work.quants):

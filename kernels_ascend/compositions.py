@@ -1,4 +1,4 @@
-"""sample_tokens has no kernel of its own on Ascend. It is a composition of the vendor's ops."""
+"""The ops that have no kernel of their own on Ascend. Each is a composition of other ops, ours or the vendor's."""
 
 from typing import Any
 
