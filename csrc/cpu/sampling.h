@@ -153,7 +153,9 @@ inline int32_t sample_by_rank(const WeightedTokens& row, const SampleFilters& fi
   if (filters.top_k > 0) kept = tokens.first([&](const Prefix& p) { return p.count >= filters.top_k; }).weight;
   if (filters.top_p < 1) kept = tokens.first([&](const Prefix& p) { return p.weight >= filters.top_p * kept; }).weight;
   if (filters.min_p > 0) kept = std::min(kept, tokens.total_of_weights_from(filters.min_p));
-  return tokens.first([&](const Prefix& p) { return p.weight > filters.uniform * kept; }).token;
+  // The target stays below the kept weight by more than the order of a sum can change it, so the token is a kept one.
+  const double target = std::min<double>(filters.uniform, 1 - 1e-9) * kept;
+  return tokens.first([&](const Prefix& p) { return p.weight > target; }).token;
 }
 
 // Copies a row with -infinity for each token that is not allowed.

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -59,7 +59,8 @@ class Step:
     def __init__(self, spans: Sequence[Span]) -> None:
         self.spans = spans
         # `zip(*spans)` would hold an iterator for each span, and so set off the garbage collector in every step.
-        fields, width = list(itertools.chain.from_iterable(spans)), len(Span._fields)
+        fields: list[Any] = list(itertools.chain.from_iterable(spans))
+        width = len(Span._fields)
         _, starts, tokens, self._pages, logits, _, self._states, self._saves = (fields[i::width] for i in range(width))
         self.tokens = list(itertools.chain.from_iterable(tokens))
         self.starts = np.array(starts, np.int32)
