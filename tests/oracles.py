@@ -58,9 +58,9 @@ def product(x, x_scale, w, quant):
         real_x = real_x * spread(x_scale, group, k)
     magnitude = real_x.abs() @ w.abs().T * (MATRIX_UNIT_ERROR if on_accelerator else 1)
     if quant not in (None, "fp8") and k and not on_accelerator and x.dtype != torch.int8:
-        # The kernel may round each group of 32 inputs to 12 or 8 bits.
-        peaks = torch.nn.functional.pad(real_x.abs(), (0, -k % 32)).unflatten(-1, (math.ceil(k / 32), 32)).amax(-1)
-        steps = spread(peaks, 32, k) / (2047 if quant == "int8" else 127)
+        # The kernel rounds each group of 128 inputs to 8 bits, in steps that come from the second largest.
+        groups = torch.nn.functional.pad(real_x.abs(), (0, -k % 128)).unflatten(-1, (math.ceil(k / 128), 128))
+        steps = spread(groups.topk(2).values[..., 1], 128, k) / 127 * (1 + 2**-15)
         magnitude = magnitude + (steps / 2) @ w.abs().T / FP32_ERROR
     if quant == "uint4":
         magnitude = 3 * magnitude  # The kernels use 20 bits of an fp32 scale.

@@ -10,10 +10,11 @@ class AmxTiles {
   AmxTiles(const AmxTiles&) = delete;
   ~AmxTiles() { Amx::release(); }
 
-  // The rows of each register, or 0 if it is unused. All are 64 bytes wide. A change zeroes them.
-  void shape(const std::array<uint8_t, 8>& rows) {
-    if (std::ranges::equal(rows, std::span(config_.rows, rows.size()))) return;
+  // The rows of each register, or 0 if it is unused. All are 64 bytes wide but register 4. A change zeroes them.
+  void shape(const std::array<uint8_t, 8>& rows, uint16_t bytes_of_4 = kCacheLine) {
+    if (std::ranges::equal(rows, std::span(config_.rows, rows.size())) && config_.bytes[4] == bytes_of_4) return;
     for (size_t i = 0; i < rows.size(); ++i) config_.rows[i] = rows[i], config_.bytes[i] = rows[i] ? kCacheLine : 0;
+    config_.bytes[4] = bytes_of_4;
     Amx::load_config(&config_);
   }
 

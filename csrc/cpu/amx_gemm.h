@@ -1,29 +1,21 @@
-// The GEMM's inner loops on AMX, for bf16 x. 32 inputs of a bf16 panel are a tile just as they lie. Other formats are
-// first widened to such panels, a segment at a time.
+// The GEMM's inner loops on AMX, for bf16 x and weights in bf16 or FP8. 32 inputs of a bf16 panel are a tile just as they
+// lie. FP8 is first widened to such panels, a segment at a time.
 //
 // Registers 0 to 3 hold sums, 4 and 5 rows of x, and 6 and 7 weights. Sums restart with each segment, as in the vector
-// tiles, and bf16 weights come here for any number of rows, so a row's bits do not depend on its batch.
+// tiles, and these weights come here for any number of rows, so a row's bits do not depend on its batch.
 
-// Widening a block costs about as much as VNNI takes to multiply it by 16 rows.
-constexpr int64_t kLeastRowsToWiden = 32;
 constexpr int64_t kAmxTileBytes = kAmxRows * kCacheLine;
 
 inline bool suits_amx(const GemmParams& p) {
-  const int64_t rows = p.grouped ? p.m / std::max<int64_t>(p.groups.count, 1) : p.m;
-  const bool is_widened = traits_of(p.format).bits < 16 && rows >= kLeastRowsToWiden;
-  return p.x.dtype == Dtype::kBFloat16 && (p.format == WeightFormat::kBFloat16 || is_widened);
+  return p.x.dtype == Dtype::kBFloat16 && (p.format == WeightFormat::kBFloat16 || p.format == WeightFormat::kFloat8);
 }
 
-// Rewrites inputs [begin, end) of a panel as bf16. An 8-bit code is exact there, and its scale waits for the sums. A
-// 4-bit code's scale changes with every tile, so it is applied now, and the weight is rounded.
+// Rewrites inputs [begin, end) of an FP8 panel as bf16, in which its codes are exact. The scale waits for the sums.
 inline void widen_for_amx(Words* target, const GemmParams& p, int64_t panel, int64_t begin, int64_t end) {
-  const auto exact = [=](int64_t k, int, Vec first, Vec second, Vec)
-                         FUSEDOPS_INLINE_LAMBDA { target[(k - begin) >> 1] = bf16_pairs(first, second); };
-  const auto scaled = [=](int64_t k, int, Vec first, Vec second, Vec scale) FUSEDOPS_INLINE_LAMBDA {
-    target[(k - begin) >> 1] = bf16_pairs(rounded_to_bf16(first * scale), rounded_to_bf16(second * scale));
-  };
-  if (traits_of(p.format).bits == 8) return visit_weight_pairs(p, panel, begin, end, exact);
-  visit_weight_pairs(p, panel, begin, end, scaled);
+  constexpr float kNoScales[kPanelWidth] = {};
+  visit_float_pairs<Float8>(p.weight.at(panel).data + packed_bytes(p, begin), 0, end - begin, kNoScales,
+                            [=](int64_t k, int, Vec first, Vec second, Vec)
+                                FUSEDOPS_INLINE_LAMBDA { target[k >> 1] = bf16_pairs(first, second); });
 }
 
 // Up to 32 rows of x by two panels, over part of a segment.
@@ -108,9 +100,7 @@ inline void multiply_with_amx(const GemmParams& p, const WideRows& x, int64_t fi
   const int64_t sums_stride = (block + 1) * kPanelWidth;
   float* const widened = task_scratch(kSegmentDepth * kPanelWidth + x.count * sums_stride);
   float* const sums = widened + kSegmentDepth * kPanelWidth;
-  const auto address = [&](int64_t panel, int64_t k) {
-    return p.weight.at(panel).data + k * kPanelWidth * traits_of(p.format).bits / 8;
-  };
+  const auto address = [&](int64_t panel, int64_t k) { return p.weight.at(panel).data + packed_bytes(p, k); };
   AmxTiles tiles;
   for (int64_t first = first_panel; first < first_panel + count; first += block) {
     const int64_t last = std::min(first + block, first_panel + count);

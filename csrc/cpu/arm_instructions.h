@@ -9,6 +9,8 @@
 #endif
 
 struct NeonDot {
+  static constexpr int kByteOffset = 0;
+
   // Each 32-bit lane of `sums` gains the products of its four signed bytes.
   static FUSEDOPS_INLINE Ints add_byte_dots(Ints sums, Words a, Words b) {
     asm(FUSEDOPS_ALLOW("dotprod") "sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));

@@ -5,5 +5,5 @@
 
 inline ExtendedTiles extended_tiles() {
   if (instruction_set().extension != Extension::kAvxVnni) return {};
-  return {integer_dot_kernel<Int8ShortDots<Vnni>, Vnni>};
+  return {byte_dot_kernel<Vnni>};
 }

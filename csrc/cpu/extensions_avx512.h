@@ -4,19 +4,18 @@
 #include "cpu/gemm_dot.h"
 #include "cpu/amx.h"
 #include "cpu/amx_gemm.h"
+#include "cpu/amx_integer.h"
 #include "cpu/amx_attention.h"
 
-inline const PackedKernel* vnni_kernel(const GemmParams& p) { return integer_dot_kernel<Int8ShortDots<Vnni>, Vnni>(p); }
-
 inline const PackedKernel* bf16_kernel(const GemmParams& p) {
-  return is_bf16_by_bf16(p) ? &kPairKernel<Avx512Bf16> : vnni_kernel(p);
+  return is_bf16_by_bf16(p) ? &kPairKernel<Avx512Bf16> : byte_dot_kernel<Vnni>(p);
 }
 
-inline const PackedKernel* amx_kernel(const GemmParams& p) { return suits_amx(p) ? &kAmxKernel : vnni_kernel(p); }
+inline const PackedKernel* amx_kernel(const GemmParams& p) { return suits_amx(p) ? &kAmxKernel : amx_integer_kernel(p); }
 
 inline ExtendedTiles extended_tiles() {
   switch (instruction_set().extension) {
-    case Extension::kAvx512Vnni: return {vnni_kernel};
+    case Extension::kAvx512Vnni: return {byte_dot_kernel<Vnni>};
     case Extension::kAvx512Bf16: return {bf16_kernel, nullptr, pair_probe<Avx512Bf16>, kPairDotTiles<Avx512Bf16>};
     case Extension::kAmx: return {amx_kernel, attend_panels<AmxProducts>, amx_probe};
     default: return {};

@@ -1,20 +1,21 @@
 // out = x * weight^T + bias + residual. x is widened once, a batch of rows at a time.
 
 constexpr int64_t kWideRowsFloats = 1 << 20;
+constexpr int64_t kSpareRows = 16;  // A matrix unit reads whole tiles, past the last row. What it finds there is dropped.
 
-inline void widen_input(const GemmParams& p, int64_t row, float* target) {
-  const int64_t depth = round_up(p.k, kDepthAlignment);
-  load_row(target, p.x.at(row), p.k);
-  std::fill(target + p.k, target + depth, 0.0f);
+inline void prepare_input(const GemmParams& p, const WideRows& x, int64_t i) {
   const bool is_plain = p.format == WeightFormat::kPlain;
-  if (is_plain && bf16_dot_tiles(p)) return narrow_inputs(p, row, target);
-  const auto prepare = is_plain ? nullptr : packed_kernel(p).prepare_inputs;
+  const auto prepare = is_plain ? bf16_dot_tiles(p) ? narrow_inputs : nullptr : packed_kernel(p).prepare_inputs;
+  const int64_t depth = round_up(p.k, kDepthAlignment), row = x.first + i;
+  float* const wide = prepare ? task_scratch(depth) : x.row(i);
+  load_row(wide, p.x.at(row), p.k);
+  std::fill(wide + p.k, wide + depth, 0.0f);
   if (p.x_scale && !(prepare && p.x.dtype == Dtype::kInt8)) {
     for (int64_t k = 0; k < p.k; k += p.x_group) {
-      scale_row(target + k, p.x_scale.get<float>(row, k / p.x_group), std::min(p.x_group, p.k - k));
+      scale_row(wide + k, p.x_scale.get<float>(row, k / p.x_group), std::min(p.x_group, p.k - k));
     }
   }
-  if (prepare) prepare(p, row, target);
+  if (prepare) prepare(p, wide, x, i);
 }
 
 // Rows of x that share a weight.
@@ -70,15 +71,18 @@ inline void multiply_served_rows(const GemmParams& p, const WideRows& x, const s
 inline void gemm(const GemmParams& p) {
   const std::vector<ServedRows> runs = served_rows(p);
   if (runs.empty()) return;
-  // An odd number of cache lines, so that the rows of a tile fall in different sets.
-  const int64_t stride = round_up(p.k, kDepthAlignment) + kCacheLine / sizeof(float);
-  const int64_t max_rows = round_up(ceil_div(kWideRowsFloats, stride), std::max(kBlockRows, block_rows(p)));
+  // Rows in fp32 lie an odd number of cache lines apart, so that those of a tile fall in different sets.
+  const int64_t group_words = p.format == WeightFormat::kPlain ? 0 : packed_kernel(p).input_group_words;
+  const int64_t stride = group_words ? group_words : round_up(p.k, kDepthAlignment) + kCacheLine / sizeof(float);
+  const int64_t row_words = stride * (group_words ? std::max<int64_t>(ceil_div(p.k, kInputGroup), 1) : 1);
+  const int64_t max_rows = round_up(ceil_div(kWideRowsFloats, row_words), block_rows(p));
   const int64_t first = runs.front().begin, served = runs.back().end - first, batches = ceil_div(served, max_rows);
   for (int64_t i = 0; i < batches; ++i) {
     const Share rows(served, batches, i);
-    const WideRows x = {call_scratch(rows.size * stride), stride, first + rows.begin, rows.size};
+    float* const scratch = call_scratch(rows.size * row_words + kSpareRows * group_words);
+    const WideRows x = {scratch, stride, first + rows.begin, rows.size, rows.size * stride};
     parallel_for(x.count, grain_for(p.k), [&](int64_t begin, int64_t end) {
-      for (int64_t r = begin; r < end; ++r) widen_input(p, x.first + r, x.row(r));
+      for (int64_t r = begin; r < end; ++r) prepare_input(p, x, r);
     });
     multiply_served_rows(p, x, runs);
   }

@@ -3,20 +3,22 @@
 // Both sum each output over K in an order that depends on K alone. A row's result is therefore the same
 // bits whatever rows surround it and however many threads run.
 
-// Rows of x in fp32, padded with zeros to a multiple of kDepthAlignment.
+// Rows of x as a kernel takes them, padded with zeros to a multiple of kDepthAlignment. That is fp32 unless the kernel
+// says otherwise, and strides count 32-bit words.
 struct WideRows {
   float* data;
   int64_t stride;
   int64_t first, count;  // Which rows of x these are.
+  int64_t group_stride;  // For integer products: from one InputGroup of a row to its next.
 
   float* row(int64_t i) const { return data + i * stride; }
-  WideRows slice(int64_t begin, int64_t size) const { return {row(begin), stride, first + begin, size}; }
+  WideRows slice(int64_t begin, int64_t size) const { return {row(begin), stride, first + begin, size, group_stride}; }
 };
 
-// Overwrites the start of a row of x, in fp32, with the bf16 values that it was widened from.
-inline void narrow_inputs(const GemmParams& p, int64_t, float* wide) {
+// Fills the start of row `i` with the bf16 values that `wide` was widened from.
+inline void narrow_inputs(const GemmParams& p, float* wide, const WideRows& x, int64_t i) {
   for (int64_t k = 0; k < round_up(p.k, kDepthAlignment); k += kLanes) {
-    store_16_bits(reinterpret_cast<BFloat16*>(wide) + k, (Words)load(wide + k) >> 16);
+    store_16_bits(reinterpret_cast<BFloat16*>(x.row(i)) + k, (Words)load(wide + k) >> 16);
   }
 }
 

@@ -1,41 +1,41 @@
 // The GEMM's inner loops for a `Unit` that multiplies narrow values and adds their products in one instruction.
 
-// The integer sums are exact, so these give the same bits as the formats that they extend.
-template <typename Nibbles, typename Unit>
-struct NibbleDots : Nibbles {
-  using Products = Ints;
-  using DotUnit = Unit;
-  static constexpr bool kPairsRows = requires { &Unit::add_byte_matrices; };
+template <typename Instructions>
+struct ByteDots {
+  static constexpr int kDepth = 4, kLongestRun = kInputGroup;
+  static constexpr bool kPairsRows = requires { &Instructions::add_byte_matrices; };
 
-  static FUSEDOPS_INLINE void add_product(Ints& products, int, Words half, Words x) {
-    products = Unit::add_byte_dots(products, half, x);
+  static FUSEDOPS_INLINE uint32_t start(int32_t low, int32_t high) { return low + high; }
+  static FUSEDOPS_INLINE Ints add(Ints products, Words weights, Words x) {
+    return Instructions::add_byte_dots(products, weights, x);
   }
-  static FUSEDOPS_INLINE Ints total(Ints products, uint32_t correction, Vec stored_scale) {
-    return products + Nibbles::total(typename Nibbles::Products{}, correction, stored_scale);
+  static FUSEDOPS_INLINE Ints add_matrices(Ints products, Words x, Words weights) {
+    return Instructions::add_byte_matrices(products, x, weights);
   }
+  static FUSEDOPS_INLINE Ints total(Ints products) { return products; }
 };
 
-template <typename Unit>
-struct Int8ShortDots : Int8Weights {
-  static FUSEDOPS_INLINE void add_product(Ints& products, int, Words half, Words x) {
-    products = Unit::add_short_dots(products, half, x);
-  }
-};
-
-template <typename Int8, typename Unit>
-const PackedKernel* integer_dot_kernel(const GemmParams& p) {
+// Calls choose(format) for an integer format, in which int8 has the given offset. Gives null for any other.
+template <int Int8Offset, typename Choose>
+const PackedKernel* kernel_for_bytes(const GemmParams& p, const Choose& choose) {
   switch (p.format) {
     case WeightFormat::kPlain:
     case WeightFormat::kBFloat16:
     case WeightFormat::kFloat16:
     case WeightFormat::kFloat32:
     case WeightFormat::kFloat8: break;
-    case WeightFormat::kInt8: return &kIntegerKernel<Int8>;
-    case WeightFormat::kInt4: return &kIntegerKernel<NibbleDots<Int4Weights, Unit>>;
-    case WeightFormat::kUint4: return &kIntegerKernel<NibbleDots<Uint4Weights, Unit>>;
-    case WeightFormat::kMxfp4: return &kIntegerKernel<NibbleDots<Mxfp4Weights, Unit>>;
+    case WeightFormat::kInt8: return choose(Int8AsBytes<Int8Offset>{});
+    case WeightFormat::kInt4: return choose(Int4Format{});
+    case WeightFormat::kUint4: return choose(Uint4Format{});
+    case WeightFormat::kMxfp4: return choose(Mxfp4Format{});
   }
   return nullptr;
+}
+
+template <typename Instructions>
+const PackedKernel* byte_dot_kernel(const GemmParams& p) {
+  return kernel_for_bytes<Instructions::kByteOffset>(
+      p, []<typename Format>(Format) { return &kIntegerKernel<Format, ByteDots<Instructions>>; });
 }
 
 // A lane of a bf16 panel holds two inputs, which is just what the instruction takes.
@@ -63,7 +63,7 @@ struct PairStep {
 
 template <typename Unit>
 constexpr PackedKernel kPairKernel = [] {
-  PackedKernel kernel = float_kernel<PairStep<Unit>>(std::make_integer_sequence<int, kTileRows>());
+  PackedKernel kernel = kStepKernel<PairStep<Unit>>;
   kernel.prepare_inputs = narrow_inputs;
   return kernel;
 }();

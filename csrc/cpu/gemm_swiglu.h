@@ -2,7 +2,7 @@
 // cache, and combines them there.
 
 // The floats of scratch memory for the gates, and again for the ups. One row has room for long runs of panels.
-constexpr int64_t kGateFloats = kBlockRows * kBlockPanels * kPanelWidth;
+constexpr int64_t kGateFloats = 192 * kBlockPanels * kPanelWidth;
 
 inline void multiply_panels(const GemmParams& p, const WideRows& x, int64_t first_panel, int64_t panels) {
   (p.format == WeightFormat::kPlain ? multiply_plain : multiply_packed)(p, x, first_panel, panels);
@@ -28,7 +28,8 @@ inline View multiply_into_scratch(GemmParams p, WideRows x, int64_t begin, int64
 inline void multiply_with_swiglu(const GemmParams& p, const WideRows& x, int64_t first_panel, int64_t panels) {
   thread_local Scratch scratch;
   const int64_t width = p.out_width(), last = std::min(width, (first_panel + panels) * kPanelWidth);
-  const int64_t step = kGateFloats / (x.count * kPanelWidth) * kPanelWidth, stride = step + kPanelWidth;
+  constexpr int64_t kTileWidth = kWidePanels * kPanelWidth;
+  const int64_t step = kGateFloats / (x.count * kTileWidth) * kTileWidth, stride = step + kPanelWidth;
   float* const sums = scratch.reserve(2 * x.count * stride);
   for (int64_t begin = first_panel * kPanelWidth; begin < last; begin += step) {
     const int64_t end = std::min(last, begin + step);

@@ -5,8 +5,9 @@
 constexpr int kAccumulators = kRegisters * 3 / 4;
 // Each row also takes an address register, and eight chains already hide the latency of the FMA.
 constexpr int kTileRows = std::min(8, kAccumulators / kPanelVectors);
-// On AVX-512 a panel is one vector, so a tile of one panel would load x for every FMA. Three share each load.
-constexpr int kTilePanels = kAccumulators / (kTileRows * kPanelVectors);
+// The tile for many rows. On AVX-512 a panel is one vector, so it has four, which share each load of x.
+constexpr int kWidePanels = kPanelVectors == 1 ? 4 : 1;
+constexpr int kWideRows = kAccumulators / (kWidePanels * kPanelVectors);
 
 // With few rows, the spare accumulators go to more panels: each is a stream for the memory system.
 constexpr int kMaxStreams = 4;
@@ -26,8 +27,14 @@ struct Tile {
   int64_t k_begin, k_end;
   float* sums;
   int64_t sums_stride;
+  int64_t rows;
+  // For integer products: the inputs that are summed before they are scaled, all of K, and x's `group_stride`.
+  int64_t run, depth, x_group_stride;
   const std::byte* upcoming;  // Weights to prefetch, advancing by upcoming_step for each line read.
-  int64_t upcoming_step;
+  int64_t upcoming_step, upcoming_panel_bytes;
+
+  // Groups are a power of two, or all of K.
+  int group_shift() const { return std::bit_width<uint64_t>(group - 1); }
 };
 
 using TileFunction = void (*)(const Tile&);
@@ -96,14 +103,14 @@ void multiply_tile(const Tile& t) {
   const auto* const inputs = reinterpret_cast<const Input*>(t.x);
   const std::byte *line = t.weights, *upcoming = t.upcoming;
   const int64_t x_stride = t.x_stride * (sizeof(float) / sizeof(Input));
-  const int64_t panel_bytes = t.panel_bytes, upcoming_step = t.upcoming_step;
+  const int64_t panel_bytes = t.panel_bytes, upcoming_step = t.upcoming_step, upcoming_panel_bytes = t.upcoming_panel_bytes;
   for (int64_t k = t.k_begin; k < t.k_end;) {
     const int64_t group = k / t.group;
     const int64_t segment_end = std::min({t.k_end, (group + 1) * t.group, round_up(k + 1, kSegmentDepth)});
     Vec sums[Rows][Panels][kPanelVectors] = {};
     for (const Input *x = inputs + k, *x_end = inputs + segment_end; x < x_end; x += Step::kLineDepth) {
       FUSEDOPS_UNROLL
-      for (int p = 0; p < Panels; ++p) prefetch(upcoming + p * panel_bytes);
+      for (int p = 0; p < Panels; ++p) prefetch(upcoming + p * upcoming_panel_bytes);
       Step::multiply(sums, x, x_stride, line, panel_bytes);
       line += kCacheLine;
       upcoming += upcoming_step;
@@ -129,18 +136,16 @@ void multiply_tile(const Tile& t) {
   }
 }
 
-// Rewrites `depth` inputs of a panel as an fp32 panel.
+// Rewrites so many bytes of a panel as an fp32 panel.
 template <typename T>
-void widen_panel(float* target, const std::byte* line, int64_t depth) {
-  for (int64_t k = 0; k < depth; k += Panel<T>::kLineDepth, line += kCacheLine) {
+void widen_panel(std::byte* target, const std::byte* line, int64_t bytes) {
+  for (const std::byte* end = line + bytes; line < end; line += kCacheLine) {
     FUSEDOPS_UNROLL
     for (int i = 0; i < Panel<T>::kLineDepth; ++i) {
       Vec weights[kPanelVectors];
       Panel<T>::widen(line, i, weights);
       FUSEDOPS_UNROLL
-      for (int v = 0; v < kPanelVectors; ++v) {
-        store(target + (k + i) * kPanelWidth + v * kLanes, weights[v] * Panel<T>::kUnit);
-      }
+      for (int v = 0; v < kPanelVectors; ++v, target += sizeof(Vec)) store_bits(target, weights[v] * Panel<T>::kUnit);
     }
   }
 }

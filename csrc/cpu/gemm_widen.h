@@ -19,34 +19,18 @@ FUSEDOPS_INLINE void visit_float_pairs(const std::byte* line, int64_t begin, int
   }
 }
 
-template <typename Visit>
-FUSEDOPS_INLINE void visit_int8_pairs(const std::byte* line, int64_t begin, int64_t end, const float* scales,
-                                      const Visit& visit) {
-  for (int64_t k = begin; k < end; k += 4, line += kCacheLine) {
-    for (int v = 0; v < kPanelVectors; ++v) {
-      const auto byte = [word = load_bits<Words>(line + v * sizeof(Vec))](int i) FUSEDOPS_INLINE_LAMBDA {
-        return __builtin_convertvector((Ints)(word << (24 - 8 * i)) >> 24, Vec);
-      };
-      visit(k, v, byte(0), byte(2), load(scales + v * kLanes));
-      visit(k + 2, v, byte(1), byte(3), load(scales + v * kLanes));
-    }
-  }
-}
-
-template <typename Weights, typename Visit>
-FUSEDOPS_INLINE void visit_nibble_pairs(const std::byte* line, int64_t begin, int64_t end, const float* scales,
-                                        const Visit& visit) {
+template <typename Format, typename Visit>
+FUSEDOPS_INLINE void visit_integer_pairs(const std::byte* line, int64_t begin, int64_t end, const float* scales,
+                                         const Visit& visit) {
   for (int v = 0; v < kPanelVectors; ++v) {
-    const Vec stored = load(scales + v * kLanes), scale = Weights::scale(stored) * (1.0f / Weights::kWeightFactor);
-    const Ints zero_point = Weights::zero_point(stored);
-    for (int64_t k = begin; k < end; k += 8) {
-      const Words word = load_bits<Words>(line + (k - begin) / 8 * kCacheLine + v * sizeof(Vec));
-      const Words halves[2] = {Weights::first_half(word), Weights::second_half(word)};
-      const auto value = [&](int i) FUSEDOPS_INLINE_LAMBDA {
-        return __builtin_convertvector((Ints)(halves[i / 4] >> i % 4 * 8 & 0xff) - zero_point, Vec);
+    const Vec stored = load(scales + v * kLanes), scale = scale_from<Format>(stored) * Format::kUnit;
+    const std::byte* words = line + v * sizeof(Vec);
+    for (int64_t k = begin; k < end; k += Format::kWordDepth, words += kCacheLine) {
+      const auto value = [&, word = load_bits<Words>(words)](int i) FUSEDOPS_INLINE_LAMBDA {
+        return __builtin_convertvector(Format::code(word, i, stored), Vec);
       };
       FUSEDOPS_UNROLL
-      for (int i = 0; i < 8; i += 2) visit(k + i, v, value(i), value(i + 1), scale);
+      for (int i = 0; i < Format::kWordDepth; i += 2) visit(k + i, v, value(i), value(i + 1), scale);
     }
   }
 }
@@ -57,7 +41,7 @@ void visit_weight_pairs(const GemmParams& p, int64_t panel, int64_t begin, int64
   const int64_t group = p.weight_group ? p.weight_group : end;
   for (int64_t k = begin, stop; k < end; k = stop) {
     stop = std::min(end, round_up(k + 1, group));
-    const std::byte* const line = p.weight.at(panel).data + k * kPanelWidth * traits_of(p.format).bits / 8;
+    const std::byte* const line = p.weight.at(panel).data + packed_bytes(p, k);
     float scales[kPanelWidth];
     std::fill_n(scales, kPanelWidth, 1.0f);
     if (p.weight_scale) load_row(scales, p.weight_scale.at(panel) + k / group * kPanelWidth, kPanelWidth);
@@ -67,10 +51,10 @@ void visit_weight_pairs(const GemmParams& p, int64_t panel, int64_t begin, int64
       case WeightFormat::kFloat16: visit_float_pairs<Float16>(line, k, stop, scales, visit); break;
       case WeightFormat::kFloat32: visit_float_pairs<float>(line, k, stop, scales, visit); break;
       case WeightFormat::kFloat8: visit_float_pairs<Float8>(line, k, stop, scales, visit); break;
-      case WeightFormat::kInt8: visit_int8_pairs(line, k, stop, scales, visit); break;
-      case WeightFormat::kInt4: visit_nibble_pairs<Int4Weights>(line, k, stop, scales, visit); break;
-      case WeightFormat::kUint4: visit_nibble_pairs<Uint4Weights>(line, k, stop, scales, visit); break;
-      case WeightFormat::kMxfp4: visit_nibble_pairs<Mxfp4Weights>(line, k, stop, scales, visit); break;
+      case WeightFormat::kInt8: visit_integer_pairs<Int8Format>(line, k, stop, scales, visit); break;
+      case WeightFormat::kInt4: visit_integer_pairs<Int4Format>(line, k, stop, scales, visit); break;
+      case WeightFormat::kUint4: visit_integer_pairs<Uint4Format>(line, k, stop, scales, visit); break;
+      case WeightFormat::kMxfp4: visit_integer_pairs<Mxfp4Format>(line, k, stop, scales, visit); break;
     }
   }
 }

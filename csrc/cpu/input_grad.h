@@ -4,6 +4,7 @@
 // side as [k][n], plays the part of x, and 16 rows of the transposed gradient that of a panel.
 
 constexpr int64_t kGradRows = 512, kGradOutputs = 4 * kSegmentDepth;  // Of the gradient, transposed at a time.
+constexpr int64_t kGradInputs = 96;  // Of the weight, widened at a time.
 constexpr int64_t kGradPanelFloats = (kGradOutputs + 1) * kPanelWidth;
 
 struct TransposedGrad {
@@ -24,11 +25,11 @@ inline void transpose_grad(const View& grad, int64_t first_row, const Transposed
   });
 }
 
-// Adds to sums[k][row], for at most kBlockRows inputs [begin, end).
+// Adds to sums[k][row], for at most kGradInputs inputs [begin, end).
 inline void add_input_grad_block(const GemmParams& p, const TransposedGrad& grad, int64_t begin, int64_t end,
                                  float* sums, int64_t sums_stride) {
   constexpr int64_t kStride = kSegmentDepth + kPanelWidth;
-  float* const block = task_scratch(kBlockRows * kStride);
+  float* const block = task_scratch(kGradInputs * kStride);
   for (int64_t first = 0; first < grad.outputs; first += kSegmentDepth) {
     const int64_t depth = std::min(kSegmentDepth, round_up(grad.outputs, kPanelWidth) - first);
     for (int64_t n = 0; n < depth; n += kPanelWidth) {
@@ -38,17 +39,13 @@ inline void add_input_grad_block(const GemmParams& p, const TransposedGrad& grad
       };
       visit_weight_pairs(p, (grad.first_output + first + n) / kPanelWidth, begin, end, widen);
     }
-    Tile tile = {.x_stride = kStride, .group = depth, .k_end = depth, .sums_stride = sums_stride};
+    Tile tile = {.x = block, .x_stride = kStride, .group = depth, .k_end = depth, .sums_stride = sums_stride};
     tile.panel_bytes = kGradPanelFloats * sizeof(float);
-    for (int64_t row = 0, width; row < grad.rows; row += width * kPanelWidth) {
-      width = kFloatKernel<float>.tile_width(ceil_div(grad.rows - row, kPanelWidth));
+    for (int64_t row = 0; row < grad.rows;) {
       const float* const panel = grad.panels + row / kPanelWidth * kGradPanelFloats + first * kPanelWidth;
       tile.upcoming = tile.weights = reinterpret_cast<const std::byte*>(panel);
-      for (int64_t k = begin; k < end; k += kTileRows) {
-        tile.x = block + (k - begin) * kStride;
-        tile.sums = sums + k * sums_stride + row;
-        kFloatKernel<float>.tile(std::min<int64_t>(kTileRows, end - k), width)(tile);
-      }
+      tile.sums = sums + begin * sums_stride + row;
+      row += kPanelWidth * multiply_fp32_panels(tile, end - begin, ceil_div(grad.rows - row, kPanelWidth));
     }
   }
 }
@@ -62,8 +59,8 @@ inline void input_grad_of_rows(const GemmParams& p, int64_t first_row, int64_t r
     const TransposedGrad grad = {sums + depth * stride, rows, output, std::min(kGradOutputs, p.n - output)};
     transpose_grad(p.x, first_row, grad);
     parallel_for(depth, kDepthAlignment, [&](int64_t begin, int64_t end) {
-      for (int64_t k = begin; k < end; k += kBlockRows) {
-        add_input_grad_block(p, grad, k, std::min(end, k + kBlockRows), sums, stride);
+      for (int64_t k = begin; k < end; k += kGradInputs) {
+        add_input_grad_block(p, grad, k, std::min(end, k + kGradInputs), sums, stride);
       }
     });
   }

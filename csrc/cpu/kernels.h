@@ -10,7 +10,10 @@
 
 #include "cpu/gemm_common.h"
 #include "cpu/gemm_tiles.h"
+#include "cpu/gemm_integer_formats.h"
+#include "cpu/gemm_integer_inputs.h"
 #include "cpu/gemm_integer.h"
+#include "cpu/gemm_kernels.h"
 #include "cpu/gemm_packed.h"
 #include "cpu/gemm_plain.h"
 #include "cpu/gemm_swiglu.h"

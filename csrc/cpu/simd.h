@@ -65,6 +65,33 @@ FUSEDOPS_INLINE void forget(T*& pointer) {
   asm volatile("" : "+r"(pointer));
 }
 
+template <typename T>
+FUSEDOPS_INLINE const T* advanced(const T* pointer, int64_t bytes) {
+  return reinterpret_cast<const T*>(reinterpret_cast<const std::byte*>(pointer) + bytes);
+}
+
+// These two add a vector's products to its sums. Left to itself, GCC regroups the additions of a full tile, and then
+// runs out of registers.
+#if defined(FUSEDOPS_VECTOR_BITS) && !defined(__clang__)
+FUSEDOPS_INLINE Ints add_short_pairs(Ints sums, Words a, Words b) {
+  Ints products;
+  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(a), "v"(b));
+  return sums;
+}
+
+FUSEDOPS_INLINE Ints add_byte_pairs(Ints short_sums, Words small, Words signed_bytes) {
+  Ints products;
+  asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+v"(short_sums), "=&v"(products) : "v"(small), "v"(signed_bytes));
+  return short_sums;
+}
+#else
+FUSEDOPS_INLINE Ints add_short_pairs(Ints sums, Words a, Words b) { return sums + multiply_short_pairs(a, b); }
+
+FUSEDOPS_INLINE Ints add_byte_pairs(Ints short_sums, Words small, Words signed_bytes) {
+  return (Ints)((WrappingShorts)short_sums + (WrappingShorts)multiply_byte_pairs(small, signed_bytes));
+}
+#endif
+
 // A constant that is loaded at each use, and so takes no register in between.
 template <uint32_t Value>
 FUSEDOPS_INLINE Words unkept_constant() {

@@ -1,22 +1,15 @@
 // The x86 instructions that only some processors with AVX2 or AVX-512 have. They are written as assembly, so that the
 // tiles which use them need no compiler target of their own, and can share their templates with the rest.
 
-// Each 32-bit lane of `sums` gains the products of its four unsigned by signed bytes, or of its two signed halves.
+// Each 32-bit lane of `sums` gains the products of its four unsigned by signed bytes.
 struct Vnni {
+  static constexpr int kByteOffset = 128;  // Makes a signed weight an unsigned one.
+
   static FUSEDOPS_INLINE Ints add_byte_dots(Ints sums, Words unsigned_bytes, Words signed_bytes) {
 #if FUSEDOPS_VECTOR_BITS == 512
     asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(unsigned_bytes), "v"(signed_bytes));
 #else
     asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(unsigned_bytes), "x"(signed_bytes));
-#endif
-    return sums;
-  }
-
-  static FUSEDOPS_INLINE Ints add_short_dots(Ints sums, Words a, Words b) {
-#if FUSEDOPS_VECTOR_BITS == 512
-    asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
-#else
-    asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
 #endif
     return sums;
   }
@@ -59,6 +52,12 @@ struct Amx {
   template <int C, int A, int B>
   static FUSEDOPS_INLINE void multiply_add() {
     asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(C), "i"(A), "i"(B));
+  }
+
+  // The same, where each element is four bytes, signed in A and unsigned in B, and C is int32.
+  template <int C, int A, int B>
+  static FUSEDOPS_INLINE void multiply_add_bytes() {
+    asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(C), "i"(A), "i"(B));
   }
 };
 

@@ -76,7 +76,7 @@ def _untouched(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device)
     if device.type != "cpu":  # There all of it is committed anyway.
         return torch.empty(shape, dtype=dtype, device=device)
     storage = torch.UntypedStorage(math.prod(shape) * dtype.itemsize)
-    return torch.empty(0, dtype=dtype, device=device).set_(storage).view(shape)
+    return torch.empty(0, dtype=torch.uint8, device=device).set_(storage).view(dtype).view(shape)
 
 
 def matches(state: State, declarations: Declarations, room: Room, device: torch.device) -> bool:
