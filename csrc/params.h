@@ -72,6 +72,7 @@ struct AttentionParams {
   float scale;
   View out;  // [tokens, heads, head_dim]
   View lse;  // [tokens, heads], or absent
+  bool is_prefill;  // The caller's bound on a row's queries is above 1.
 
   constexpr int64_t most_keys() const { return window < capacity ? window : capacity; }
   FUSEDOPS_HOST_DEVICE int64_t begin(int64_t row) const { return seq_starts ? seq_starts.index(row) : 0; }

@@ -54,6 +54,9 @@ def make_parser() -> argparse.ArgumentParser:
     quantising.add_argument("--model", required=True, help="folder or hub id")
     quantising.add_argument("--revision", help="a branch, tag or commit of the model on the hub")
     quantising.add_argument("--quant", required=True, choices=QUANT_FORMATS, help="the format of the projections")
+    quantising.add_argument(
+        "--group-size", type=int, default=32, choices=(32, 64, 128), help="inputs that share a scale (default: 32)"
+    )
     quantising.add_argument("--dtype", choices=_DTYPES, help="of everything else (default: the checkpoint's)")
     quantising.add_argument("--output", required=True, metavar="DIR", help="a new or empty folder")
     timing = command("bench", bench.run, "time the ops and a whole model against this machine's limits and PyTorch")

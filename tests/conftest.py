@@ -96,6 +96,7 @@ def serving(request):
 
 @pytest.fixture
 def backend(request, serving, monkeypatch):
+    monkeypatch.setattr(oracles, "has_bf16_pairs", request.param.endswith("bf16"))
     if request.param in ISAS:
         yield from use_isa(request.param)
         return

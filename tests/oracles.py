@@ -18,7 +18,7 @@ from fusedops.weights.frozen_rows import FrozenRows
 FP32_ERROR = 1e-6
 MATRIX_UNIT_ERROR = 4  # Times that: such units truncate their sums, and do not restart them.
 
-on_accelerator = on_gpu = False  # Set by the backend fixture.
+on_accelerator = on_gpu = has_bf16_pairs = False  # Set by the backend fixture.
 
 
 def assert_close(actual, expected, dtype, magnitude=None, error=FP32_ERROR):
@@ -171,7 +171,8 @@ class Attention:
             self.magnitude[queries] *= 1 + 2 * score_doubt / self.error()
 
     def error(self):
-        rounded_probabilities = on_accelerator * torch.finfo(self.q.dtype).eps / 2
+        on_bf16_unit = has_bf16_pairs and self.q.dtype == self.sides[0][0].dtype == BF16
+        rounded_probabilities = (on_accelerator or on_bf16_unit) * torch.finfo(self.q.dtype).eps / 2
         return 10 * FP32_ERROR + rounded_probabilities
 
     def check(self, result, return_lse=False, more_error=0):

@@ -133,6 +133,7 @@ Attended flash_varlen_attention(const Tensor& q, const Tensor& k_cache, const Te
     check.that(bound.value_or(0) >= 0, name, " must be at least 0, got ", bound.value_or(0));
   }
   const QueryBounds bounds = {max_queries, cached_keys ? std::min<int64_t>(*cached_keys, INT32_MAX) : cached_keys};
+  p.is_prefill = max_queries.value_or(0) > 1;
   p.q_starts = view_of(q_starts);
   p.seq_lens = view_of(seq_lens);
   if (kChecksIndices) {

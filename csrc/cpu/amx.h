@@ -28,12 +28,6 @@ class AmxTiles {
   } config_;
 };
 
-// Two fp32 vectors whose values fit bf16, as one row of a tile.
-FUSEDOPS_INLINE Words bf16_pairs(Vec first, Vec second) { return (Words)first >> 16 | ((Words)second & 0xffff0000); }
-
-// To the nearest bf16, for finite values.
-FUSEDOPS_INLINE Vec rounded_to_bf16(Vec v) { return (Vec)(((Words)v + 0x8000) & 0xffff0000); }
-
 inline int64_t amx_probe(int64_t rounds) {
   const int64_t parts = thread_count(), steps = rounds / 8;  // A step takes about eight times as long as the FMA's.
   parallel_for(parts, 1, [&](int64_t begin, int64_t end) {

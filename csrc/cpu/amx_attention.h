@@ -19,29 +19,25 @@ FUSEDOPS_INLINE void transpose(Words (&rows)[kLanes]) {
 
 class AmxProducts {
  public:
+  static constexpr int kMostPanels = 1;
+
   AmxProducts(const AttentionParams& p, PrefillScratch& scratch)
-      : s_(scratch), head_dim_(p.cache.head_dim), depth_(round_up(head_dim_, kAmxDepth)), scale_(score_scale(p)) {
+      : p_(p), s_(scratch), head_dim_(p.cache.head_dim), depth_(round_up(head_dim_, kAmxDepth)), scale_(score_scale(p)) {
     tiles_.use_full_tiles();
   }
 
-  // The scale waits for the scores, since the scaled queries would not be bf16.
-  void prepare_queries(QueryPanel& panel) const {
-    std::memset(panel.query + head_dim_, 0, (depth_ - head_dim_) * sizeof(PanelRow));
-    for (int64_t d = 0; d < depth_; d += 2) {
-      panel.query[d / 2][0] = (Vec)bf16_pairs(panel.query[d][0], panel.query[d + 1][0]);
-    }
-  }
+  void prepare_queries(QueryPanel& panel) const { pair_queries(panel, head_dim_, depth_); }
 
   // Keys stay rows of bf16. Values become [head_dim][kKeyBlock] pairs.
   template <typename SlotOf>
-  void load_block(const AttentionParams& p, int64_t count, const SlotOf& slot_of) const {
+  void load_block(int64_t count, const SlotOf& slot_of) const {
     for (int64_t first = 0; first < count; first += kRows) {
       const BFloat16* values[kRows];
       for (int64_t i = 0; i < kRows; ++i) {
         auto* const key = reinterpret_cast<BFloat16*>(s_.keys + (first + i) * kWideHeadStride);
-        std::memcpy(key, slot_of(p.cache.k, first + i).data, head_dim_ * sizeof(BFloat16));
+        std::memcpy(key, slot_of(p_.cache.k, first + i).data, head_dim_ * sizeof(BFloat16));
         std::fill(key + head_dim_, key + depth_, BFloat16{});
-        values[i] = reinterpret_cast<const BFloat16*>(slot_of(p.cache.v, first + i).data);
+        values[i] = reinterpret_cast<const BFloat16*>(slot_of(p_.cache.v, first + i).data);
       }
       for_each_vector(head_dim_, [&](int64_t d, int lanes) FUSEDOPS_INLINE_LAMBDA {
         Words square[kLanes];
@@ -55,7 +51,9 @@ class AmxProducts {
     }
   }
 
-  void find_scores(const QueryPanel& panel, int64_t count) const {
+  template <int>
+  void find_scores(QueryPanel* panels, int64_t count) const {
+    QueryPanel& panel = *panels;
     static_assert(kKeyBlock == 3 * kRows);
     Amx::zero<0>(), Amx::zero<1>(), Amx::zero<2>();
     for (int64_t d = 0; d < depth_; d += kAmxDepth) {
@@ -65,25 +63,27 @@ class AmxProducts {
       if (count > kRows) Amx::load<5>(keys(1), kKeyBytes), Amx::multiply_add<1, 5, 7>();
       if (count > 2 * kRows) Amx::load<6>(keys(2), kKeyBytes), Amx::multiply_add<2, 6, 7>();
     }
-    Amx::store<0>(s_.scores, kCacheLine), Amx::store<1>(s_.scores + kRows, kCacheLine);
-    Amx::store<2>(s_.scores + 2 * kRows, kCacheLine);
-    for (int64_t i = 0; i < count; ++i) s_.scores[i][0] *= scale_;
+    Amx::store<0>(panel.scores, kCacheLine), Amx::store<1>(panel.scores + kRows, kCacheLine);
+    Amx::store<2>(panel.scores + 2 * kRows, kCacheLine);
+    for (int64_t i = 0; i < count; ++i) panel.scores[i][0] *= scale_;
   }
 
-  void add_values(QueryPanel& panel, int64_t count, const PanelRow& keep) const {
+  template <int>
+  void add_values(QueryPanel* panels, int64_t count) const {
+    QueryPanel& panel = *panels;
     for (int64_t i = 0; i < round_up(count, kRows); ++i) {
-      const Vec probability = i < count ? s_.scores[i][0] : Vec{}, leading = rounded_to_bf16(probability);
-      s_.scores[i][0] = (Vec)bf16_pairs(leading, rounded_to_bf16(probability - leading));
+      const Vec probability = i < count ? panel.scores[i][0] : Vec{}, leading = rounded_to_bf16(probability);
+      panel.scores[i][0] = (Vec)bf16_pairs(leading, rounded_to_bf16(probability - leading));
     }
-    Amx::load<5>(s_.scores, kCacheLine), Amx::load<6>(s_.scores + kRows, kCacheLine);
-    Amx::load<7>(s_.scores + 2 * kRows, kCacheLine);
+    Amx::load<5>(panel.scores, kCacheLine), Amx::load<6>(panel.scores + kRows, kCacheLine);
+    Amx::load<7>(panel.scores + 2 * kRows, kCacheLine);
     // The sums are stored first and added afterwards, so that the matrix unit does not wait for the vector unit.
     Vec sums[kMaxHeadDim];
     for (int64_t d = 0; d < head_dim_; d += 2 * kRows) {
-      multiply_values<0, 2>(d, count, sums);
-      if (d + kRows < head_dim_) multiply_values<1, 3>(d + kRows, count, sums);
+      multiply_value_tile<0, 2>(d, count, sums);
+      if (d + kRows < head_dim_) multiply_value_tile<1, 3>(d + kRows, count, sums);
     }
-    for (int64_t d = 0; d < head_dim_; ++d) panel.output[d][0] = fma(panel.output[d][0], keep[0], sums[d]);
+    for (int64_t d = 0; d < head_dim_; ++d) panel.output[d][0] = fma(panel.output[d][0], panel.keep[0], sums[d]);
   }
 
  private:
@@ -91,7 +91,7 @@ class AmxProducts {
   static constexpr int64_t kKeyBytes = kWideHeadStride * sizeof(float), kValueBytes = kKeyBlock * sizeof(float);
 
   template <int Sums, int Values>
-  FUSEDOPS_INLINE void multiply_values(int64_t d, int64_t count, Vec* sums) const {
+  FUSEDOPS_INLINE void multiply_value_tile(int64_t d, int64_t count, Vec* sums) const {
     const float* const values = s_.values + d * kKeyBlock;
     Amx::zero<Sums>();
     Amx::load<Values>(values, kValueBytes), Amx::multiply_add<Sums, Values, 5>();
@@ -101,6 +101,7 @@ class AmxProducts {
   }
 
   AmxTiles tiles_;
+  const AttentionParams& p_;
   PrefillScratch& s_;
   int64_t head_dim_, depth_;
   float scale_;

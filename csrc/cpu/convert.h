@@ -84,3 +84,9 @@ inline void scale_row(float* row, float factor, int64_t count) {
   for_each_vector(count, [&](int64_t i, int lanes)
                              FUSEDOPS_INLINE_LAMBDA { store(row + i, load(row + i, lanes) * factor, lanes); });
 }
+
+// Two fp32 vectors whose values fit bf16, as the pairs that a bf16 dot product takes.
+FUSEDOPS_INLINE Words bf16_pairs(Vec first, Vec second) { return (Words)first >> 16 | ((Words)second & 0xffff0000); }
+
+// To the nearest bf16, for finite values.
+FUSEDOPS_INLINE Vec rounded_to_bf16(Vec v) { return (Vec)(((Words)v + 0x8000) & 0xffff0000); }

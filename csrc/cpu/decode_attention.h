@@ -13,6 +13,12 @@ inline int64_t keys_per_split(int64_t keys) {
   return std::clamp<int64_t>(round_up(keys / 8, kValueBlock), kValueBlock, kSplitKeys);
 }
 
+inline float score_scale(const AttentionParams& p) { return p.scale * p.cache.k_scale.scalar_or(1); }
+
+inline bool is_all_bf16(const AttentionParams& p) {
+  return p.q.dtype == Dtype::kBFloat16 && p.cache.k.dtype == Dtype::kBFloat16;
+}
+
 // Where the keys and values of a split lie. Masked positions are left out, so they are never read.
 struct KeyList {
   int64_t count = 0;
@@ -48,25 +54,6 @@ struct Partial {
   float& total() const { return output[width + 1]; }
 };
 
-// scores[head][0..4) = dot(queries[head], keys[0..4))
-template <typename T, int Heads>
-FUSEDOPS_INLINE void score_keys(const float* queries, int64_t width, const std::byte* const* keys, int64_t head_dim,
-                                float* scores) {
-  Vec sums[Heads][4] = {};
-  for_each_vector(head_dim, [&](int64_t d, int lanes) FUSEDOPS_INLINE_LAMBDA {
-    FUSEDOPS_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const Vec key = load(reinterpret_cast<const T*>(keys[i]) + d, lanes);
-      FUSEDOPS_UNROLL
-      for (int h = 0; h < Heads; ++h) sums[h][i] = fma(key, load(queries + h * width + d), sums[h][i]);
-    }
-  });
-  FUSEDOPS_UNROLL
-  for (int h = 0; h < Heads; ++h) {
-    store_bits(scores + h * kSplitKeys, sum_each(sums[h][0], sums[h][1], sums[h][2], sums[h][3]));
-  }
-}
-
 // Replaces scores by exp(score - peak).
 inline void exponentiate(float* scores, int64_t count, const Partial& partial) {
   const int64_t padded = round_up(count, kLanes);
@@ -83,58 +70,95 @@ inline void exponentiate(float* scores, int64_t count, const Partial& partial) {
   partial.total() = sum_lanes(totals);
 }
 
-// outputs[head][d..] += weights[head][i] * values[i][d..], for a slice of Vectors vectors.
-template <typename T, int Heads, int Vectors>
-FUSEDOPS_INLINE void sum_value_slice(const float* weights, const std::byte* const* values, int64_t count, int64_t d,
-                                     int lanes, float* outputs, int64_t output_stride) {
-  Vec sums[Heads][Vectors] = {};
-  for (int64_t i = 0; i < count; ++i) {
-    prefetch(reinterpret_cast<const T*>(values[i + kValueBlock]) + d);
-    FUSEDOPS_UNROLL
-    for (int v = 0; v < Vectors; ++v) {
-      const Vec value = load(reinterpret_cast<const T*>(values[i]) + d + v * kLanes, lanes);
-      FUSEDOPS_UNROLL
-      for (int h = 0; h < Heads; ++h) sums[h][v] = fma(value, splat(weights[h * kSplitKeys + i]), sums[h][v]);
-    }
-  }
+template <int Heads, int Vectors>
+FUSEDOPS_INLINE void add_to_outputs(float* outputs, int64_t stride, const Vec (&sums)[Heads][Vectors]) {
   FUSEDOPS_UNROLL
-  for (int h = 0; h < Heads; ++h) {
-    FUSEDOPS_UNROLL
-    for (int v = 0; v < Vectors; ++v) {
-      float* output = outputs + h * output_stride + d + v * kLanes;
-      store(output, load(output) + sums[h][v]);
-    }
+  for (int at = 0; at < Heads * Vectors; ++at) {
+    float* const output = outputs + at / Vectors * stride + at % Vectors * kLanes;
+    store(output, load(output) + sums[at / Vectors][at % Vectors]);
   }
 }
 
-template <typename T, int Heads>
-void sum_values(const float* weights, const std::byte* const* values, int64_t count, int64_t head_dim, float* outputs,
-                int64_t output_stride) {
-  int64_t d = 0;
-  for (; d + 4 * kLanes <= head_dim; d += 4 * kLanes) {
-    sum_value_slice<T, Heads, 4>(weights, values, count, d, kLanes, outputs, output_stride);
-  }
-  for_each_vector(head_dim - d, [&](int64_t i, int lanes) FUSEDOPS_INLINE_LAMBDA {
-    sum_value_slice<T, Heads, 1>(weights, values, count, d + i, lanes, outputs, output_stride);
-  });
+// The most query heads in a tile, which has four vectors of sums for each.
+constexpr int kTileHeads = kRegisters / 8;
+
+// Calls body<Heads>(first) on runs of a KV head's query heads.
+template <typename Body>
+FUSEDOPS_INLINE void for_each_head_tile(int64_t group, const Body& body) {
+  int64_t first = 0;
+  for (; first + kTileHeads <= group; first += kTileHeads) body.template operator()<kTileHeads>(first);
+  if (kTileHeads > 2 && first + 2 <= group) body.template operator()<2>(std::exchange(first, first + 2));
+  if (first < group) body.template operator()<1>(first);
 }
+
+// The two products with a cache of T, in fp32. Queries, scores and outputs have a row for each head.
+template <typename T>
+struct FmaHeads {
+  using Element = T;
+
+  static void load_query(float* target, Span query, int64_t head_dim) { load_row(target, query, head_dim); }
+  static void prepare_weights(float*, int64_t) {}
+  static void finish_output(float*, int64_t) {}
+
+  // scores[head][0..4) = scale * dot(queries[head], keys[0..4))
+  template <int Heads>
+  static FUSEDOPS_INLINE void score_keys(const float* queries, int64_t width, const std::byte* const* keys,
+                                         int64_t head_dim, float scale, float* scores) {
+    Vec sums[Heads][4] = {};
+    for_each_vector(head_dim, [&](int64_t d, int lanes) FUSEDOPS_INLINE_LAMBDA {
+      FUSEDOPS_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const Vec key = load(reinterpret_cast<const T*>(keys[i]) + d, lanes);
+        FUSEDOPS_UNROLL
+        for (int h = 0; h < Heads; ++h) sums[h][i] = fma(key, load(queries + h * width + d), sums[h][i]);
+      }
+    });
+    FUSEDOPS_UNROLL
+    for (int h = 0; h < Heads; ++h) {
+      store_bits(scores + h * kSplitKeys, sum_each(sums[h][0], sums[h][1], sums[h][2], sums[h][3]) * scale);
+    }
+  }
+
+  // outputs[head] += weights[head][i] * values[i]
+  template <int Heads>
+  static void sum_values(const float* weights, const std::byte* const* values, int64_t count, int64_t head_dim,
+                         float* outputs, int64_t output_stride) {
+    const auto sum_slice = [&]<int Vectors>(int64_t d, int lanes) FUSEDOPS_INLINE_LAMBDA {
+      Vec sums[Heads][Vectors] = {};
+      for (int64_t i = 0; i < count; ++i) {
+        prefetch(reinterpret_cast<const T*>(values[i + kValueBlock]) + d);
+        FUSEDOPS_UNROLL
+        for (int v = 0; v < Vectors; ++v) {
+          const Vec value = load(reinterpret_cast<const T*>(values[i]) + d + v * kLanes, lanes);
+          FUSEDOPS_UNROLL
+          for (int h = 0; h < Heads; ++h) sums[h][v] = fma(value, splat(weights[h * kSplitKeys + i]), sums[h][v]);
+        }
+      }
+      add_to_outputs(outputs + d, output_stride, sums);
+    };
+    int64_t d = 0;
+    for (; d + 4 * kLanes <= head_dim; d += 4 * kLanes) sum_slice.template operator()<4>(d, kLanes);
+    for_each_vector(head_dim - d, [&](int64_t i, int lanes)
+                                      FUSEDOPS_INLINE_LAMBDA { sum_slice.template operator()<1>(d + i, lanes); });
+  }
+};
 
 // Fills the group's Partials, which lie one after another from `partials`. A short split would spend most of its time
 // waiting for its first keys, so each prefetches the start of the thread's `next`.
-template <typename T>
+template <typename Products>
 void attend_split(const AttentionParams& p, int64_t token, int64_t kv_head, const KeyList& list, const KeyList& next,
                   float* partials) {
   const int64_t group = p.heads / p.cache.kv_heads, head_dim = p.cache.head_dim;
   const int64_t width = round_up(head_dim, kLanes), stride = Partial::size(width);
-  const int64_t key_bytes = head_dim * sizeof(T);
+  const int64_t key_bytes = head_dim * sizeof(typename Products::Element);
+  const float scale = score_scale(p);
   float* const scores = task_scratch(group * (kSplitKeys + width));
   float* const queries = scores + group * kSplitKeys;
 
   std::fill_n(partials, group * stride, 0.0f);
   std::fill_n(queries, group * width, 0.0f);
   for (int64_t h = 0; h < group; ++h) {
-    load_row(queries + h * width, p.q.at(token, kv_head * group + h), head_dim);
-    scale_row(queries + h * width, p.scale * p.cache.k_scale.scalar_or(1), head_dim);
+    Products::load_query(queries + h * width, p.q.at(token, kv_head * group + h), head_dim);
   }
 
   for (int64_t i = 0; i < list.count; i += 4) {
@@ -145,26 +169,24 @@ void attend_split(const AttentionParams& p, int64_t token, int64_t kv_head, cons
       prefetch_bytes(next.keys[ahead], key_bytes);
       prefetch_bytes(next.values[ahead], key_bytes);
     }
-    int64_t h = 0;
-    for (; h + 2 <= group; h += 2) {
-      score_keys<T, 2>(queries + h * width, width, list.keys + i, head_dim, scores + h * kSplitKeys + i);
-    }
-    if (h < group) {
-      score_keys<T, 1>(queries + h * width, width, list.keys + i, head_dim, scores + h * kSplitKeys + i);
-    }
+    for_each_head_tile(group, [&]<int Heads>(int64_t h) FUSEDOPS_INLINE_LAMBDA {
+      Products::template score_keys<Heads>(queries + h * width, width, list.keys + i, head_dim, scale,
+                                           scores + h * kSplitKeys + i);
+    });
   }
 
   for (int64_t h = 0; h < group; ++h) {
     exponentiate(scores + h * kSplitKeys, list.count, {partials + h * stride, width});
+    Products::prepare_weights(scores + h * kSplitKeys, list.count);
   }
 
   for (int64_t i = 0; i < list.count; i += kValueBlock) {
-    const int64_t count = std::min(kValueBlock, list.count - i);
-    for (int64_t h = 0; h < group; h += 2) {
-      const auto sum = h + 2 <= group ? sum_values<T, 2> : sum_values<T, 1>;
-      sum(scores + h * kSplitKeys + i, list.values + i, count, head_dim, partials + h * stride, stride);
-    }
+    for_each_head_tile(group, [&]<int Heads>(int64_t h) FUSEDOPS_INLINE_LAMBDA {
+      Products::template sum_values<Heads>(scores + h * kSplitKeys + i, list.values + i,
+                                           std::min(kValueBlock, list.count - i), head_dim, partials + h * stride, stride);
+    });
   }
+  for (int64_t h = 0; h < group; ++h) Products::finish_output(partials + h * stride, head_dim);
 }
 
 // Merges one query head's splits, which lie `stride` apart.
@@ -208,6 +230,10 @@ inline void attend_singly(const AttentionParams& p, const std::vector<SingleQuer
   for (int64_t i = 0; i < count; ++i) first_task[i + 1] = first_task[i] + kv_heads * queries[i].splits();
   float* const partials = call_scratch(first_task.back() * task_floats);
 
+  SplitFunction attend = nullptr;
+  if (const auto choose = extended_tiles().split_function) attend = choose(p);
+  if (!attend) visit_floats_or_fp8(p.cache.k.at(), [&]<typename T>(T*) { attend = attend_split<FmaHeads<T>>; });
+
   struct Task {
     int64_t token, kv_head;
     KeyList list;
@@ -227,9 +253,7 @@ inline void attend_singly(const AttentionParams& p, const std::vector<SingleQuer
       Task &task = tasks[number % 2], &next = tasks[1 - number % 2];
       next.list.count = 0;
       if (number + 1 < last) prepare(number + 1, next);
-      visit_floats_or_fp8(p.cache.k.at(), [&]<typename T>(T*) {
-        attend_split<T>(p, task.token, task.kv_head, task.list, next.list, partials + number * task_floats);
-      });
+      attend(p, task.token, task.kv_head, task.list, next.list, partials + number * task_floats);
     }
   });
 

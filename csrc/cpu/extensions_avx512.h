@@ -2,6 +2,7 @@
 
 #include "cpu/x86_instructions.h"
 #include "cpu/gemm_dot.h"
+#include "cpu/pair_attention.h"
 #include "cpu/amx.h"
 #include "cpu/amx_gemm.h"
 #include "cpu/amx_integer.h"
@@ -16,7 +17,7 @@ inline const PackedKernel* amx_kernel(const GemmParams& p) { return suits_amx(p)
 inline ExtendedTiles extended_tiles() {
   switch (instruction_set().extension) {
     case Extension::kAvx512Vnni: return {byte_dot_kernel<Vnni>};
-    case Extension::kAvx512Bf16: return {bf16_kernel, nullptr, pair_probe<Avx512Bf16>, kPairDotTiles<Avx512Bf16>};
+    case Extension::kAvx512Bf16: return pair_tiles<Avx512Bf16>(bf16_kernel);
     case Extension::kAmx: return {amx_kernel, attend_panels<AmxProducts>, amx_probe};
     default: return {};
   }

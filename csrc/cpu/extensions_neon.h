@@ -2,6 +2,7 @@
 
 #include "cpu/arm_instructions.h"
 #include "cpu/gemm_dot.h"
+#include "cpu/pair_attention.h"
 
 inline const PackedKernel* i8mm_bf16_kernel(const GemmParams& p) {
   return is_bf16_by_bf16(p) ? &kPairKernel<NeonBf16> : byte_dot_kernel<NeonI8mm>(p);
@@ -10,7 +11,7 @@ inline const PackedKernel* i8mm_bf16_kernel(const GemmParams& p) {
 inline ExtendedTiles extended_tiles() {
   switch (instruction_set().extension) {
     case Extension::kNeonDot: return {byte_dot_kernel<NeonDot>};
-    case Extension::kNeonI8mmBf16: return {i8mm_bf16_kernel, nullptr, pair_probe<NeonBf16>, kPairDotTiles<NeonBf16>};
+    case Extension::kNeonI8mmBf16: return pair_tiles<NeonBf16>(i8mm_bf16_kernel);
     default: return {};
   }
 }

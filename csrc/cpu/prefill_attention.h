@@ -5,29 +5,9 @@
 
 constexpr int64_t kQueryPanels = 8;  // Share each widened block of K and V.
 constexpr int64_t kKeyBlock = 48;
-static_assert(kKeyBlock % kTileRows == 0);
+static_assert(kKeyBlock % kTileRows == 0 && kKeyBlock % kWideRows == 0);
 
 using PanelRow = Vec[kPanelVectors];
-
-// out[row] = out[row] * keep + sum over i of a[row][i] * b[i]. Without `keep`, out is only written.
-FUSEDOPS_INLINE void broadcast_product(const float* a, int64_t row_stride, int64_t depth_stride, const PanelRow* b,
-                                       int64_t depth, const Vec* keep, PanelRow* out) {
-  Vec sums[kTileRows][kPanelVectors] = {};
-#pragma GCC unroll 2
-  for (int64_t i = 0; i < depth; ++i) {
-    FUSEDOPS_UNROLL
-    for (int r = 0; r < kTileRows; ++r) {
-      const Vec factor = splat(a[r * row_stride + i * depth_stride]);
-      FUSEDOPS_UNROLL
-      for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = fma(b[i][v], factor, sums[r][v]);
-    }
-  }
-  FUSEDOPS_UNROLL
-  for (int r = 0; r < kTileRows; ++r) {
-    FUSEDOPS_UNROLL
-    for (int v = 0; v < kPanelVectors; ++v) out[r][v] = keep ? fma(out[r][v], keep[v], sums[r][v]) : sums[r][v];
-  }
-}
 
 // A block of keys or values in fp32. Rows have room for a whole number of tiles, and start on cache lines
 // an odd number apart.
@@ -35,17 +15,65 @@ constexpr int64_t kWideHeadStride = kMaxHeadDim + kCacheLine / sizeof(float);
 
 struct QueryPanel {
   PanelRow peak, total;
+  PanelRow keep;                 // By how much the output so far shrinks when a block of values is added.
   Ints position[kPanelVectors];  // Relative to the first query of the chunk.
   int64_t first_key, end_key;    // The keys that any of these queries sees.
   PanelRow query[kMaxHeadDim];
+  PanelRow scores[kKeyBlock];
   PanelRow output[kWideHeadStride];
 };
 
 struct PrefillScratch {
   QueryPanel panels[kQueryPanels];
-  PanelRow scores[kKeyBlock];
   float keys[kKeyBlock * kWideHeadStride], values[kKeyBlock * kWideHeadStride];
 };
+
+// Finds sums[row] = the sum over i of a[row][i] * b[i] for one tile, and calls finish(row, panel, v, sum) on each.
+// `b` belongs to the first of the adjacent panels, and Products::add(sums, b, a) is the arithmetic.
+template <typename Products, int Panels, typename Finish>
+FUSEDOPS_INLINE void broadcast_product(const float* a, int64_t row_stride, int64_t depth_stride, const PanelRow* b,
+                                       int64_t depth, const Finish& finish) {
+  constexpr int kRows = Panels == 1 ? kTileRows : kWideRows, kVectors = Panels * kPanelVectors;
+  Vec sums[kRows][kVectors] = {};
+#pragma GCC unroll 2
+  for (int64_t i = 0; i < depth; ++i) {
+    Vec held[kVectors];
+    FUSEDOPS_UNROLL
+    for (int v = 0; v < kVectors; ++v) held[v] = advanced(b, v / kPanelVectors * sizeof(QueryPanel))[i][v % kPanelVectors];
+    FUSEDOPS_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const Vec factor = (Vec)(Words{} + load_bits<uint32_t>(a + r * row_stride + i * depth_stride));
+      FUSEDOPS_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = Products::add(sums[r][v], held[v], factor);
+    }
+  }
+  FUSEDOPS_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    FUSEDOPS_UNROLL
+    for (int v = 0; v < kVectors; ++v) finish(r, v / kPanelVectors, v % kPanelVectors, sums[r][v]);
+  }
+}
+
+// The scores of `count` keys of `depth` words each.
+template <typename Products, int Panels>
+void multiply_keys(const float* keys, int64_t count, int64_t depth, float scale, QueryPanel* panels) {
+  for (int64_t i = 0; i < count; i += Panels == 1 ? kTileRows : kWideRows) {
+    broadcast_product<Products, Panels>(keys + i * kWideHeadStride, kWideHeadStride, 1, panels->query, depth,
+                                        [=](int r, int p, int v, Vec sum)
+                                            FUSEDOPS_INLINE_LAMBDA { panels[p].scores[i + r][v] = sum * scale; });
+  }
+}
+
+// output = output * keep + probabilities * values. `depth` rows of probabilities have taken the place of the scores.
+template <typename Products, int Panels>
+void multiply_values(const float* values, int64_t depth, int64_t head_dim, QueryPanel* panels) {
+  for (int64_t d = 0; d < head_dim; d += Panels == 1 ? kTileRows : kWideRows) {
+    broadcast_product<Products, Panels>(
+        values + d, 1, kWideHeadStride, panels->scores, depth, [=](int r, int p, int v, Vec sum) FUSEDOPS_INLINE_LAMBDA {
+          panels[p].output[d + r][v] = fma(panels[p].output[d + r][v], panels[p].keep[v], sum);
+        });
+  }
+}
 
 // The queries that one row of the batch has for one KV head. They are numbered by token, then by head within the group.
 struct QueryChunk {
@@ -62,40 +90,35 @@ struct QueryChunk {
   }
 };
 
-inline float score_scale(const AttentionParams& p) { return p.scale * p.cache.k_scale.scalar_or(1); }
-
 // The two products with a block of keys and values, on the vector unit.
 struct FmaProducts {
   const AttentionParams& p;
   PrefillScratch& s;
 
-  void prepare_queries(QueryPanel& panel) const {
-    scale_row(reinterpret_cast<float*>(panel.query), score_scale(p), p.cache.head_dim * kPanelWidth);
-  }
+  static constexpr int kMostPanels = kWidePanels;
+
+  static FUSEDOPS_INLINE Vec add(Vec sums, Vec a, Vec b) { return fma(a, b, sums); }
+  void prepare_queries(QueryPanel&) const {}
 
   // slot_of(cache, i) is key or value `i` of the block. It may be asked for more than `count`, to fill a tile.
   template <typename SlotOf>
-  void load_block(const AttentionParams&, int64_t count, const SlotOf& slot_of) const {
+  void load_block(int64_t count, const SlotOf& slot_of) const {
     const int64_t head_dim = p.cache.head_dim;
-    for (int64_t i = 0; i < round_up(count, kTileRows); ++i) {
+    for (int64_t i = 0; i < std::min(count + kTileRows, kKeyBlock); ++i) {
       load_row(s.keys + i * kWideHeadStride, slot_of(p.cache.k, i), head_dim);
       load_row(s.values + i * kWideHeadStride, slot_of(p.cache.v, i), head_dim);
       std::fill_n(s.values + i * kWideHeadStride + head_dim, kTileRows, 0.0f);
     }
   }
 
-  void find_scores(const QueryPanel& panel, int64_t count) const {
-    for (int64_t i = 0; i < count; i += kTileRows) {
-      broadcast_product(s.keys + i * kWideHeadStride, kWideHeadStride, 1, panel.query, p.cache.head_dim, nullptr,
-                        s.scores + i);
-    }
+  template <int Panels>
+  void find_scores(QueryPanel* panels, int64_t count) const {
+    multiply_keys<FmaProducts, Panels>(s.keys, count, p.cache.head_dim, score_scale(p), panels);
   }
 
-  // output = output * keep + probabilities * values. The probabilities have taken the place of the scores.
-  void add_values(QueryPanel& panel, int64_t count, const PanelRow& keep) const {
-    for (int64_t d = 0; d < p.cache.head_dim; d += kTileRows) {
-      broadcast_product(s.values + d, 1, kWideHeadStride, s.scores, count, keep, panel.output + d);
-    }
+  template <int Panels>
+  void add_values(QueryPanel* panels, int64_t count) const {
+    multiply_values<FmaProducts, Panels>(s.values, count, p.cache.head_dim, panels);
   }
 };
 
@@ -112,27 +135,28 @@ inline void start_panel(const AttentionParams& p, const QueryChunk& chunk, int64
     panel.peak[v] = splat(std::numeric_limits<float>::lowest());
     panel.total[v] = Vec{};
   }
-  std::memset(panel.output, 0, round_up(head_dim, kTileRows) * sizeof(PanelRow));
+  std::memset(panel.output, 0, (head_dim + kTileRows) * sizeof(PanelRow));
   panel.first_key = chunk.keys_of(p, first).begin;
   panel.end_key = chunk.keys_of(p, last).end;
 }
 
-// Takes the scores of `count` keys into the panel's running softmax, and finds by how much its output so far must
-// shrink. The first key is `first_age` positions before the chunk's first query.
-inline void update_softmax(const AttentionParams& p, int64_t first_age, int64_t count, PrefillScratch& s,
-                           QueryPanel& panel, PanelRow& keep) {
+// Takes the scores of `count` keys into the panel's running softmax, and leaves probabilities in their place. The first
+// key is `first_age` positions before the chunk's first query.
+inline void update_softmax(const AttentionParams& p, int64_t first_age, int64_t count, QueryPanel& panel) {
   const uint32_t window = std::min<int64_t>(p.window, INT32_MAX);
+  const int64_t youngest = first_age + panel.position[0][0] - (count - 1);
+  const bool sees_all = youngest >= 0 && first_age + panel.position[kPanelVectors - 1][kLanes - 1] < window;
   for (int v = 0; v < kPanelVectors; ++v) {
-    Vec peak = panel.peak[v], total = {};
     Words age = (Words)(panel.position[v] + static_cast<int32_t>(first_age));
-    for (int64_t i = 0; i < count; ++i, age -= 1) {
+    for (int64_t i = 0; i < count && !sees_all; ++i, age -= 1) {
       // Unsigned, a key in the future is older than any window.
-      s.scores[i][v] = age < window ? s.scores[i][v] : splat(-kInfinity);
-      peak = max(peak, s.scores[i][v]);
+      panel.scores[i][v] = age < window ? panel.scores[i][v] : splat(-kInfinity);
     }
-    for (int64_t i = 0; i < count; ++i) total += s.scores[i][v] = exp(s.scores[i][v] - peak);
-    keep[v] = exp(panel.peak[v] - peak);
-    panel.total[v] = fma(panel.total[v], keep[v], total);
+    Vec peak = panel.peak[v], total = {};
+    for (int64_t i = 0; i < count; ++i) peak = max(peak, panel.scores[i][v]);
+    for (int64_t i = 0; i < count; ++i) total += panel.scores[i][v] = exp(panel.scores[i][v] - peak);
+    panel.keep[v] = exp(panel.peak[v] - peak);
+    panel.total[v] = fma(panel.total[v], panel.keep[v], total);
     panel.peak[v] = peak;
   }
 }
@@ -160,32 +184,34 @@ void attend_panels(const AttentionParams& p, const QueryChunk& chunk, int64_t fi
   // Blocks start at fixed positions, so how a prompt is cut into chunks does not change its result.
   const int64_t first_key = s.panels[0].first_key, end_key = s.panels[panels - 1].end_key;
   for (int64_t key = first_key / kKeyBlock * kKeyBlock; key < end_key; key += kKeyBlock) {
-    products.load_block(p, std::min(kKeyBlock, end_key - key), [&](const View& cache, int64_t i) {
+    products.load_block(std::min(kKeyBlock, end_key - key), [&](const View& cache, int64_t i) {
       // A slot that no query sees may hold NaN, so a neighbour stands in for it.
       const auto [page, offset] = p.slot_of(chunk.row, std::clamp(key + i, first_key, end_key - 1));
       return cache.at(page, chunk.kv_head, offset);
     });
-    for (int64_t i = 0; i < panels; ++i) {
-      QueryPanel& panel = s.panels[i];
-      if (key >= panel.end_key || key + kKeyBlock <= panel.first_key) continue;
-      const int64_t count = std::min(kKeyBlock, panel.end_key - key);
-      PanelRow keep;
-      products.find_scores(panel, count);
-      update_softmax(p, start - key, count, s, panel, keep);
-      products.add_values(panel, count, keep);
-    }
+    const auto attend = [&]<int Panels>(QueryPanel* adjacent) {
+      const int64_t count = std::min(kKeyBlock, adjacent[Panels - 1].end_key - key);
+      if (count <= 0 || key + kKeyBlock <= adjacent->first_key) return;
+      products.template find_scores<Panels>(adjacent, count);
+      for (int i = 0; i < Panels; ++i) update_softmax(p, start - key, count, adjacent[i]);
+      products.template add_values<Panels>(adjacent, count);
+    };
+    int64_t i = 0;
+    constexpr int kMost = Products::kMostPanels;
+    for (; i + kMost <= panels; i += kMost) attend.template operator()<kMost>(s.panels + i);
+    for (; i < panels; ++i) attend.template operator()<1>(s.panels + i);
   }
   for (int64_t i = 0; i < panels; ++i) finish_panel(p, chunk, (first + i) * kPanelWidth, s.panels[i]);
 }
 
 // All the chunks share one parallel region, whose items are panels.
 inline void attend_chunks(const AttentionParams& p, const std::vector<QueryChunk>& chunks) {
-  const bool is_bf16 = p.q.dtype == Dtype::kBFloat16 && p.cache.k.dtype == Dtype::kBFloat16;
-  const auto extended = is_bf16 ? extended_tiles().attend_bf16_panels : nullptr;
+  const auto extended = is_all_bf16(p) ? extended_tiles().attend_bf16_panels : nullptr;
   const auto attend = extended ? extended : attend_panels<FmaProducts>;
   std::vector<int64_t> first_panel(chunks.size() + 1);
   for (size_t i = 0; i < chunks.size(); ++i) first_panel[i + 1] = first_panel[i] + chunks[i].panels();
-  parallel_for(first_panel.back(), 1, [&](int64_t begin, int64_t end) {
+  const int64_t grain = first_panel.back() >= 2 * kQueryPanels * thread_count() ? kQueryPanels / 2 : 1;
+  parallel_for(first_panel.back(), grain, [&](int64_t begin, int64_t end) {
     while (begin < end) {
       const int64_t i = std::upper_bound(first_panel.begin(), first_panel.end(), begin) - first_panel.begin() - 1;
       const int64_t panels = std::min({kQueryPanels, end - begin, first_panel[i + 1] - begin});

@@ -16,14 +16,19 @@ FUSEDOPS_INLINE Vec clamp_up(Vec up, Vec limit) { return max(-limit, min(limit, 
 
 template <typename T>
 void swiglu_chunk(const T* gate, const T* up, int64_t count, float clamp, float weight, float* y) {
+  const auto run = [&](const auto& gate_at, const auto& up_at) FUSEDOPS_INLINE_LAMBDA {
+    // Two short loops keep more exponentials in flight than one long one, whose chain fills the scheduler.
+    for_each_vector(count, [&](int64_t i, int lanes) FUSEDOPS_INLINE_LAMBDA { store(y + i, exp(-gate_at(i, lanes))); });
+    for_each_vector(count, [&](int64_t i, int lanes) FUSEDOPS_INLINE_LAMBDA {
+      store(y + i, gate_at(i, lanes) / (1 + load(y + i)) * up_at(i, lanes) * weight);
+    });
+  };
+  const auto gate_at = [=](int64_t i, int lanes) FUSEDOPS_INLINE_LAMBDA { return load(gate + i, lanes); };
+  const auto up_at = [=](int64_t i, int lanes) FUSEDOPS_INLINE_LAMBDA { return load(up + i, lanes); };
+  if (clamp == kInfinity) return run(gate_at, up_at);  // Clamping would take a fifth of the multipliers' time.
   const Vec limit = splat(clamp);
-  // Two short loops keep more exponentials in flight than one long one, whose chain fills the scheduler.
-  for_each_vector(count, [&](int64_t i, int lanes)
-                             FUSEDOPS_INLINE_LAMBDA { store(y + i, exp(-clamp_gate(load(gate + i, lanes), limit))); });
-  for_each_vector(count, [&](int64_t i, int lanes) FUSEDOPS_INLINE_LAMBDA {
-    const Vec g = clamp_gate(load(gate + i, lanes), limit), u = clamp_up(load(up + i, lanes), limit);
-    store(y + i, g / (1 + load(y + i)) * u * weight);
-  });
+  run([=](int64_t i, int lanes) FUSEDOPS_INLINE_LAMBDA { return clamp_gate(gate_at(i, lanes), limit); },
+      [=](int64_t i, int lanes) FUSEDOPS_INLINE_LAMBDA { return clamp_up(up_at(i, lanes), limit); });
 }
 
 template <typename T>

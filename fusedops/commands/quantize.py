@@ -11,5 +11,6 @@ from fusedops.models.checkpoints.staging import check_free
 def run(args: argparse.Namespace) -> None:
     output = Path(args.output).expanduser()
     check_free(output)
-    models.load(args.model, revision=args.revision, dtype=args.dtype, quant=args.quant, progress=True).save(output)
+    options = {name: getattr(args, name) for name in ("revision", "dtype", "quant", "group_size")}
+    models.load(args.model, **options, progress=True).save(output)
     say(f"saved {sum(path.stat().st_size for path in output.iterdir()) / 1e6:,.0f} MB in {output}")

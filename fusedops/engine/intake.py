@@ -57,7 +57,7 @@ class Intake:
         if len(tokens) - 1 > min(self.context, self.cache_tokens):
             limit = "the model's context" if self.context <= self.cache_tokens else "the cache"
             raise ValueError(f"it has {len(tokens)} tokens, and {limit} holds {min(self.context, self.cache_tokens)}")
-        sequence = scheduler.Sequence(tokens, len(tokens), prompt_length - 1)
+        sequence = scheduler.Sequence(tokens, len(tokens), prompt_length - 1, len(tokens))
         request = Request(sequence, prompt_length, logprob_count=1, scores=True)
         if len(tokens) == prompt_length:
             request.finish("length")
@@ -107,7 +107,7 @@ class Intake:
         wanted_length = min(len(tokens) + params.max_tokens, self.context)
         max_length = min(wanted_length, self.cache_tokens + 1)
         request = Request(
-            scheduler.Sequence(tokens, max_length, len(tokens) - 1),
+            scheduler.Sequence(tokens, max_length, len(tokens) - 1, len(tokens)),
             len(tokens),
             settings,
             fresh_seed() if params.seed is None and settings.temperature else params.seed or 0,

@@ -27,7 +27,7 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 _LATENCY_ROWS = 16  # Up to here a GPU's lean kernels serve every decode step.
 _MOST_HELD_BACK = 4096  # Requests that may be started or finished while an earlier one still runs.
-_DRAFT_OPTIONS = ("device", "dtype", "quant", "process_group", "cache_dtype", "progress", "optimize")
+_DRAFT_OPTIONS = ("device", "dtype", "quant", "group_size", "process_group", "cache_dtype", "progress", "optimize")
 
 
 class LLM:

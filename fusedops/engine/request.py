@@ -58,9 +58,8 @@ class Request:
         del self.logprobs[self.answered :]
         if self.answered:
             self.follow(old.tokens[self.prompt_length + self.answered - 1], self.prompt_length + self.answered)
-        self.sequence = Sequence(
-            old.tokens, old.max_length, self.prompt_length + self.answered - 1, cached_tokens=old.cached_tokens
-        )
+        next_logits = self.prompt_length + self.answered - 1
+        self.sequence = Sequence(old.tokens, old.max_length, next_logits, old.prompt_length, cached_tokens=old.cached_tokens)
 
     def note_logprobs(self, chosen: Chosen, row: int) -> None:
         assert self.logprob_count is not None

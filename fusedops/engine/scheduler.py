@@ -21,6 +21,7 @@ class Sequence:
     tokens: "array[int]"  # Those that the host knows.
     max_length: int  # It ends with so many tokens, the last of which is never computed.
     next_logits: int  # The first position whose logits are still to be computed.
+    prompt_length: int = 0  # The tokens that were given, and not generated.
     computed: int = 0  # The positions whose keys and values a started step has written, or will.
     unread: int = 0  # Tokens that a started step chooses, and that the host has not seen yet.
     chosen_row: int = 0  # Which of its step's choices the last of those is.
@@ -131,7 +132,7 @@ class Scheduler:
             end = start + 1
             if not start == sequence.next_logits == len(known) + sequence.unread - 1 or end >= sequence.max_length:
                 break
-            if states is not None and states.source != states.own:
+            if start < sequence.prompt_length or (states is not None and states.source != states.own):
                 break
             if start // size > len(sequence.digests):
                 self._publish_full_pages(sequence)
@@ -141,7 +142,7 @@ class Scheduler:
                 sequence.pages.append(self.pool.allocate())
             tokens = self._unread_tokens[sequence.chosen_row] if sequence.unread else [known[start]]
             state, saves = (-1, ()) if states is None else (states.own, ((end, states.own),))
-            spans.append(_new_span((sequence, start, tokens, sequence.pages, 1, 0, state, saves)))
+            spans.append(_new_span((sequence, start, tokens, sequence.pages, 1, 0, state, saves, False)))
             sequence.computed = sequence.next_logits = end
             sequence.unread += 1
             sequence.chosen_row = row
@@ -159,15 +160,14 @@ class Scheduler:
         # decode step does both in one kernel, and there they cannot.
         if len(tokens) > 1:
             self._publish_full_pages(sequence)
+        span = Span(sequence, start, tokens, sequence.pages, logits, in_prompt=start < sequence.prompt_length)
         if self.states is None or sequence.states is None:
-            return Span(sequence, start, tokens, sequence.pages, logits)
+            return span
         size = self.pool.page_size
         lengths = [length for length in (sequence.states.branch, (end - 1) // size * size) if start < length < end]
         snapshots = self.states.snapshots({length: sequence.digests[length // size - 1] for length in lengths})
         source = self.states.take_source(sequence.states)
-        return Span(
-            sequence, start, tokens, sequence.pages, logits, 0, source, [*snapshots, (end, sequence.states.own)]
-        )
+        return span._replace(state=source, saves=[*snapshots, (end, sequence.states.own)])
 
     def _admit_next(self) -> bool:
         """Starts the first waiting sequence, if all its tokens fit and leave a page for each running one."""

@@ -61,7 +61,8 @@ class Step:
         # `zip(*spans)` would hold an iterator for each span, and so set off the garbage collector in every step.
         fields: list[Any] = list(itertools.chain.from_iterable(spans))
         width = len(Span._fields)
-        _, starts, tokens, self._pages, logits, _, self._states, self._saves = (fields[i::width] for i in range(width))
+        columns = (fields[i::width] for i in range(width))
+        _, starts, tokens, self._pages, logits, _, self._states, self._saves, self._in_prompt = columns
         self.tokens = list(itertools.chain.from_iterable(tokens))
         self.starts = np.array(starts, np.int32)
         if len(self.tokens) == len(spans) == sum(logits):  # A decode step, which has a shorter way.
@@ -79,13 +80,26 @@ class Step:
     def counts(self) -> np.ndarray:
         return self.ends - self.starts
 
+    @property
+    def has_lone_prompt_token(self) -> bool:
+        return any(self._in_prompt) and bool((self.counts[self._in_prompt] == 1).any())
+
+    def parts_by_arithmetic(self) -> tuple[AttentionPart, ...]:
+        """The CPU tells prefill from decoding by a row's number of queries, unless its part's bound is above 1."""
+        decodes = (self.counts == 1) & ~np.array(self._in_prompt)
+        parts = self._parts(np.flatnonzero(np.diff(decodes)) + 1)
+        return tuple(part if decodes[part.rows.start] else part._replace(max_queries=1 + len(self.tokens)) for part in parts)
+
     def parts_by_kind(self) -> tuple[AttentionPart, ...]:
         """A GPU has its best kernel for each of three kinds of row: those that decode, those that go on with a prompt,
         and whole prompts. The scheduler gives them in that order, as far as it can."""
         decoding = int(np.logical_and.accumulate(self.counts == 1).sum())
         continuing = decoding + int(np.logical_and.accumulate(self.starts[decoding:] > 0).sum())
+        return self._parts([decoding, continuing])
+
+    def _parts(self, boundaries: Sequence[int] | np.ndarray) -> tuple[AttentionPart, ...]:
         parts: list[AttentionPart] = []
-        for first, end in itertools.pairwise(sorted({0, decoding, continuing, len(self.spans)})):
+        for first, end in itertools.pairwise(sorted({0, *map(int, boundaries), len(self.spans)})):
             rows, tokens = slice(first, end), slice(int(self.q_starts[first]), int(self.q_starts[end]))
             bounds = self.ends[rows].max(), self.counts[rows].max(), self.starts[rows].sum()
             parts.append(

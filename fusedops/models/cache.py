@@ -79,7 +79,7 @@ class KVCache:
 
     def _span(self, row: int, start: int, tokens: list[int], logits: int = 1) -> Span:
         """What to run so that a row has those tokens from `start` on. A row is one page."""
-        span = Span(row, start, tokens, array("i", [row]), logits)
+        span = Span(row, start, tokens, array("i", [row]), logits, in_prompt=len(tokens) > 1)
         return self._histories[row].span(span) if self._histories else span
 
     def _note_choice(self, row: int, position: int, token: int) -> None:

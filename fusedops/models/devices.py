@@ -17,12 +17,13 @@ class Traits(NamedTuple):
     page_size: int = 128  # On Ascend a tile of keys never spans two pages.
     max_batch: int = 64
     cheap_tokens: int = 16  # Up to here, more tokens add little to the time of a step.
+    repeats_exactly: bool = False  # Whether a request's bits are kept the same, whatever steps it is dealt into.
 
 
 TRAITS = {
     # Padding would cost a CPU real arithmetic, so each size is a bucket. Past 16 tokens Python's share of a step is
     # small, and past 192 the GEMMs run no faster.
-    "cpu": Traits(tuple(range(1, 17)), chunk_tokens=(192, 192), page_size=32, cheap_tokens=8),
+    "cpu": Traits(tuple(range(1, 17)), chunk_tokens=(192, 192), page_size=32, cheap_tokens=8, repeats_exactly=True),
     "cuda": Traits((1, 2, 4, 8, 16, 24, 32, 48, *range(64, 257, 32)), True, (2048, 8192), 16, 256),
 }
 

@@ -42,6 +42,7 @@ def load(
     device: str | torch.device = "cpu",
     dtype: torch.dtype | str | None = None,
     quant: str | None = None,
+    group_size: int = 32,
     process_group: Any = None,
     cache_dtype: torch.dtype | str | None = None,
     progress: bool = False,
@@ -57,6 +58,8 @@ def load(
         dtype: of the weights and activations; by default the checkpoint's. A name such as `"bfloat16"` works too.
         quant: `"fp8"`, `"int8"`, `"int4"`, `"uint4"` or `"mxfp4"` for every projection. The embedding and the head then
             go to int8.
+        group_size: the inputs that share a scale in `"int4"` and `"uint4"`: 32, 64 or 128. Long groups are smaller and
+            less accurate.
         process_group: a `torch.distributed` group to split the model across. Its ranks must then all make the
             same calls, and all get the results.
         cache_dtype: `torch.float8_e4m3fn` for an FP8 KV cache; by default `dtype`.
@@ -68,6 +71,10 @@ def load(
     """
     check = Checker("load")
     check_quant(check, quant)
+    check.that(group_size in (32, 64, 128), "group_size must be 32, 64 or 128, got ", repr(group_size))
+    check.that(
+        group_size == 32 or quant in ("int4", "uint4"), f"group_size needs quant 'int4' or 'uint4', got {quant!r}"
+    )
     check.that(
         optimize in ("latency", "throughput"), "optimize must be 'latency' or 'throughput', got ", repr(optimize)
     )
@@ -89,7 +96,7 @@ def load(
     from tqdm import tqdm
 
     keeps_rows = optimize == "throughput" and traits_of(device).is_gpu and dtype.itemsize == 2
-    reader = Reader(checkpoint, config, ranks, Packer(device, dtype, keeps_rows), quant)
+    reader = Reader(checkpoint, config, ranks, Packer(device, dtype, keeps_rows, int(group_size)), quant)
     head_quant = quant and "int8"  # An fp8 or 4-bit head costs far more accuracy than it saves time.
     with tqdm(total=len(config.windows) + 1, desc="loading", leave=False, disable=not progress) as bar:
         embedding = reader.whole(EMBEDDING, head_quant)

@@ -105,6 +105,9 @@ class Runner:
         """Returns the logits, or with samplers what they chose. Either may be padded, and lasts until the next step."""
         config, (shape, records) = self._decoder.config, self._shape_of(step)
         parts = step.parts_by_kind() if self._traits.is_gpu and not records else _one_part(shape)
+        if self._traits.repeats_exactly and step.has_lone_prompt_token:
+            shape = BatchShape(len(step.tokens), len(step.spans), int(step.ends.max()), decodes=False)
+            parts, records = step.parts_by_arithmetic(), False
         arrays, plan = step.arrays(shape, parts, self._page_size, config.heads), None
         if self.runs_ahead:
             given = arrays["tokens"]

@@ -20,6 +20,7 @@ class Span(NamedTuple):
     # Pairs of a length and a slot: the state after so many of the sequence's tokens is saved there. The last pair is
     # for the span's end, and only its slot may be the one that the span starts from.
     saves: Sequence[tuple[int, int]] = ()
+    in_prompt: bool = False  # On a CPU such tokens get the arithmetic of prefill, even when one comes alone.
 
     @property
     def end(self) -> int:

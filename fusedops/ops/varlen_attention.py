@@ -42,7 +42,8 @@ def flash_varlen_attention(
         window: a query sees only the last so many positions, its own included.
         max_keys: a bound on `seq_lens`. Given it, a GPU may gather the pages and call PyTorch's flash kernel.
         max_queries, cached_keys: bounds on one row's queries, and on the keys that come before the queries, summed over
-            the rows that have any. With them, that kernel takes larger batches and less memory.
+            the rows that have any. With them, that kernel takes larger batches and less memory. On a CPU, a
+            `max_queries` above 1 gives rows of one query the slower arithmetic of longer ones.
         k_cache, v_cache, block_table, scale, k_scale, v_scale: as in `flash_decode_attention`.
         return_lse: also return the scores' natural log-sum-exp, as fp32 `[T, Hq]`.
 

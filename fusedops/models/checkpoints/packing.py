@@ -19,8 +19,6 @@ from fusedops.weights.frozen_rows import FrozenRows
 from fusedops.weights.packed_weight import PackedWeight
 from fusedops.weights.quantise import quantise
 
-_GROUP_SIZE = 32  # For the 4-bit formats.
-
 
 class Block(NamedTuple):
     """Part of a stored matrix."""
@@ -66,6 +64,7 @@ class Packer:
     device: torch.device
     dtype: torch.dtype
     keeps_rows: bool  # Whether 16-bit weights stay plain rows, for the vendor's GEMM.
+    group_size: int = 32  # For weights that it quantises to 4 bits.
     places: list[Place] = field(default_factory=list)  # Of all that it has packed.
 
     def pack(self, blocks: Sequence[Block], quant: str | None, experts: int | None = None) -> Projection:
@@ -79,6 +78,10 @@ class Packer:
         kind: type[Matrix]
         if len(formats) == 1 and (kept := formats.pop()) is not None:
             orders = _orders(blocks, kept)
+            Checker("load").that(
+                self.group_size in (32, orders[0].group) or FORMATS[kept].bits > 4,
+                f"group_size is {self.group_size}, but {blocks[0].layer} is stored in groups of {orders[0].group}",
+            )
             scale_dtypes = {_quantised(block).scale_dtype for block in blocks}
             scale_dtype = torch.bfloat16 if scale_dtypes == {torch.bfloat16} else torch.float32
             read_block, kind = functools.partial(self._stored_rows, blocks, orders, scale_dtype), PackedWeight
@@ -117,7 +120,7 @@ class Packer:
         real = block.matrix.real(rows, block.columns, block.expert).to(
             self.device, torch.float32 if quant else self.dtype
         )
-        return quantise(real, quant, _GROUP_SIZE, Checker("load"), block.matrix.name)
+        return quantise(real, quant, self.group_size, Checker("load"), block.matrix.name)
 
 
 def _orders(blocks: Sequence[Block], weight_format: WeightFormat) -> list[InputOrder]:
