@@ -77,7 +77,7 @@ def main() -> None:
         read = expert_bytes * sum(len(block.gate(x)[2].unique()) for x in batches)
         print(f"\nbatch {batch}: {read / calls / 1e6:.0f} MB of experts, {timings.bytes_per_second / 1e9:.1f} GB/s")
         for name, seconds in timings.seconds.items():
-            ratio = seconds / timings.seconds["fusedops"]
+            ratio = timings.ratio("fusedops", name).median
             print(f"{name:12}{seconds / calls * 1e3:8.2f} ms{timings.share(name, read):>14}{ratio:7.2f}x", flush=True)
 
 

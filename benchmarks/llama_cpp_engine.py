@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from fusedops.bench.engines import MOST_ROUNDS, STEPS
 from fusedops.models.config import read_config
+
+KINDS = {None: ("F16", "BF16"), "int8": ("Q8_0",), "int4": ("Q4_0",)}  # By our name for the format.
 
 _SILENCE = llama_cpp.llama_log_callback(lambda *_: None)
 llama_cpp.llama_log_set(_SILENCE, None)
@@ -80,7 +81,7 @@ def _write_gguf(folder: Path, path: Path, kind: str) -> None:
     writer.close()
 
 
-def load(folder: Path, kind: str) -> Any:
+def _load(folder: Path, kind: str) -> Any:
     """`kind` is F16, BF16, Q8_0 or Q4_0. llama.cpp's own quantiser makes the last two, with its usual mix."""
     path, source = folder / f"{kind}.gguf", folder / f"{'BF16' if kind == 'BF16' else 'F16'}.gguf"
     if not source.exists():
@@ -96,34 +97,37 @@ def load(folder: Path, kind: str) -> Any:
     return model
 
 
+def _free(context: Any, model: Any) -> None:
+    llama_cpp.llama_free(context)
+    llama_cpp.llama_model_free(model)
+
+
 class LlamaCpp:
-    def __init__(self, model: Any, prompts: list[list[int]], flash_attention: bool, rewinds: bool = True) -> None:
-        self._prompts, self._length, self._rewinds, self._end = prompts, len(prompts[0]), rewinds, 0
+    def __init__(self, folder: Path, kind: str, flash_attention: bool, batch: int, max_length: int) -> None:
+        model = _load(folder, kind)
         self._vocab = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
         params = llama_cpp.llama_context_default_params()
-        params.n_seq_max = len(prompts)
-        params.n_ctx = params.n_batch = len(prompts) * (self._length + STEPS * (1 if rewinds else MOST_ROUNDS))
+        params.n_seq_max = batch
+        params.n_ctx = params.n_batch = batch * max_length
         params.n_threads = params.n_threads_batch = torch.get_num_threads()
         params.flash_attn_type = int(flash_attention)
         self._context = llama_cpp.llama_init_from_model(model, params)
         self._batch = llama_cpp.llama_batch_init(params.n_batch, 0, 1)
-        weakref.finalize(self, llama_cpp.llama_free, self._context)
+        self._end = 0
+        self._chosen: list[int] = []
+        weakref.finalize(self, _free, self._context, model)
 
-    def prefill(self) -> torch.Tensor:
-        return torch.tensor(self._run(self._prompts, 0))
+    def prefill(self, prompts: list[list[int]]) -> list[int]:
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), False)
+        self._chosen = self._run(prompts, 0).argmax(-1).tolist()
+        return self._chosen
 
-    def decode(self) -> None:
-        tokens = [prompt[-1:] for prompt in self._prompts]
-        start = self._length - 1 if self._rewinds else self._end
-        for step in range(STEPS):
-            tokens = self._run(tokens, start + step).argmax(-1, keepdims=True).tolist()
+    def decode(self, steps: int) -> None:
+        for _ in range(steps):
+            self._chosen = self._run([[token] for token in self._chosen], self._end).argmax(-1).tolist()
 
     def _run(self, rows: list[list[int]], start: int) -> np.ndarray:
-        """Replaces whatever each row holds from `start` on."""
         batch, self._end = self._batch, start + len(rows[0])
-        for row in range(len(rows)):  # A recurrent model's memory does not take -1 for all rows.
-            if not llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self._context), row, start, -1):
-                raise RuntimeError(f"llama.cpp could not rewind to token {start}")
         entries = [(row, i, token) for row, tokens in enumerate(rows) for i, token in enumerate(tokens)]
         for at, (row, i, token) in enumerate(entries):
             batch.token[at], batch.pos[at], batch.logits[at] = token, start + i, i + 1 == len(rows[row])

@@ -1,25 +1,24 @@
-"""fusedops, llama.cpp and transformers in turn, on the same seeded weights and the same threads.
+"""`LLM`, llama.cpp and OpenVINO in turn, on the same seeded weights and the same threads.
 
-The weights have Qwen3-0.6B's shape, or Qwen3.5-0.8B's for the work of that name.
-
-Needs the `peers` extra. llama.cpp is credited with its fastest format and attention setting for each piece of work.
+The weights have Qwen3-0.6B's shape, or Qwen3.5-0.8B's for the work of that name. Needs the `peers` extra. Each peer
+first tries its settings, and is then timed with its fastest for prefill and its fastest for decode.
 """
 
 import argparse
 import functools
 import math
+import random
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import llama_cpp_engine
+import openvino_engine
 import torch
 
-from fusedops import models
-from fusedops.bench import engines
-from fusedops.bench.ops import check_agreement
-from fusedops.bench.timing import Machine, Timings, processor_name
+import fusedops
+from fusedops.bench.timing import Machine, Ratio, Timings, median_seconds, wall_seconds
 from fusedops.models.checkpoints import seeded
 from fusedops.models.checkpoints.names import tensor_shapes
 from fusedops.models.config import Config, read_config
@@ -29,29 +28,64 @@ class Work(NamedTuple):
     quant: str | None
     batch: int
     context: int
-    times_prefill: bool = False
+    prefill_rounds: int = 0
     model: str = "Qwen3"
 
 
 WORKS = {
-    "short": Work(None, 1, 128, times_prefill=True),
-    "batch": Work(None, 16, 16),
-    "int8": Work("int8", 1, 128),
-    "int4": Work("int4", 1, 128),
-    "long": Work(None, 1, 4096, times_prefill=True),
-    "qwen3_5": Work(None, 1, 512, times_prefill=True, model="Qwen3.5"),
+    "bf16": Work(None, 1, 512, 5),
+    "int8": Work("int8", 1, 512, 5),
+    "int4": Work("int4", 1, 512, 5),
+    "bf16-batch": Work(None, 16, 16),
+    "int8-batch": Work("int8", 16, 16),
+    "bf16-long": Work(None, 1, 4096),
+    "int4-long": Work("int4", 1, 4096, 3),
+    "qwen3_5": Work(None, 1, 512, 5, model="Qwen3.5"),
 }
 SHAPES = {"Qwen3": seeded.QWEN3_0_6B, "Qwen3.5": seeded.QWEN3_5_0_8B}
-GGUF_KINDS = {None: ("F16", "BF16"), "int8": ("Q8_0",), "int4": ("Q4_0",)}
-ROW = "{:36}{:>10}{:>14}{:>11}{:>8}{:>14}  {}".format
+STEPS, DECODE_ROUNDS = 6, 9  # A turn's decode steps go on from those of the last.
+TRIAL_TOKENS = 512  # Settings are tried on prompts of at most this length.
+# How far a rival's first tokens may lie below the bf16 model's best, as a share of how far a random token does.
+WORST_SHORTFALL = {None: 0.05, "int8": 0.1, "int4": 0.6}
+OURS = "fusedops"
+
+
+class Engine(Protocol):
+    def prefill(self, prompts: list[list[int]]) -> list[int]:
+        """Drops any earlier requests, and runs these until each has its first token. Returns those."""
+
+    def decode(self, steps: int) -> None:
+        """Goes on with them, greedily."""
+
+
+class Fused:
+    def __init__(self, folder: Path, quant: str | None) -> None:
+        self.llm = fusedops.LLM(folder, quant=quant, max_batch=16, cache_tokens=8192)
+        self._ids: list[int] = []
+
+    def prefill(self, prompts: list[list[int]]) -> list[int]:
+        for id in self._ids:
+            self.llm.cancel(id)
+        params = fusedops.SamplingParams(temperature=0, max_tokens=1000, ignore_eos=True)
+        self._ids, started = [self.llm.add(prompt, params) for prompt in prompts], dict[int, fusedops.Completion]()
+        while len(started) < len(prompts):
+            started |= self.llm.step()
+        assert not any(completion.cached_tokens for completion in started.values())
+        return [started[id].token_ids[0] for id in self._ids]
+
+    def decode(self, steps: int) -> None:
+        for _ in range(steps):
+            self.llm.step()
 
 
 class Result(NamedTuple):
-    """Speeds are in tokens a second."""
-
     work: str
-    fusedops: float
-    llama_cpp: float
+    ratio: Ratio  # Against the fastest peer.
+
+
+def fresh_prompts(batch: int, length: int) -> list[list[int]]:
+    """No two are alike, so that no cache of prefixes helps."""
+    return [random.choices(range(100_000), k=length) for _ in range(batch)]
 
 
 def flops(config: Config, batch: int, tokens: int, mean_keys: float) -> int:
@@ -64,47 +98,85 @@ def flops(config: Config, batch: int, tokens: int, mean_keys: float) -> int:
     return int(batch * (tokens * per_token + 2 * config.vocab * config.hidden))
 
 
+def peer_settings(work: Work, folder: Path, openvino: Path | None) -> Iterator[dict[str, Callable[[], Engine]]]:
+    """For each peer, a way to start it with each of its settings."""
+    size = work.batch, work.context + STEPS * (DECODE_ROUNDS + 4)
+    yield {
+        f"llama.cpp: {kind}{', flash attention' * flash}": functools.partial(
+            llama_cpp_engine.LlamaCpp, folder, kind, flash, *size
+        )
+        for kind in llama_cpp_engine.KINDS[work.quant]
+        for flash in (False, True)
+    }
+    if openvino is not None and work.model == "Qwen3":
+        yield {
+            f"OpenVINO: {name}": functools.partial(openvino_engine.OpenVino, openvino, folder, work.quant, name)
+            for name in openvino_engine.SETTINGS
+        }
+
+
+def check_tokens(name: str, engine: Engine, work: Work, prompts: list[list[int]], logits: torch.Tensor) -> None:
+    """This also warms the engine up."""
+    batches = [prompts[first : first + work.batch] for first in range(0, len(prompts), work.batch)]
+    tokens = [token for batch in batches for token in engine.prefill(batch)]
+    best = logits.amax(-1)
+    shortfall = (best - logits[range(len(tokens)), tokens]).sum() / (best - logits.mean(-1)).sum()
+    if not shortfall <= WORST_SHORTFALL[work.quant]:
+        raise RuntimeError(f"the tokens of {name} fall short of the model's best by {shortfall:.0%}")
+    engine.decode(1)
+
+
+def fastest_settings(engines: dict[str, Engine], work: Work) -> tuple[str, str]:
+    """For prefill, and for decode."""
+    prompts = fresh_prompts(work.batch, min(work.context, TRIAL_TOKENS))
+    prefill = {name: wall_seconds(functools.partial(engine.prefill, prompts)) for name, engine in engines.items()}
+    decode = median_seconds({name: functools.partial(engine.decode, 2) for name, engine in engines.items()}, rounds=5)
+    return min(prefill, key=prefill.__getitem__), min(decode, key=decode.__getitem__)
+
+
 def report(work: str, tokens: int, timings: Timings, moved_bytes: int, operations: int) -> Result:
-    speeds = {name: tokens / seconds for name, seconds in timings.seconds.items()}
-    ours, transformers = speeds.pop("fusedops"), speeds.pop("transformers", None)
-    best = max(speeds, key=speeds.__getitem__)
-    share = timings.share("fusedops", moved_bytes, operations)
-    others = f"{speeds[best]:.1f}", f"{ours / speeds[best]:.2f}x", f"{transformers:.1f}" if transformers else "-"
-    print(ROW(work, f"{ours:.1f}", share, *others, best), flush=True)
-    return Result(work, ours, speeds[best])
+    print(f"{work}: {tokens / timings.seconds[OURS]:.1f}, {timings.share(OURS, moved_bytes, operations)}")
+    ratios = {name: timings.ratio(OURS, name) for name in timings.turns if name != OURS}
+    for name, ratio in ratios.items():
+        print(f"    {ratio} against {tokens / timings.seconds[name]:.1f} of {name}", flush=True)
+    return Result(work, min(ratios.values()))
 
 
-def run(work: Work, folder: Path, machine: Machine, args: argparse.Namespace) -> Iterator[Result]:
-    model, config, long = models.load(folder, quant=work.quant), read_config(folder), work.context > 1000
-    prompts = engines.random_prompts(model.vocab_size, work.batch, work.context)
-    rewinds = not any(config.recurrent)
-    rivals: dict[str, engines.Engine] = {"fusedops": engines.Fused(model, prompts, rewinds)}
-    for kind in GGUF_KINDS[work.quant]:
-        weights = llama_cpp_engine.load(folder, kind)
-        for flash in (False, True):
-            rivals[kind + ", flash attention" * flash] = llama_cpp_engine.LlamaCpp(weights, prompts, flash, rewinds)
-    if work.quant is None and rewinds and (args.slow or not long):
-        rivals["transformers"] = engines.Transformers(engines.load_transformers(folder), prompts)
+def run(work: Work, folder: Path, machine: Machine, openvino: Path | None) -> Iterator[Result]:
+    config, ours, short_prompts = read_config(folder), Fused(folder, work.quant), fresh_prompts(max(work.batch, 4), 16)
+    logits, _ = (fusedops.models.load(folder) if work.quant else ours.llm.model).prefill(short_prompts, 16)
+    check_tokens(OURS, ours, work, short_prompts, logits)
+    prefilling: dict[str, Engine] = {OURS: ours}
+    decoding = dict(prefilling)
+    for settings in peer_settings(work, folder, openvino):
+        engines = {name: start() for name, start in settings.items()}
+        for name, engine in engines.items():
+            check_tokens(name, engine, work, short_prompts, logits)
+        for chosen, name in zip((prefilling, decoding), fastest_settings(engines, work), strict=True):
+            chosen[name] = engines[name]
 
-    logits: dict[str, torch.Tensor] = {}
+    def prefill(engine: Engine) -> None:
+        engine.prefill(fresh_prompts(work.batch, work.context))
 
-    def prefill(name: str) -> None:
-        logits[name] = rivals[name].prefill()
-
-    rounds = 5 if work.times_prefill and (args.slow or not long) else 1
-    timings = machine.time({name: functools.partial(prefill, name) for name in rivals}, rounds)
-    for name in rivals:
-        check_agreement(f"fusedops and {name}", logits["fusedops"], logits[name], engines.TOLERANCES[work.quant])
-    precision = work.quant or ("16-bit" if rewinds else work.model)
-    if work.times_prefill:
-        operations = flops(config, work.batch, work.context, work.context / 2)
+    precision = work.quant or ("16-bit" if work.model == "Qwen3" else work.model)
+    if work.prefill_rounds:
+        turns = {name: functools.partial(prefill, engine) for name, engine in prefilling.items()}
+        timings, operations = (
+            machine.time(turns, work.prefill_rounds, math.inf),
+            flops(config, work.batch, work.context, work.context / 2),
+        )
         yield report(f"prefill, {precision}, {work.context} tokens", work.context, timings, 0, operations)
-
-    timings = machine.time({name: rival.decode for name, rival in rivals.items()}, rounds=11)
-    moved = engines.STEPS * model.bytes_per_step([work.context] * work.batch)
-    operations = engines.STEPS * flops(config, work.batch, 1, work.context)
+    for name, engine in decoding.items():
+        if not (work.prefill_rounds and name in prefilling):
+            prefill(engine)
+        engine.decode(1)
+    timings = machine.time(
+        {name: functools.partial(e.decode, STEPS) for name, e in decoding.items()}, DECODE_ROUNDS, math.inf
+    )
+    keys = work.context + STEPS * DECODE_ROUNDS // 2
+    moved, operations = ours.llm.model.bytes_per_step([keys] * work.batch), flops(config, work.batch, 1, keys)
     title = f"decode, {precision}, {work.batch} x {work.context} tokens"
-    yield report(title, engines.STEPS * work.batch, timings, moved, operations)
+    yield report(title, STEPS * work.batch, timings, STEPS * moved, STEPS * operations)
 
 
 def draw(results: list[Result], path: Path) -> None:
@@ -112,32 +184,32 @@ def draw(results: list[Result], path: Path) -> None:
 
     figure = Figure(figsize=(7.5, 0.9 + 0.4 * len(results)), layout="constrained")
     axes = figure.subplots()
-    bars = axes.barh([r.work for r in results], [r.fusedops / r.llama_cpp for r in results], color="#3b6ea5")
-    axes.bar_label(bars, [f" {r.fusedops / r.llama_cpp:.2f}x" for r in results])
+    bars = axes.barh([r.work for r in results], [r.ratio.median for r in results], color="#3b6ea5")
+    axes.bar_label(bars, [f" {r.ratio.median:.2f}x" for r in results])
     axes.axvline(1, color="black", linewidth=1)
     axes.invert_yaxis()
     axes.margins(x=0.12)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel("speed of fusedops, with llama.cpp at 1")
+    axes.set_xlabel("speed of fusedops, with the fastest peer at 1")
     figure.savefig(path, dpi=110)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=WORKS, default=list(WORKS))
-    parser.add_argument("--slow", action="store_true", help="repeat the long prefill, and run it in transformers too")
+    parser.add_argument("--openvino", type=Path, metavar="PYTHON", help="that of an environment with OpenVINO")
     parser.add_argument("--chart", type=Path, help="draw the ratios into this image")
     args = parser.parse_args()
 
     machine = Machine()
-    print(f"{processor_name()}, {torch.get_num_threads()} threads; tokens a second")
-    print(ROW("", "fusedops", "limit", "llama.cpp", "ratio", "transformers", "llama.cpp's fastest setting"))
+    random.seed(0)
+    print(f"{machine.describe()}; tokens a second, and the median of paired ratios with their range")
     results: list[Result] = []
     for model, fields in SHAPES.items():
         if works := [WORKS[name] for name in args.only if WORKS[name].model == model]:
             with tempfile.TemporaryDirectory() as scratch:
                 seeded.write_seeded_checkpoint(Path(scratch), fields)
-                results += [result for work in works for result in run(work, Path(scratch), machine, args)]
+                results += [result for work in works for result in run(work, Path(scratch), machine, args.openvino)]
     if args.chart:
         draw(results, args.chart)
 

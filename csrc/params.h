@@ -70,8 +70,8 @@ struct AttentionParams {
   View mask;                  // [batch, capacity]
   View block_table;           // [batch, blocks]; without it, row b is page b
   float scale;
-  View out;  // [tokens, heads, head_dim]
-  View lse;  // [tokens, heads], or absent
+  View out;         // [tokens, heads, head_dim]
+  View lse;         // [tokens, heads], or absent
   bool is_prefill;  // The caller's bound on a row's queries is above 1.
 
   constexpr int64_t most_keys() const { return window < capacity ? window : capacity; }

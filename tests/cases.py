@@ -72,6 +72,7 @@ def gemm_cases():
             yield case("down_proj_writeback", (8,), 40, 300, kind, x_dtype=x_dtype, x_group=x_group, residual=FP32)
         for rows, n, k in (((0,), 5, 8), ((2, 0), 5, 8), ((3,), 0, 8), ((3,), 5, 0), ((9,), 5, 0), ((1,), 1, 1)):
             yield case("out_proj_residual", rows, n, k, kind, bias=FP32, residual=BF16)
+        yield case("preshuffle_gemm", (11,), 70, 192, kind, x_dtype=torch.int8, x_group=128)
         for x_group in (32, 128):
             yield case("preshuffle_gemm", (37,), 150, 256, kind, x_dtype=FP8, x_group=x_group)
     for kind in ("plain", "packed", "transposed"):
@@ -125,6 +126,7 @@ def attention_cases():
         yield case(op, [530, 2], 8, 2, 72, dtype, fp8=True, masked=True, page_size=7, return_lse=True)
     for heads, kv_heads, dim in ((40, 8, 80), (28, 4, 96), (64, 1, 224), (3, 1, 256), (2, 1, 1), (0, 2, 8)):
         yield case(op, [45, 6], heads, kv_heads, dim)
+    yield case(op, [75, 1, 300], 14, 2, 128, masked=True, return_lse=True)
     yield case(op, [], 4, 2, 16, return_lse=True)
     yield case(op, [3] * 300, 1, 1, 2, FP32)
 
@@ -137,6 +139,7 @@ def varlen_cases():
         yield case(op, [(50, 120), (1, 40)], 5, 1, 72, dtype, page_size=7, fp8=True, window=1, return_lse=True)
     for heads, kv_heads, dim in ((40, 2, 16), (1, 1, 256), (2, 1, 1), (0, 2, 8)):
         yield case(op, [(18, 45), (2, 6)], heads, kv_heads, dim, fp8=True)
+    yield case(op, [(70, 101)], 2, 1, 21)
     yield case(op, [(150, 700)], 2, 1, 128, window=400, page_size=128)
     yield case(op, [(row % 3, 2 + row % 5) for row in range(70)], 2, 2, 8, padding=1)
     yield case(op, [], 4, 2, 16, padding=3, return_lse=True)

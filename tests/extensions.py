@@ -7,10 +7,10 @@ _INTEGER = {"int8", "4 bits"}
 TILES = {
     "avx_vnni": _INTEGER,
     "avx512_vnni": _INTEGER,
-    "avx512_bf16": {"packed bf16", "plain bf16"},
-    "amx": {"packed bf16", "widened to bf16", "bf16 prefill"},
+    "avx512_bf16": {"packed bf16", "plain bf16", "bf16 prefill", "bf16 decode"},
+    "amx": {"packed bf16", "fp8 as bf16", "bf16 prefill", *_INTEGER},
     "neon_dot": _INTEGER,
-    "neon_i8mm_bf16": {"packed bf16", "plain bf16", "4 bits"},
+    "neon_i8mm_bf16": {"packed bf16", "plain bf16", "bf16 prefill", "bf16 decode", *_INTEGER},
 }
 
 
@@ -20,11 +20,12 @@ def tiles_for(case):
     is_bf16 = fields.get("dtype") == BF16 and fields.get("x_dtype") is None
     if case.op == "flash_varlen_attention":
         return {"bf16 prefill"} if is_bf16 else set()
+    if case.op == "flash_decode_attention":
+        return {"bf16 decode"} if is_bf16 and fields["heads"] >= 4 * fields["kv_heads"] else set()
     kind = fields.get("kind", "transposed").split()[0]
     if kind in ("packed", "plain", "transposed"):
         return {f"{kind} bf16"} if is_bf16 else set()
-    own = {"fp8": set(), "int8": {"int8"}}.get(kind, {"4 bits"})
-    return own | ({"widened to bf16"} if fields["dtype"] == BF16 else set())
+    return {"fp8": {"fp8 as bf16"} if is_bf16 else set(), "int8": {"int8"}}.get(kind, {"4 bits"})
 
 
 def is_worth_running(item):

@@ -22,7 +22,11 @@ class AmxProducts {
   static constexpr int kMostPanels = 1;
 
   AmxProducts(const AttentionParams& p, PrefillScratch& scratch)
-      : p_(p), s_(scratch), head_dim_(p.cache.head_dim), depth_(round_up(head_dim_, kAmxDepth)), scale_(score_scale(p)) {
+      : p_(p),
+        s_(scratch),
+        head_dim_(p.cache.head_dim),
+        depth_(round_up(head_dim_, kAmxDepth)),
+        scale_(score_scale(p)) {
     tiles_.use_full_tiles();
   }
 

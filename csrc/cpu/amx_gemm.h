@@ -1,5 +1,5 @@
-// The GEMM's inner loops on AMX, for bf16 x and weights in bf16 or FP8. 32 inputs of a bf16 panel are a tile just as they
-// lie. FP8 is first widened to such panels, a segment at a time.
+// The GEMM's inner loops on AMX, for bf16 x and weights in bf16 or FP8. 32 inputs of a bf16 panel are a tile just as
+// they lie. FP8 is first widened to such panels, a segment at a time.
 //
 // Registers 0 to 3 hold sums, 4 and 5 rows of x, and 6 and 7 weights. Sums restart with each segment, as in the vector
 // tiles, and these weights come here for any number of rows, so a row's bits do not depend on its batch.
@@ -47,7 +47,7 @@ inline void multiply_amx_tile(AmxTiles& tiles, const AmxTile& t, AmxSums& sums) 
       Amx::multiply_add<2, 5, 6>(), Amx::multiply_add<3, 5, 7>();
     }
     for (int64_t line = step * t.upcoming_lines; line < (step + 1) * t.upcoming_lines; ++line) {
-      for (const std::byte* upcoming : t.upcoming) __builtin_prefetch(upcoming + line * kCacheLine, 0, 2);
+      for (const std::byte* upcoming : t.upcoming) prefetch(upcoming + line * kCacheLine);
     }
   }
   Amx::store<0>(sums[0], kCacheLine), Amx::store<1>(sums[1], kCacheLine);

@@ -8,9 +8,9 @@ constexpr int64_t kSplitKeys = 512;  // At most.
 constexpr int64_t kValueBlock = 16;  // Values that stay in L1 while each slice of their features is summed.
 constexpr int64_t kKeyLookahead = 8;
 
-// Eight splits from 128 keys on, so that 8 KV heads can keep 64 threads busy.
+// Eight splits from 256 keys on, so that 8 KV heads can keep 64 threads busy.
 inline int64_t keys_per_split(int64_t keys) {
-  return std::clamp<int64_t>(round_up(keys / 8, kValueBlock), kValueBlock, kSplitKeys);
+  return std::clamp<int64_t>(round_up(keys / 8, kValueBlock), 2 * kValueBlock, kSplitKeys);
 }
 
 inline float score_scale(const AttentionParams& p) { return p.scale * p.cache.k_scale.scalar_or(1); }
@@ -183,7 +183,8 @@ void attend_split(const AttentionParams& p, int64_t token, int64_t kv_head, cons
   for (int64_t i = 0; i < list.count; i += kValueBlock) {
     for_each_head_tile(group, [&]<int Heads>(int64_t h) FUSEDOPS_INLINE_LAMBDA {
       Products::template sum_values<Heads>(scores + h * kSplitKeys + i, list.values + i,
-                                           std::min(kValueBlock, list.count - i), head_dim, partials + h * stride, stride);
+                                           std::min(kValueBlock, list.count - i), head_dim, partials + h * stride,
+                                           stride);
     });
   }
   for (int64_t h = 0; h < group; ++h) Products::finish_output(partials + h * stride, head_dim);

@@ -19,8 +19,9 @@ struct alignas(kCacheLine) DeltaToken {
   void load_from(const DeltaRuleParams& p, int64_t token, StateColumns columns) {
     const auto dot = [&](const float* a, const float* b) {
       Vec sum = {};
-      for_each_vector(p.key_dim, [&](int64_t i, int lanes)
-                                     FUSEDOPS_INLINE_LAMBDA { sum = fma(load(a + i, lanes), load(b + i, lanes), sum); });
+      for_each_vector(p.key_dim, [&](int64_t i, int lanes) FUSEDOPS_INLINE_LAMBDA {
+        sum = fma(load(a + i, lanes), load(b + i, lanes), sum);
+      });
       return sum_lanes(sum);
     };
     load_row(q, p.q.at(token, columns.head / p.group()), p.key_dim);
@@ -43,7 +44,8 @@ struct alignas(kCacheLine) DeltaToken {
   }
 };
 
-// One token, a row of the state at a time. `source` may be `target`, so a state in memory is read once and written once.
+// One token, a row of the state at a time. `source` may be `target`, so a state in memory is read once and written
+// once.
 inline void delta_step(const DeltaRuleParams& p, int64_t at, StateColumns columns, Matrix source, Matrix target) {
   DeltaToken token;
   token.load_from(p, at, columns);
@@ -75,7 +77,8 @@ inline void delta_step(const DeltaRuleParams& p, int64_t at, StateColumns column
 using SliceRow = Vec[kSliceVectors];
 
 // The same arithmetic for many tokens, on the slice from `column`. One pass updates it and recalls for the next token.
-inline void advance_slice(const DeltaRuleParams& p, DeltaToken* tokens, int64_t count, int64_t column, SliceRow* slice) {
+inline void advance_slice(const DeltaRuleParams& p, DeltaToken* tokens, int64_t count, int64_t column,
+                          SliceRow* slice) {
   const int64_t rows = p.key_dim;
   SliceRow by_query = {}, by_key = {}, update;
   const auto recall = [&](const DeltaToken& token, int64_t row, int v, Vec values) FUSEDOPS_INLINE_LAMBDA {

@@ -6,7 +6,8 @@ struct PackedKernel;
 struct QueryChunk;
 
 using DotTileFunction = void (*)(const DotTile&);
-using SplitFunction = void (*)(const AttentionParams&, int64_t token, int64_t kv_head, const KeyList&, const KeyList& next, float* partials);
+using SplitFunction = void (*)(const AttentionParams&, int64_t token, int64_t kv_head, const KeyList&,
+                               const KeyList& next, float* partials);
 
 struct ExtendedTiles {
   const PackedKernel* (*packed_kernel)(const GemmParams&) = nullptr;  // Gives null for a product that it leaves.

@@ -12,7 +12,9 @@ inline const PackedKernel* bf16_kernel(const GemmParams& p) {
   return is_bf16_by_bf16(p) ? &kPairKernel<Avx512Bf16> : byte_dot_kernel<Vnni>(p);
 }
 
-inline const PackedKernel* amx_kernel(const GemmParams& p) { return suits_amx(p) ? &kAmxKernel : amx_integer_kernel(p); }
+inline const PackedKernel* amx_kernel(const GemmParams& p) {
+  return suits_amx(p) ? &kAmxKernel : amx_integer_kernel(p);
+}
 
 inline ExtendedTiles extended_tiles() {
   switch (instruction_set().extension) {

@@ -1,7 +1,8 @@
 // out = x * weight^T + bias + residual. x is widened once, a batch of rows at a time.
 
 constexpr int64_t kWideRowsFloats = 1 << 20;
-constexpr int64_t kSpareRows = 16;  // A matrix unit reads whole tiles, past the last row. What it finds there is dropped.
+constexpr int64_t kSpareRows =
+    16;  // A matrix unit reads whole tiles, past the last row. What it finds there is dropped.
 
 inline void prepare_input(const GemmParams& p, const WideRows& x, int64_t i) {
   const bool is_plain = p.format == WeightFormat::kPlain;

@@ -9,7 +9,9 @@ struct ShortPairs {
 
   // From what is to be added for the first two inputs of each word, and for the last two.
   static FUSEDOPS_INLINE uint32_t start(int32_t low, int32_t high) { return low + high; }
-  static FUSEDOPS_INLINE Ints add(Ints products, Words weights, Words x) { return add_short_pairs(products, weights, x); }
+  static FUSEDOPS_INLINE Ints add(Ints products, Words weights, Words x) {
+    return add_short_pairs(products, weights, x);
+  }
   static FUSEDOPS_INLINE Ints total(Ints products) { return products; }
 };
 
@@ -21,7 +23,9 @@ struct BytePairs {
   static FUSEDOPS_INLINE uint32_t start(int32_t low, int32_t high) {
     return static_cast<uint16_t>(low) | static_cast<uint32_t>(high) << 16;
   }
-  static FUSEDOPS_INLINE Ints add(Ints products, Words weights, Words x) { return add_byte_pairs(products, weights, x); }
+  static FUSEDOPS_INLINE Ints add(Ints products, Words weights, Words x) {
+    return add_byte_pairs(products, weights, x);
+  }
   static FUSEDOPS_INLINE Ints total(Ints products) {
     return multiply_short_pairs((Words)products, Words{} + 0x00010001);
   }

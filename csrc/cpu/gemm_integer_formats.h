@@ -11,7 +11,9 @@ struct Int8Format {
   static constexpr bool kHasZeroPoints = false;
 
   // The code of input `i` of each word, less its zero point.
-  static FUSEDOPS_INLINE Ints code(Words word, int i, Vec) { return (Ints)(word << (24 - i % 2 * 16 - i / 2 * 8)) >> 24; }
+  static FUSEDOPS_INLINE Ints code(Words word, int i, Vec) {
+    return (Ints)(word << (24 - i % 2 * 16 - i / 2 * 8)) >> 24;
+  }
 };
 
 // For a dot product of bytes. x86's takes unsigned weights, so there Offset is 128.

@@ -53,7 +53,8 @@ float keep_largest(float* values, int64_t count, InputGroup<Unit>& group) {
   return std::max(peak.value() / kLargestCode, 0x1p-118f);
 }
 
-// Fills the InputGroups of row `i`. If x is int8, `wide` holds its codes, not yet scaled, and they are taken as they are.
+// Fills the InputGroups of row `i`. If x is int8, `wide` holds its codes, not yet scaled, and they are taken as they
+// are.
 template <typename Format, typename Unit>
 void quantise_inputs(const GemmParams& p, float* wide, const WideRows& x, int64_t i) {
   const bool has_codes = p.x.dtype == Dtype::kInt8;
@@ -95,28 +96,42 @@ FUSEDOPS_INLINE const InputGroup<Unit>& input_group(const Tile& t, int64_t row, 
   return reinterpret_cast<const InputGroup<Unit>*>(t.x + k / kInputGroup * t.x_group_stride)[row];
 }
 
-// Adds the products of the kept inputs. It follows the tiles, which have brought these weights into the cache.
+// Unpacked, a segment of a wide tile's panels takes half of L1.
+constexpr int64_t kIntegerSegmentDepth = kWidePanels > 1 ? kSegmentDepth / 2 : kSegmentDepth;
+
+// Adds the products of a segment's kept inputs. It follows the tiles, which have brought these weights into the cache.
 template <typename Format, typename Unit>
-void add_kept_inputs(const Tile& t, int64_t panels) {
-  const int64_t panel_bytes = t.panel_bytes, scale_panel_bytes = t.scale_panel_bytes;
+void add_kept_inputs(const Tile& tile, int64_t panels) {
+  constexpr int kGroups = kIntegerSegmentDepth / kInputGroup;
+  const Tile t = tile;
   const int group_shift = t.group_shift();
   visit_scales(t.scales, [&]<typename Scale>(const Scale* first_scales) FUSEDOPS_INLINE_LAMBDA {
-    for (int64_t k = t.k_begin; k < t.k_end; k += kInputGroup) {
-      for (int64_t r = 0; r < t.rows; ++r) {
-        const InputGroup<Unit>& group = input_group<Unit>(t, r, k);
-        const uint64_t input = k + group.kept_index;
-        const Vec kept = splat(group.kept);
-        const std::byte* line = t.weights + (input - t.k_begin) / Format::kWordDepth * kCacheLine;
-        const Scale* scales = first_scales + (input >> group_shift) * kPanelWidth;
-        float* sums = t.sums + r * t.sums_stride;
-        for (int64_t p = 0; p < panels; ++p) {
+    for (int64_t r = 0; r < t.rows; ++r) {
+      uint64_t inputs[kGroups];
+      Vec kept[kGroups];
+      FUSEDOPS_UNROLL
+      for (int g = 0; g < kGroups; ++g) {
+        const bool exists = t.k_begin + g * kInputGroup < t.k_end;  // A short segment is filled with zeros.
+        const int64_t k = t.k_begin + exists * g * kInputGroup;
+        inputs[g] = k + input_group<Unit>(t, r, k).kept_index;
+        kept[g] = splat(exists ? input_group<Unit>(t, r, k).kept : 0);
+      }
+      const std::byte* lines = t.weights;
+      const Scale* scales = first_scales;
+      float* sums = t.sums + r * t.sums_stride;
+      for (int64_t p = 0; p < panels; ++p, lines += t.panel_bytes, scales = advanced(scales, t.scale_panel_bytes)) {
+        FUSEDOPS_UNROLL
+        for (int v = 0; v < kPanelVectors; ++v, sums += kLanes) {
+          Vec sum = load(sums);
           FUSEDOPS_UNROLL
-          for (int v = 0; v < kPanelVectors; ++v, sums += kLanes) {
-            const Vec stored = load(scales + v * kLanes);
-            const Ints code = Format::code(load_bits<Words>(line + v * sizeof(Vec)), input % Format::kWordDepth, stored);
-            store(sums, fma(__builtin_convertvector(code, Vec), scale_from<Format>(stored) * kept, load(sums)));
+          for (int g = 0; g < kGroups; ++g) {
+            const std::byte* const line = lines + (inputs[g] - t.k_begin) / Format::kWordDepth * kCacheLine;
+            const Vec stored = load(scales + (inputs[g] >> group_shift) * kPanelWidth + v * kLanes);
+            const Ints code =
+                Format::code(load_bits<Words>(line + v * sizeof(Vec)), inputs[g] % Format::kWordDepth, stored);
+            sum = fma(__builtin_convertvector(code, Vec), scale_from<Format>(stored) * kept[g], sum);
           }
-          line += panel_bytes, scales = advanced(scales, scale_panel_bytes);
+          store(sums, sum);
         }
       }
     }

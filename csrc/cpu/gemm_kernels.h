@@ -63,7 +63,7 @@ constexpr int kUnpackingRows = std::min(kTileRows, kUnpackingAccumulators / kPan
 template <typename Format, typename Unit, int... I, int... W>
 constexpr PackedKernel integer_kernel(std::integer_sequence<int, I...>, std::integer_sequence<int, W...>) {
   return {.prepare_inputs = quantise_inputs<Format, Unit>,
-          .segment_depth = kWidePanels > 1 ? kSegmentDepth / 2 : kSegmentDepth,  // Unpacked, it takes half of L1.
+          .segment_depth = kIntegerSegmentDepth,
           .block_rows = 192,
           .tile_rows = kUnpackingRows,
           .accumulators = kUnpackingAccumulators,

@@ -35,31 +35,38 @@ inline void stream_panels(const GemmParams& p, const PackedKernel& kernel, const
                           int64_t count) {
   const int64_t streams = streams_for(x.count, kernel.accumulators), run = count / streams;
   const int64_t depth = round_up(p.k, kDepthAlignment), segment_bytes = packed_bytes(p, kernel.segment_depth);
+  const int64_t width = count * kPanelWidth;
+  float* const outputs = task_scratch(x.count * width);
+  Tile start = tile_at(p, kernel, x, first, 0);
+  start.upcoming_step = kCacheLine;
 
   const auto multiply = [&](TileFunction function, int64_t panel, int64_t panels) {
-    alignas(kCacheLine) float sums[kAccumulators * kLanes];
-    std::fill_n(sums, x.count * panels * kPanelWidth, 0.0f);
-    Tile tile = tile_at(p, kernel, x, panel, 0);
+    Vec sums[kAccumulators] = {};
+    Tile tile = start;
+    tile.weights += panel * tile.panel_bytes;
+    if (tile.scales.data) tile.scales.data += panel * tile.scale_panel_bytes;
     tile.upcoming_panel_bytes = tile.panel_bytes *= run;
     tile.scale_panel_bytes *= run;
-    tile.sums = sums;
-    tile.sums_stride = panels * kPanelWidth;
-    tile.upcoming_step = kCacheLine;
+    tile.sums = reinterpret_cast<float*>(sums), tile.sums_stride = panels * kPanelWidth;
     for (; tile.k_begin < depth; tile.k_begin = tile.k_end, tile.weights += segment_bytes) {
       tile.k_end = std::min(depth, tile.k_begin + kernel.segment_depth);
       tile.upcoming = tile.weights + kBytesInFlight / panels;
       function(tile);
       if (kernel.add_kept_inputs) kernel.add_kept_inputs(tile, panels);
     }
+    const Vec* sum = sums;
     for (int64_t r = 0; r < x.count; ++r) {
       for (int64_t s = 0; s < panels; ++s) {
-        float* outputs = sums + (r * panels + s) * kPanelWidth;
-        finish_outputs(p, x.first + r, (panel + s * run) * kPanelWidth, outputs, kPanelWidth);
+        FUSEDOPS_UNROLL
+        for (int v = 0; v < kPanelVectors; ++v) {
+          store(outputs + r * width + (panel + s * run) * kPanelWidth + v * kLanes, *sum++);
+        }
       }
     }
   };
-  for (int64_t i = 0; i < run; ++i) multiply(kernel.streams[x.count - 1], first + i, streams);
-  for (int64_t i = run * streams; i < count; ++i) multiply(kernel.one_panel[x.count - 1], first + i, 1);
+  for (int64_t i = 0; i < run; ++i) multiply(kernel.streams[x.count - 1], i, streams);
+  for (int64_t i = run * streams; i < count; ++i) multiply(kernel.one_panel[x.count - 1], i, 1);
+  for (int64_t r = 0; r < x.count; ++r) finish_outputs(p, x.first + r, first * kPanelWidth, outputs + r * width, width);
 }
 
 // Passes all the rows by a segment of kWidePanels panels, or of one. `next` is the segment that follows it.

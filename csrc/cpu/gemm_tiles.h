@@ -103,7 +103,8 @@ void multiply_tile(const Tile& t) {
   const auto* const inputs = reinterpret_cast<const Input*>(t.x);
   const std::byte *line = t.weights, *upcoming = t.upcoming;
   const int64_t x_stride = t.x_stride * (sizeof(float) / sizeof(Input));
-  const int64_t panel_bytes = t.panel_bytes, upcoming_step = t.upcoming_step, upcoming_panel_bytes = t.upcoming_panel_bytes;
+  const int64_t panel_bytes = t.panel_bytes, upcoming_step = t.upcoming_step,
+                upcoming_panel_bytes = t.upcoming_panel_bytes;
   for (int64_t k = t.k_begin; k < t.k_end;) {
     const int64_t group = k / t.group;
     const int64_t segment_end = std::min({t.k_end, (group + 1) * t.group, round_up(k + 1, kSegmentDepth)});

@@ -4,7 +4,7 @@
 // side as [k][n], plays the part of x, and 16 rows of the transposed gradient that of a panel.
 
 constexpr int64_t kGradRows = 512, kGradOutputs = 4 * kSegmentDepth;  // Of the gradient, transposed at a time.
-constexpr int64_t kGradInputs = 96;  // Of the weight, widened at a time.
+constexpr int64_t kGradInputs = 96;                                   // Of the weight, widened at a time.
 constexpr int64_t kGradPanelFloats = (kGradOutputs + 1) * kPanelWidth;
 
 struct TransposedGrad {

@@ -21,7 +21,9 @@ struct PairProducts {
   static constexpr int kMostPanels = kWidePanels;
 
   static FUSEDOPS_INLINE Vec add(Vec sums, Vec a, Vec b) { return Unit::add_pair_dots(sums, (Words)a, (Words)b); }
-  void prepare_queries(QueryPanel& panel) const { pair_queries(panel, p.cache.head_dim, round_up(p.cache.head_dim, 2)); }
+  void prepare_queries(QueryPanel& panel) const {
+    pair_queries(panel, p.cache.head_dim, round_up(p.cache.head_dim, 2));
+  }
 
   template <typename SlotOf>
   void load_block(int64_t count, const SlotOf& slot_of) const {
@@ -94,8 +96,8 @@ struct PairHeads {
       FUSEDOPS_UNROLL
       for (int at = 0; at < 4 * Heads; ++at) {
         const int i = at / Heads, h = at % Heads;
-        sums[h][i] =
-            Unit::add_pair_dots(sums[h][i], load_bits<Words>(keys[i] + 4 * word), (Words)load(queries + h * width + word));
+        sums[h][i] = Unit::add_pair_dots(sums[h][i], load_bits<Words>(keys[i] + 4 * word),
+                                         (Words)load(queries + h * width + word));
       }
     }
     FUSEDOPS_UNROLL
@@ -132,7 +134,8 @@ struct PairHeads {
 // With fewer than four query heads for each KV head, memory sets the pace on any unit.
 template <typename Unit>
 SplitFunction pair_split_function(const AttentionParams& p) {
-  const bool suits = is_all_bf16(p) && p.heads >= 4 * p.cache.kv_heads && p.cache.head_dim % PairHeads<Unit>::kSlice == 0;
+  const bool suits =
+      is_all_bf16(p) && p.heads >= 4 * p.cache.kv_heads && p.cache.head_dim % PairHeads<Unit>::kSlice == 0;
   return suits ? attend_split<PairHeads<Unit>> : nullptr;
 }
 

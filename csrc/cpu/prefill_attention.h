@@ -39,7 +39,8 @@ FUSEDOPS_INLINE void broadcast_product(const float* a, int64_t row_stride, int64
   for (int64_t i = 0; i < depth; ++i) {
     Vec held[kVectors];
     FUSEDOPS_UNROLL
-    for (int v = 0; v < kVectors; ++v) held[v] = advanced(b, v / kPanelVectors * sizeof(QueryPanel))[i][v % kPanelVectors];
+    for (int v = 0; v < kVectors; ++v)
+      held[v] = advanced(b, v / kPanelVectors * sizeof(QueryPanel))[i][v % kPanelVectors];
     FUSEDOPS_UNROLL
     for (int r = 0; r < kRows; ++r) {
       const Vec factor = (Vec)(Words{} + load_bits<uint32_t>(a + r * row_stride + i * depth_stride));
@@ -68,10 +69,11 @@ void multiply_keys(const float* keys, int64_t count, int64_t depth, float scale,
 template <typename Products, int Panels>
 void multiply_values(const float* values, int64_t depth, int64_t head_dim, QueryPanel* panels) {
   for (int64_t d = 0; d < head_dim; d += Panels == 1 ? kTileRows : kWideRows) {
-    broadcast_product<Products, Panels>(
-        values + d, 1, kWideHeadStride, panels->scores, depth, [=](int r, int p, int v, Vec sum) FUSEDOPS_INLINE_LAMBDA {
-          panels[p].output[d + r][v] = fma(panels[p].output[d + r][v], panels[p].keep[v], sum);
-        });
+    broadcast_product<Products, Panels>(values + d, 1, kWideHeadStride, panels->scores, depth,
+                                        [=](int r, int p, int v, Vec sum) FUSEDOPS_INLINE_LAMBDA {
+                                          panels[p].output[d + r][v] =
+                                              fma(panels[p].output[d + r][v], panels[p].keep[v], sum);
+                                        });
   }
 }
 

@@ -101,8 +101,9 @@ FUSEDOPS_INLINE Words unkept_constant() {
   return *address;
 }
 
-// Asking for an address outside any allocation is harmless.
-FUSEDOPS_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 3); }
+// Into L2. Aimed at L1, it costs Zen 4 a fifth of its bandwidth, and gains Zen 3 nothing. Asking for an address outside
+// any allocation is harmless.
+FUSEDOPS_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 FUSEDOPS_INLINE void prefetch_bytes(const void* start, int64_t bytes) {
   for (int64_t i = 0; i < bytes; i += kCacheLine) prefetch(static_cast<const std::byte*>(start) + i);

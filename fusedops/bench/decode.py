@@ -33,5 +33,5 @@ def print_table(title: str, folder: Path, machine: Machine) -> None:
     for name, seconds in timings.seconds.items():
         read = step_bytes[name] * engines.STEPS
         speeds = f"{engines.STEPS / seconds:.1f}", f"{read / seconds / 1e9:.1f}", timings.share(name, read)
-        ratios = (f"{timings.seconds[other] / seconds:.2f}x" for other in (_BASELINE, plain_name))
+        ratios = (f"{timings.ratio(name, other).median:.2f}x" for other in (_BASELINE, plain_name))
         print(row(name, *speeds, *ratios, f"{_CONTEXT / prefill[name]:.0f}"))

@@ -70,7 +70,7 @@ def time_case(case: Case, machine: Machine, with_compile: bool) -> Timings:
     timings = machine.time(
         {name: machine.prepared(functools.partial(_call_all, *rival)) for name, rival in rivals.items()}
     )
-    return timings._replace(seconds={name: seconds / calls for name, seconds in timings.seconds.items()})
+    return timings.per_call(calls)
 
 
 def print_table(title: str, cases: list[Case], machine: Machine, with_compile: bool) -> None:
@@ -78,8 +78,9 @@ def print_table(title: str, cases: list[Case], machine: Machine, with_compile: b
     for case in cases:
         with torch.inference_mode():
             timings = time_case(case, machine, with_compile)
-        times, ours = timings.seconds, timings.seconds["fused"]
+        ours = timings.seconds["fused"]
         time = f"{ours * 1e3:.1f} ms" if ours >= 1e-3 else f"{ours * 1e6:.0f} us"
-        compiled = f"{times['compiled'] / ours:.1f}x" if with_compile else "-"
+        compiled = f"{timings.ratio('fused', 'compiled').median:.1f}x" if with_compile else "-"
         share = timings.share("fused", case.moved_bytes, case.flops)
-        print(f"{case.name:24}{time:>11}{share:>15}{times['eager'] / ours:>9.1f}x{compiled:>12}", flush=True)
+        eager = timings.ratio("fused", "eager").median
+        print(f"{case.name:24}{time:>11}{share:>15}{eager:>9.1f}x{compiled:>12}", flush=True)

@@ -4,7 +4,7 @@ import functools
 import platform
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from fusedops.weights.huge_pages import allocate_bytes
 Run = Callable[[], object]
 
 _ROUNDS = 9
-_SECONDS_PER_RIVAL = 6.0  # A slow rival gets fewer rounds, but at least three.
+_SECONDS_PER_RIVAL = 6.0
 
 
 def wall_seconds(run: Run) -> float:
@@ -25,16 +25,42 @@ def wall_seconds(run: Run) -> float:
     return time.perf_counter() - start
 
 
-def median_seconds(
-    rivals: Mapping[str, Run], rounds: int = _ROUNDS, seconds: Callable[[Run], float] = wall_seconds
-) -> dict[str, float]:
-    """The rivals take turns, so a change in the machine's load falls on all alike. They must be warm."""
+def take_turns(
+    rivals: Mapping[str, Run], rounds: int = _ROUNDS, seconds: Callable[[Run], float] = wall_seconds,
+    budget: float = _SECONDS_PER_RIVAL,
+) -> dict[str, list[float]]:  # fmt: skip
+    """Each rival's time in each round. A change in the machine's load falls on all alike. They must be warm.
+
+    A rival that has used its `budget` of seconds sits out the later rounds, but gets at least three.
+    """
     times: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in range(rounds):
         for name, run in rivals.items():
-            if len(times[name]) < 3 or sum(times[name]) < _SECONDS_PER_RIVAL:
+            if len(times[name]) < 3 or sum(times[name]) < budget:
                 times[name].append(seconds(run))
-    return {name: statistics.median(values) for name, values in times.items()}
+    return times
+
+
+def median_seconds(
+    rivals: Mapping[str, Run], rounds: int = _ROUNDS, seconds: Callable[[Run], float] = wall_seconds
+) -> dict[str, float]:
+    return {name: statistics.median(times) for name, times in take_turns(rivals, rounds, seconds).items()}
+
+
+class Ratio(NamedTuple):
+    """How many times as fast one rival was as another, over the rounds that both took part in."""
+
+    median: float
+    least: float
+    most: float
+
+    @classmethod
+    def of(cls, own_seconds: Sequence[float], other_seconds: Sequence[float]) -> "Ratio":
+        ratios = [other / own for own, other in zip(own_seconds, other_seconds, strict=False)]
+        return cls(statistics.median(ratios), min(ratios), max(ratios))
+
+    def __str__(self) -> str:
+        return f"{self.median:.2f}x ({self.least:.2f} to {self.most:.2f})"
 
 
 def beyond_cache_bytes() -> int:
@@ -51,16 +77,36 @@ def processor_name() -> str:
 
 
 class Timings(NamedTuple):
-    seconds: dict[str, float]
-    bytes_per_second: float
-    flops_per_second: float
+    """What was measured in each round."""
+
+    turns: dict[str, list[float]]  # Seconds.
+    bandwidths: list[float]
+    peaks: list[float]  # Operations a second.
     arithmetic: str  # What the second limit is called.
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        return {name: statistics.median(times) for name, times in self.turns.items()}
+
+    @property
+    def bytes_per_second(self) -> float:
+        return statistics.median(self.bandwidths)
+
+    @property
+    def flops_per_second(self) -> float:
+        return statistics.median(self.peaks)
+
+    def per_call(self, calls: int) -> "Timings":
+        return self._replace(turns={name: [time / calls for time in times] for name, times in self.turns.items()})
+
+    def ratio(self, name: str, other: str) -> Ratio:
+        return Ratio.of(self.turns[name], self.turns[other])
 
     def share(self, name: str, moved_bytes: int, flops: int = 0) -> str:
         """A rival's share of whichever limit binds."""
-        memory, arithmetic = moved_bytes / self.bytes_per_second, flops / self.flops_per_second
-        limit = "read" if memory >= arithmetic else self.arithmetic
-        return f"{max(memory, arithmetic) / self.seconds[name]:.0%} of {limit}"
+        memory = Ratio.of(self.turns[name], [moved_bytes / rate for rate in self.bandwidths]).median
+        arithmetic = Ratio.of(self.turns[name], [flops / rate for rate in self.peaks]).median
+        return f"{max(memory, arithmetic):.0%} of {'read' if memory >= arithmetic else self.arithmetic}"
 
 
 class Probe(NamedTuple):
@@ -95,13 +141,13 @@ class Machine:
         """The way to time a warm sequence of ops."""
         return run
 
-    def time(self, rivals: Mapping[str, Run], rounds: int = _ROUNDS) -> Timings:
+    def time(self, rivals: Mapping[str, Run], rounds: int = _ROUNDS, budget: float = _SECONDS_PER_RIVAL) -> Timings:
         probes = {name: probe.run for name, probe in self._probes.items()}
-        seconds = median_seconds({**probes, **rivals}, rounds, self.seconds)
+        turns = take_turns({**probes, **rivals}, rounds, self.seconds, budget)
         if rounds < 3:  # A probe is brief, so without a median one hiccup would halve the limit.
-            seconds |= median_seconds(probes, _ROUNDS, self.seconds)
-        bandwidth, flops = (probe.work / seconds.pop(name) for name, probe in self._probes.items())
-        return Timings(seconds, bandwidth, flops, self.arithmetic)
+            turns |= {name: [time] * rounds for name, time in median_seconds(probes, _ROUNDS, self.seconds).items()}
+        bandwidths, peaks = ([probe.work / time for time in turns.pop(name)] for name, probe in self._probes.items())
+        return Timings(turns, bandwidths, peaks, self.arithmetic)
 
     def _make_probes(self) -> tuple[Probe, Probe]:
         probes = torch.ops.fusedops_runtime

@@ -59,7 +59,9 @@ class Request:
         if self.answered:
             self.follow(old.tokens[self.prompt_length + self.answered - 1], self.prompt_length + self.answered)
         next_logits = self.prompt_length + self.answered - 1
-        self.sequence = Sequence(old.tokens, old.max_length, next_logits, old.prompt_length, cached_tokens=old.cached_tokens)
+        self.sequence = Sequence(
+            old.tokens, old.max_length, next_logits, old.prompt_length, cached_tokens=old.cached_tokens
+        )
 
     def note_logprobs(self, chosen: Chosen, row: int) -> None:
         assert self.logprob_count is not None

@@ -88,7 +88,9 @@ class Step:
         """The CPU tells prefill from decoding by a row's number of queries, unless its part's bound is above 1."""
         decodes = (self.counts == 1) & ~np.array(self._in_prompt)
         parts = self._parts(np.flatnonzero(np.diff(decodes)) + 1)
-        return tuple(part if decodes[part.rows.start] else part._replace(max_queries=1 + len(self.tokens)) for part in parts)
+        return tuple(
+            part if decodes[part.rows.start] else part._replace(max_queries=1 + len(self.tokens)) for part in parts
+        )
 
     def parts_by_kind(self) -> tuple[AttentionPart, ...]:
         """A GPU has its best kernel for each of three kinds of row: those that decode, those that go on with a prompt,

@@ -21,7 +21,7 @@ from . import builds, emulator
 
 
 def gemm(rows, kind, dtype=BF16):
-    return case("preshuffle_gemm", (rows,), 40, 600, kind, dtype, out_dtype=FP32)
+    return case("preshuffle_gemm", (rows,), 64, 600, kind, dtype, out_dtype=FP32)
 
 
 def prefill(dtype):
@@ -33,17 +33,28 @@ def check_on(server, each):
         verify(each.op, each.make())
 
 
+def decode(heads):
+    return case("flash_decode_attention", [(0, 75)], heads, 2, 128, BF16)
+
+
 FOUR_BITS = [gemm(3, kind) for kind in ("int4", "uint4", "mxfp4")]
+INTEGER_KINDS = [kind for kind in inputs.WEIGHT_KINDS[2:] if "fp8" not in kind]
 X86_USES = [
-    *((isa, gemm(3, "int8"), "vpdpwssd") for isa in ("avx_vnni", "avx512_vnni", "avx512_bf16", "amx")),
-    *((isa, each, "vpdpbusd") for isa in ("avx_vnni", "avx512_vnni", "avx512_bf16", "amx") for each in FOUR_BITS),
+    *(
+        (isa, each, "vpdpbusd")
+        for isa in ("avx_vnni", "avx512_vnni", "avx512_bf16", "amx")
+        for each in (gemm(3, "int8"), *FOUR_BITS)
+    ),
+    *((isa, gemm(40, "int8"), "vpdpbusd") for isa in ("avx_vnni", "avx512_vnni")),
     *(("avx512_bf16", gemm(rows, kind), "vdpbf16ps") for rows in (1, 40) for kind in ("packed", "plain")),
-    ("avx512_bf16", gemm(3, "transposed"), None),
-    *(("amx", gemm(32, kind), "tdpbf16ps") for kind in inputs.WEIGHT_KINDS[1:]),
+    *(("avx512_bf16", each, "vdpbf16ps") for each in (prefill(BF16), decode(14))),
+    *(("avx512_bf16", each, None) for each in (gemm(3, "transposed"), prefill(FP16), decode(4))),
+    *(("amx", gemm(rows, kind), "tdpbf16ps") for rows in (1, 32) for kind in ("fp8", "fp8 blocks")),
+    *(("amx", gemm(32, kind), "tdpbsud") for kind in INTEGER_KINDS),
     ("amx", gemm(1, "packed"), "tdpbf16ps"),
     ("amx", case("grouped_gemm", [3, 0, 40], 40, 64), "tdpbf16ps"),
     ("amx", prefill(BF16), "tdpbf16ps"),
-    ("amx", gemm(40, "int8", FP32), "vpdpwssd"),
+    ("amx", gemm(40, "int8", FP32), "tdpbsud"),
     ("amx", gemm(40, "packed", FP16), None),
     ("amx", prefill(FP16), None),
     ("avx512", gemm(3, "int4"), None),
@@ -79,7 +90,11 @@ def test_the_cases_that_are_chosen_for_a_tile_reach_it(name, tile):
     ("name", "older_processor", "each"),
     [
         *(("neon_dot", "cortex-a53", each) for each in (gemm(3, "int8"), *FOUR_BITS)),
-        *(("neon_i8mm_bf16", "neoverse-n1", each) for each in (gemm(1, "packed"), gemm(1, "plain"), *FOUR_BITS)),
+        *(("neon_i8mm_bf16", "neoverse-n1", each) for each in (gemm(3, "int8"), *FOUR_BITS)),
+        *(
+            ("neon_i8mm_bf16", "neoverse-n1", each)
+            for each in (gemm(1, "packed"), gemm(1, "plain"), prefill(BF16), decode(14))
+        ),
     ],
     ids=str,
 )
@@ -101,7 +116,7 @@ def test_the_choice_on_x86(environment, name):
     [
         *(case("out_proj_residual", (r,), 310, 1100, bias=BF16, residual=FP32) for r in (16, 17, 33)),
         case("swiglu_gemm", (270,), 2 * 121, 40),
-        *(case("preshuffle_gemm", (49,), 40, 1100, kind, out_dtype=FP32) for kind in inputs.WEIGHT_KINDS[2:]),
+        *(case("preshuffle_gemm", (49,), 90, 1100, kind, out_dtype=FP32) for kind in inputs.WEIGHT_KINDS[2:]),
     ]
 )
 def test_the_edges_of_amxs_blocks(case):
@@ -128,21 +143,17 @@ def test_our_x86_assembly_is_the_compilers(bits, tmp_path):
     )
     listing = disassembly("objdump", tmp_path / "o")
     ours, theirs = (dict(re.findall(rf"<{side}_(\w+)>:\n(.*)\n", listing)) for side in ("ours", "theirs"))
-    assert len(ours) == (2 if bits == 256 else 9)
+    assert len(ours) == (1 if bits == 256 else 9)
     assert ours == theirs
 
 
 def test_the_libraries_hold_the_instructions():
     x86 = disassembly("objdump", native.load())
-    for instruction in (
-        "{vex} vpdpbusd %ymm",
-        "{vex} vpdpwssd %ymm",
-        "vpdpbusd %zmm",
-        "vpdpwssd %zmm",
-        "vdpbf16ps %zmm",
-    ):
+    for instruction in ("{vex} vpdpbusd %ymm", "vpdpbusd %zmm", "vdpbf16ps %zmm"):
         assert f"\t{instruction}" in x86
-    assert all(f"\t{name}" in x86 for name in ("ldtilecfg", "tileloadd", "tdpbf16ps", "tilestored", "tilerelease"))
+    assert all(
+        f"\t{name}" in x86 for name in ("ldtilecfg", "tileloadd", "tdpbf16ps", "tdpbsud", "tilestored", "tilerelease")
+    )
     arm = disassembly("aarch64-linux-gnu-objdump", builds.compiled("arm", builds.KERNELS / "isa_portable.cpp"))
     assert all(f"\t{name}\t" in arm for name in ("sdot", "smmla", "bfdot"))
 

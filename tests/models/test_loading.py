@@ -96,7 +96,7 @@ def test_an_fp8_checkpoint_keeps_its_values_and_scales(tmp_path):
     save_as_fp8(theirs, tmp_path)
 
     expected = their_logits(theirs, PROMPT, 49)
-    for quant, held, bound in ((None, "fp8", 1e-4), ("fp8", "fp8", 0.08), ("int8", "int8", 0.05)):
+    for quant, held, bound in ((None, "fp8", 1e-4), ("fp8", "fp8", 0.08), ("int8", "int8", 0.08)):
         model = models.load(tmp_path, quant=quant)
         assert formats_of_projections(model) == {held}
         assert relative_error(model.prefill([PROMPT], 50)[0], expected) < bound

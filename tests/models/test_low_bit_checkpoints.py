@@ -83,8 +83,8 @@ def test_weights_are_exact_and_logits_are_transformers(folder, name, kind):
     held = held_weights(ours)
     assert formats_of_projections(ours) == formats
     assert all(torch.equal(held[layer], weight) for layer, weight in real.items())
-    # The CPU rounds x to 8 bits for 4-bit weights, and to 12 for int8. The errors of the layers add up.
-    bound = 3e-2 if formats & {"int4", "uint4", "mxfp4"} else 2e-3 if "int8" in formats else 1e-5
+    # The CPU rounds x to 8 bits for integer weights. The errors of the layers add up.
+    bound = 3e-2 if formats & {"int8", "int4", "uint4", "mxfp4"} else 1e-5
     assert median_error(our_logits(ours, IDS, 20), their_logits(theirs, IDS, 20)) < bound
 
 

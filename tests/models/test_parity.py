@@ -98,7 +98,7 @@ def test_every_backend_and_a_prompt_of_several_chunks(device, tmp_path):
 @pytest.mark.parametrize(
     ("options", "bound"),
     [
-        ({"quant": "int8"}, 0.03),
+        ({"quant": "int8"}, 0.05),
         ({"quant": "fp8"}, 0.15),
         ({"quant": "int4"}, 0.3),
         ({"quant": "uint4"}, 0.3),

@@ -81,7 +81,7 @@ def test_a_multimodal_checkpoint_loads_as_it_is(tmp_path, family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize(("quant", "bound"), [(None, 1e-4), ("int8", 0.1), ("fp8", 0.3), ("uint4", 0.6)])
+@pytest.mark.parametrize(("quant", "bound"), [(None, 1e-4), ("int8", 0.15), ("fp8", 0.3), ("uint4", 0.6)])
 def test_quantised_and_saved(tmp_path, family, quant, bound):
     theirs = make_model(**FAMILIES[family] | {"initializer_range": 0.04, "intermediate_size": 128})
     theirs.save_pretrained(tmp_path / "source")

@@ -167,3 +167,23 @@ def test_a_retry_after_a_signal_works_and_leaves_nothing(tiny, tmp_path, monkeyp
     assert cli.main(argv) == 0
     assert not list(tmp_path.rglob(".*"))
     assert LLM(tmp_path / output).tokenizer is not None
+
+
+@pytest.mark.parametrize(("quant", "group_size"), [("int4", 128), ("uint4", 64)])
+def test_long_groups(tiny, tmp_path, quant, group_size):
+    cli.main(["quantize", f"--model={tiny}", f"--quant={quant}", f"--group-size={group_size}", f"--output={tmp_path}"])
+    model = models.load(tiny, quant=quant, group_size=group_size)
+    down = model._decoder.layers[0].mlp.down.weight
+    assert down.unpack()[1].shape[1] == -(-down.shape[1] // group_size)
+    ids = [token % model.vocab_size for token in IDS]
+    assert torch.equal(our_logits(models.load(tmp_path, quant=quant), ids, 20), our_logits(model, ids, 20))
+    with pytest.raises(ValueError, match=f"is stored in groups of {group_size}"):
+        models.load(tmp_path, quant=quant, group_size=192 - group_size)
+
+
+@pytest.mark.parametrize(
+    ("quant", "group_size"), [(None, 128), ("int8", 128), ("mxfp4", 64), ("int4", 48), ("int4", None)]
+)
+def test_a_group_size_that_cannot_be_honoured_is_refused(tiny, quant, group_size):
+    with pytest.raises(ValueError, match="group_size"):
+        models.load(tiny, quant=quant, group_size=group_size)

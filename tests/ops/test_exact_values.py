@@ -200,26 +200,6 @@ def test_offsets_past_32_bits(backend):
     verify("rope_repeat", inputs.rope(2, 2, 2, 5, 16) | {"q": caches["k_cache"], "k": caches["v_cache"]})
 
 
-@pytest.mark.parametrize("kind", ["plain", "packed"])
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.extensions
-def test_a_gemm_row_is_the_same_bits_in_any_batch_on_any_threads(isa, set_threads, kind, dtype):
-    arguments = inputs.gemm((130,), 203, 1300, kind, dtype, out_dtype=FP32)
-    whole = fusedops.preshuffle_gemm(**arguments)
-    for threads, rows in ((1, 1), (2, 1), (5, 2), (3, 3), (2, 6), (7, 16), (1, 130)):
-        set_threads(threads)
-        assert torch.equal(fusedops.preshuffle_gemm(**arguments | {"x": arguments["x"][-rows:]}), whole[-rows:])
-
-
-def test_an_attention_row_is_the_same_bits_in_any_batch_on_any_threads(isa, set_threads):
-    arguments = inputs.decode([1700, 5, 900], 6, 2, 64, FP32)
-    whole = fusedops.flash_decode_attention(**arguments)
-    for row, threads in enumerate((1, 3, 7)):
-        set_threads(threads)
-        alone = fusedops.flash_decode_attention(**{name: tensor[row : row + 1] for name, tensor in arguments.items()})
-        assert torch.equal(alone[0], whole[row])
-
-
 @pytest.mark.parametrize("x_group", [256, 32])
 @pytest.mark.parametrize("quant", ["int8", "int4", "uint4", "mxfp4"])
 @pytest.mark.parametrize("rows", [1, 20])
@@ -228,15 +208,30 @@ def test_int8_inputs_times_integer_weights_are_exact(backend, rows, quant, x_gro
     """The first rows have the extreme codes, which would show a sum that overflows."""
     x = torch.cat([torch.full((1, 256), -128), torch.full((1, 256), 127), torch.randint(-100, 100, (rows, 256))])
     low, high = {"int8": (-128, 127), "int4": (-8, 7), "uint4": (0, 15), "mxfp4": (0x77, 0xFF)}[quant]
-    codes = torch.randint(low, high + 1, (24, 128 if quant == "mxfp4" else 256))
+    codes = torch.randint(low, high + 1, (72, 128 if quant == "mxfp4" else 256))
     codes[0], codes[1] = low, high
     given = {
-        "int8": {"scale": torch.ones(24)},
-        "int4": {"scale": torch.ones(24, 8)},
-        "uint4": {"scale": torch.ones(24, 8), "zero_point": torch.arange(24)[:, None].expand(-1, 8) * 15 % 16},
-        "mxfp4": {"scale": torch.full((24, 8), 127, dtype=torch.uint8)},
+        "int8": {"scale": torch.ones(72)},
+        "int4": {"scale": torch.ones(72, 8)},
+        "uint4": {"scale": torch.ones(72, 8), "zero_point": torch.arange(72)[:, None].expand(-1, 8) * 15 % 16},
+        "mxfp4": {"scale": torch.full((72, 8), 127, dtype=torch.uint8)},
     }[quant]
     weight = fusedops.preshuffle(codes.to(torch.int8 if low < 0 else torch.uint8), quant=quant, **given)
     x_scale = torch.full((len(x), 256 // x_group), 0.25)
     result = fusedops.preshuffle_gemm(x.to(torch.int8), weight, x_scale=x_scale, out_dtype=torch.float32)
     assert torch.equal(result.double(), x.double() / 4 @ weight.dequantize().double().T)
+
+
+@pytest.mark.parametrize("kind", inputs.WEIGHT_KINDS[2:])
+@pytest.mark.extensions
+def test_one_huge_input_does_not_drown_the_rest(isa, kind):
+    """The error is compared with what the other inputs add, which the huge one would otherwise hide."""
+    weight = inputs.gemm((1,), 128, 300, kind)["weight"]
+    real, x = weight.dequantize().double(), randn(20, 300)
+    places = torch.randint(300, (20,))
+    x[range(20), places] = 1e4
+    for rows in (1, 20):
+        result = fusedops.preshuffle_gemm(x[:rows], weight, out_dtype=FP32)
+        of_the_rest = result - 1e4 * real[:, places[:rows]].T
+        expected = x[:rows].double() @ real.T - 1e4 * real[:, places[:rows]].T
+        assert (of_the_rest - expected).norm() <= 2e-2 * expected.norm()

@@ -12,8 +12,8 @@ __attribute__((noinline)) Ints add_dots(const char* instruction, Ints sums, Word
 }
 
 struct Vnni {
+  static constexpr int kByteOffset = 128;
   static Ints add_byte_dots(Ints sums, Words a, Words b) { return add_dots<uint8_t, int8_t>("vpdpbusd", sums, a, b); }
-  static Ints add_short_dots(Ints sums, Words a, Words b) { return add_dots<int16_t, int16_t>("vpdpwssd", sums, a, b); }
 };
 
 #if FUSEDOPS_VECTOR_BITS == 512
@@ -75,7 +75,26 @@ struct Amx {
     multiply_add(C, A, B);
   }
 
+  template <int C, int A, int B>
+  static void multiply_add_bytes() {
+    static_assert(C != A && C != B && A != B);
+    multiply_add_bytes(C, A, B);
+  }
+
  private:
+  static __attribute__((noinline)) void multiply_add_bytes(int c, int a, int b) {
+    const auto &rows = emulated::tiles.rows, &bytes = emulated::tiles.bytes;
+    const auto sums = words_of(c), left = words_of(a), right = words_of(b);
+    emulated::require(rows[c] == rows[a] && bytes[c] == bytes[b] && bytes[a] == 4 * rows[b], "the tiles do not fit");
+    for (int row = 0; row < rows[c]; ++row) {
+      Ints total = load_bits<Ints>(sums[row]);
+      for (int i = 0; i < rows[b]; ++i) {
+        total = add_dots<int8_t, uint8_t>("tdpbsud", total, Words{} + left[row][i], load_bits<Words>(right[i]));
+      }
+      store_bits(sums[row], total);
+    }
+  }
+
   static auto words_of(int tile) -> uint32_t (*)[16] {
     emulated::require(emulated::tiles.configured && emulated::tiles.rows[tile] > 0, "a tile is not configured");
     return emulated::tiles.words[tile];
