@@ -72,7 +72,7 @@ def gemm_cases():
             yield case("down_proj_writeback", (8,), 40, 300, kind, x_dtype=x_dtype, x_group=x_group, residual=FP32)
         for rows, n, k in (((0,), 5, 8), ((2, 0), 5, 8), ((3,), 0, 8), ((3,), 5, 0), ((9,), 5, 0), ((1,), 1, 1)):
             yield case("out_proj_residual", rows, n, k, kind, bias=FP32, residual=BF16)
-        yield case("preshuffle_gemm", (11,), 70, 192, kind, x_dtype=torch.int8, x_group=128)
+        yield case("preshuffle_gemm", (11,), 100, 192, kind, x_dtype=torch.int8, x_group=128)
         for x_group in (32, 128):
             yield case("preshuffle_gemm", (37,), 150, 256, kind, x_dtype=FP8, x_group=x_group)
     for kind in ("plain", "packed", "transposed"):

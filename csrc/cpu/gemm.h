@@ -56,7 +56,9 @@ inline void multiply_served_rows(const GemmParams& p, const WideRows& x, const s
     }
   }
   const int64_t units = ceil_div(p.out_width(), kPanelWidth), items = std::ssize(blocks) * units;
-  const int64_t grain = std::max(grain_for(kPanelWidth * p.k), std::min<int64_t>(4, items / (4 * thread_count())));
+  int64_t grain = std::max(grain_for(kPanelWidth * p.k), std::min<int64_t>(4, items / (4 * thread_count())));
+  // Wide tiles gain enough to be worth leaving up to half of the threads idle.
+  if (x.count > kTileRows && 2 * items >= kWidePanels * thread_count()) grain = round_up(grain, kWidePanels);
   parallel_for(items, grain, [&](int64_t begin, int64_t end) {
     GemmParams own = p;
     for (int64_t count; begin < end; begin += count) {

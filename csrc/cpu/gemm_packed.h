@@ -41,7 +41,8 @@ inline void stream_panels(const GemmParams& p, const PackedKernel& kernel, const
   start.upcoming_step = kCacheLine;
 
   const auto multiply = [&](TileFunction function, int64_t panel, int64_t panels) {
-    Vec sums[kAccumulators] = {};
+    Vec sums[kAccumulators];
+    std::memset(sums, 0, x.count * panels * kPanelWidth * sizeof(float));
     Tile tile = start;
     tile.weights += panel * tile.panel_bytes;
     if (tile.scales.data) tile.scales.data += panel * tile.scale_panel_bytes;

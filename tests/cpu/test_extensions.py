@@ -3,11 +3,13 @@
 import contextlib
 import re
 import signal
+from unittest import mock
 
 import backends
 import cases
 import extensions
 import inputs
+import oracles
 import pytest
 from cases import case
 from gpu.toolchains import run
@@ -21,7 +23,7 @@ from . import builds, emulator
 
 
 def gemm(rows, kind, dtype=BF16):
-    return case("preshuffle_gemm", (rows,), 64, 600, kind, dtype, out_dtype=FP32)
+    return case("preshuffle_gemm", (rows,), 128, 600, kind, dtype, out_dtype=FP32)
 
 
 def prefill(dtype):
@@ -29,12 +31,12 @@ def prefill(dtype):
 
 
 def check_on(server, each):
-    with backends.served_by(server.run):
+    with backends.served_by(server.run), mock.patch.object(oracles, "has_bf16_pairs", server.isa.endswith("bf16")):
         verify(each.op, each.make())
 
 
 def decode(heads):
-    return case("flash_decode_attention", [(0, 75)], heads, 2, 128, BF16)
+    return case("flash_decode_attention", [75], heads, 2, 128, BF16)
 
 
 FOUR_BITS = [gemm(3, kind) for kind in ("int4", "uint4", "mxfp4")]
@@ -116,7 +118,7 @@ def test_the_choice_on_x86(environment, name):
     [
         *(case("out_proj_residual", (r,), 310, 1100, bias=BF16, residual=FP32) for r in (16, 17, 33)),
         case("swiglu_gemm", (270,), 2 * 121, 40),
-        *(case("preshuffle_gemm", (49,), 90, 1100, kind, out_dtype=FP32) for kind in inputs.WEIGHT_KINDS[2:]),
+        *(case("preshuffle_gemm", (49,), 150, 1100, kind, out_dtype=FP32) for kind in inputs.WEIGHT_KINDS[2:]),
     ]
 )
 def test_the_edges_of_amxs_blocks(case):

@@ -208,13 +208,13 @@ def test_int8_inputs_times_integer_weights_are_exact(backend, rows, quant, x_gro
     """The first rows have the extreme codes, which would show a sum that overflows."""
     x = torch.cat([torch.full((1, 256), -128), torch.full((1, 256), 127), torch.randint(-100, 100, (rows, 256))])
     low, high = {"int8": (-128, 127), "int4": (-8, 7), "uint4": (0, 15), "mxfp4": (0x77, 0xFF)}[quant]
-    codes = torch.randint(low, high + 1, (72, 128 if quant == "mxfp4" else 256))
+    codes = torch.randint(low, high + 1, (104, 128 if quant == "mxfp4" else 256))
     codes[0], codes[1] = low, high
     given = {
-        "int8": {"scale": torch.ones(72)},
-        "int4": {"scale": torch.ones(72, 8)},
-        "uint4": {"scale": torch.ones(72, 8), "zero_point": torch.arange(72)[:, None].expand(-1, 8) * 15 % 16},
-        "mxfp4": {"scale": torch.full((72, 8), 127, dtype=torch.uint8)},
+        "int8": {"scale": torch.ones(104)},
+        "int4": {"scale": torch.ones(104, 8)},
+        "uint4": {"scale": torch.ones(104, 8), "zero_point": torch.arange(104)[:, None].expand(-1, 8) * 15 % 16},
+        "mxfp4": {"scale": torch.full((104, 8), 127, dtype=torch.uint8)},
     }[quant]
     weight = fusedops.preshuffle(codes.to(torch.int8 if low < 0 else torch.uint8), quant=quant, **given)
     x_scale = torch.full((len(x), 256 // x_group), 0.25)
