@@ -1,6 +1,8 @@
 """Runs OpenVINO GenAI for openvino_engine.py, in the environment that has it. Each line in and out is JSON."""
 
 import json
+import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -23,10 +25,11 @@ def converted(checkpoint: Path, kind: str) -> Path:
     if not folder.exists() and kind == "fp16":
         export = ["export", "openvino", "--task=text-generation-with-past", "--weight-format=fp16"]
         command = [str(Path(sys.executable).with_name("optimum-cli")), *export, f"--model={checkpoint}", str(folder)]
-        subprocess.run(command, check=True, stdout=sys.stderr)
+        subprocess.run(command, check=True)
     elif not folder.exists():
         model = openvino.Core().read_model(converted(checkpoint, "fp16") / "openvino_model.xml")
-        openvino.save_model(nncf.compress_weights(model, **COMPRESSIONS[kind]), folder / "openvino_model.xml")
+        shutil.copytree(converted(checkpoint, "fp16"), folder, ignore=shutil.ignore_patterns("openvino_model.*"))
+        openvino.save_model(nncf.compress_weights(model, **COMPRESSIONS[kind]), folder / "openvino_model.xml", False)
     return folder
 
 
@@ -60,7 +63,8 @@ class Pipeline:
 
 
 def main() -> None:
-    answers, sys.stdout = sys.stdout, sys.stderr  # The libraries print their progress.
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # The libraries print their progress.
     pipeline = Pipeline(**json.loads(next(sys.stdin)))
     print("null", file=answers, flush=True)
     for line in sys.stdin:
