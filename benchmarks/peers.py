@@ -18,7 +18,7 @@ import openvino_engine
 import torch
 
 import fusedops
-from fusedops.bench.timing import Machine, Ratio, Timings, median_seconds, wall_seconds
+from fusedops.bench.timing import Machine, Timings, median_seconds, wall_seconds
 from fusedops.models.checkpoints import seeded
 from fusedops.models.checkpoints.names import tensor_shapes
 from fusedops.models.config import Config, read_config
@@ -78,11 +78,6 @@ class Fused:
             self.llm.step()
 
 
-class Result(NamedTuple):
-    work: str
-    ratio: Ratio  # Against the fastest peer.
-
-
 def fresh_prompts(batch: int, length: int) -> list[list[int]]:
     """No two are alike, so that no cache of prefixes helps."""
     return [random.choices(range(100_000), k=length) for _ in range(batch)]
@@ -134,15 +129,14 @@ def fastest_settings(engines: dict[str, Engine], work: Work) -> tuple[str, str]:
     return min(prefill, key=prefill.__getitem__), min(decode, key=decode.__getitem__)
 
 
-def report(work: str, tokens: int, timings: Timings, moved_bytes: int, operations: int) -> Result:
+def report(work: str, tokens: int, timings: Timings, moved_bytes: int, operations: int) -> None:
     print(f"{work}: {tokens / timings.seconds[OURS]:.1f}, {timings.share(OURS, moved_bytes, operations)}")
-    ratios = {name: timings.ratio(OURS, name) for name in timings.turns if name != OURS}
-    for name, ratio in ratios.items():
-        print(f"    {ratio} against {tokens / timings.seconds[name]:.1f} of {name}", flush=True)
-    return Result(work, min(ratios.values()))
+    for name, seconds in timings.seconds.items():
+        if name != OURS:
+            print(f"    {timings.ratio(OURS, name)} against {tokens / seconds:.1f} of {name}", flush=True)
 
 
-def run(work: Work, folder: Path, machine: Machine, openvino: Path | None) -> Iterator[Result]:
+def run(work: Work, folder: Path, machine: Machine, openvino: Path | None) -> None:
     config, ours, short_prompts = read_config(folder), Fused(folder, work.quant), fresh_prompts(max(work.batch, 4), 16)
     logits, _ = (fusedops.models.load(folder) if work.quant else ours.llm.model).prefill(short_prompts, 16)
     check_tokens(OURS, ours, work, short_prompts, logits)
@@ -165,7 +159,7 @@ def run(work: Work, folder: Path, machine: Machine, openvino: Path | None) -> It
             machine.time(turns, work.prefill_rounds, math.inf),
             flops(config, work.batch, work.context, work.context / 2),
         )
-        yield report(f"prefill, {precision}, {work.context} tokens", work.context, timings, 0, operations)
+        report(f"prefill, {precision}, {work.context} tokens", work.context, timings, 0, operations)
     for name, engine in decoding.items():
         if not (work.prefill_rounds and name in prefilling):
             prefill(engine)
@@ -176,42 +170,24 @@ def run(work: Work, folder: Path, machine: Machine, openvino: Path | None) -> It
     keys = work.context + STEPS * DECODE_ROUNDS // 2
     moved, operations = ours.llm.model.bytes_per_step([keys] * work.batch), flops(config, work.batch, 1, keys)
     title = f"decode, {precision}, {work.batch} x {work.context} tokens"
-    yield report(title, STEPS * work.batch, timings, STEPS * moved, STEPS * operations)
-
-
-def draw(results: list[Result], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(7.5, 0.9 + 0.4 * len(results)), layout="constrained")
-    axes = figure.subplots()
-    bars = axes.barh([r.work for r in results], [r.ratio.median for r in results], color="#3b6ea5")
-    axes.bar_label(bars, [f" {r.ratio.median:.2f}x" for r in results])
-    axes.axvline(1, color="black", linewidth=1)
-    axes.invert_yaxis()
-    axes.margins(x=0.12)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel("speed of fusedops, with the fastest peer at 1")
-    figure.savefig(path, dpi=110)
+    report(title, STEPS * work.batch, timings, STEPS * moved, STEPS * operations)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=WORKS, default=list(WORKS))
     parser.add_argument("--openvino", type=Path, metavar="PYTHON", help="that of an environment with OpenVINO")
-    parser.add_argument("--chart", type=Path, help="draw the ratios into this image")
     args = parser.parse_args()
 
     machine = Machine()
     random.seed(0)
     print(f"{machine.describe()}; tokens a second, and the median of paired ratios with their range")
-    results: list[Result] = []
     for model, fields in SHAPES.items():
         if works := [WORKS[name] for name in args.only if WORKS[name].model == model]:
             with tempfile.TemporaryDirectory() as scratch:
                 seeded.write_seeded_checkpoint(Path(scratch), fields)
-                results += [result for work in works for result in run(work, Path(scratch), machine, args.openvino)]
-    if args.chart:
-        draw(results, args.chart)
+                for work in works:
+                    run(work, Path(scratch), machine, args.openvino)
 
 
 if __name__ == "__main__":

@@ -64,7 +64,7 @@ class Packer:
     device: torch.device
     dtype: torch.dtype
     keeps_rows: bool  # Whether 16-bit weights stay plain rows, for the vendor's GEMM.
-    group_size: int = 32  # For weights that it quantises to 4 bits.
+    group_size: int  # For weights that it quantises to 4 bits.
     places: list[Place] = field(default_factory=list)  # Of all that it has packed.
 
     def pack(self, blocks: Sequence[Block], quant: str | None, experts: int | None = None) -> Projection:
