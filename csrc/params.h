@@ -1,6 +1,7 @@
 // What a binding hands to a kernel: checked sizes and raw pointers, with no torch types.
 #pragma once
 
+#include "activations.h"
 #include "delta_params.h"
 #include "views.h"
 #include "weight_formats.h"
@@ -24,13 +25,14 @@ struct GemmParams {
   View weight;        // [n, k] with any strides if plain, else [panels, words, ...]
   View weight_scale;  // [panels, groups, kPanelWidth], for quantised weights
   int64_t weight_group;
-  View bias;      // [n]
+  View bias;      // [n], or [weights, n] if it is grouped
   View residual;  // [m, n]; may be `out` itself
   View out;       // [m, n]
   bool grouped;
   RowGroups groups;
-  bool swiglu;  // The first half of the n outputs are gates, the rest their ups, and `out` is [m, n / 2].
-  bool frozen;  // Nothing writes the weight any more.
+  bool swiglu;    // The first half of the n outputs are gates, the rest their ups, and `out` is [m, n / 2].
+  Gating gating;  // For `swiglu`.
+  bool frozen;    // Nothing writes the weight any more.
 
   constexpr int64_t out_width() const { return swiglu ? n / 2 : n; }
   constexpr bool scales_x_along_k() const { return x_scale && x_group < k; }
@@ -70,6 +72,7 @@ struct AttentionParams {
   View mask;                  // [batch, capacity]
   View block_table;           // [batch, blocks]; without it, row b is page b
   float scale;
+  View sinks;       // [heads] of fp32: for each, one more logit in the softmax, which has no value
   View out;         // [tokens, heads, head_dim]
   View lse;         // [tokens, heads], or absent
   bool is_prefill;  // The caller's bound on a row's queries is above 1.
@@ -144,6 +147,7 @@ struct AttentionStepParams {
 struct RmsNormParams {
   int64_t rows, width;
   View x, weight, out;
+  View residual;  // If it is present, it is added to the normalised rows.
   float eps;
 };
 
@@ -164,8 +168,8 @@ struct Fp8QuantParams {
 struct SwigluInputs {
   int64_t rows, width;
   View gate, up;  // [rows, width]
-  float clamp;    // Infinity if there is none.
-  View weights;   // [rows]
+  Gating gating;
+  View weights;  // [rows]
   float routed_scale;
   View expert_ends;  // [experts], contiguous
   int64_t experts;   // -1 if no row is padding.
@@ -214,6 +218,7 @@ struct CombineParams {
   int64_t tokens, width, top_k;
   View residual, out;  // [tokens, width]
   View rows, places;   // [tokens * top_k, width] and [tokens, top_k]
+  View weights;        // [tokens * top_k] of fp32, or absent
 };
 
 // One row's settings, and its random number. A top_k of 0 keeps all tokens.

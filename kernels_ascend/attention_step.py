@@ -18,4 +18,6 @@ def qk_norm_rope_attention(results: None, *args: Any) -> None:
         step.eps, None, False,
     )  # fmt: skip
     lse = q.new_empty(q.shape[:2], dtype=torch.float32)
-    flash_decode_attention((step.out, lse), q, *caches, step.seq_lens, step.seq_starts(), None, step.block_table, None)
+    flash_decode_attention(
+        (step.out, lse), q, *caches, step.seq_lens, step.seq_starts(), None, step.block_table, step.scale, step.sinks
+    )

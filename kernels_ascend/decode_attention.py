@@ -29,7 +29,7 @@ def _flash_decode(
     tasks: i64, out, lse, split_peaks, split_totals, split_weighted, q, q_row: i64, q_head: i64,
     k_cache, k_page: i64, k_head: i64, k_slot: i64, k_scale, v_cache, v_page: i64, v_head: i64, v_slot: i64, v_scale,
     q_starts, tokens: i64, window: i64, seq_lens, seq_starts, mask, mask_stride: i64,
-    block_table, table_stride: i64, scale,
+    block_table, table_stride: i64, scale, sinks,
     batch: i64, kv_heads: i64, group: i64, dim: i64, pages: i64, page_size: i64, capacity: i64, splits: i64,
     POSITIONS: const, FEATURES: const,
 ):  # fmt: skip
@@ -68,6 +68,9 @@ def _flash_decode(
             visible = tl.broadcast_to(visible[None, :], (HEADS, POSITIONS))
             peak, total, weighted = softmax.attend(peak, total, weighted, queries, k, v, scale, visible)
 
+        if sinks is not None:  # Only the first split counts them.
+            logits = load_run(sinks + head, heads, HEADS) + tl.where(split == 0, 0.0, float("-inf"))
+            peak, total, weighted = softmax.add_sinks(peak, total, weighted, logits)
         weighted = softmax.times_scale(weighted, v_scale)
         out_head = (split * batch + token) * kv_heads * group + head
         if split_weighted is None:
@@ -101,7 +104,7 @@ def _merge_splits(
 def flash_decode_attention(
     results: tuple[Tensor, Tensor], q: Tensor, k_cache: Tensor, v_cache: Tensor,
     k_scale: Tensor | None, v_scale: Tensor | None, seq_lens: Tensor | None, seq_starts: Tensor | None,
-    mask: Tensor | None, block_table: Tensor | None, scale: float | None,
+    mask: Tensor | None, block_table: Tensor | None, scale: float | None, sinks: Tensor | None,
 ) -> None:  # fmt: skip
     capacity = k_cache.shape[2] * (1 if block_table is None else block_table.shape[1]) if len(k_cache) else 0
     cache = CacheArguments(k_cache, v_cache, k_scale, v_scale)
@@ -117,6 +120,7 @@ def flash_decode_attention(
         window=capacity,
         seq_starts=seq_starts,
         mask=mask,
+        sinks=sinks,
     )
 
 
@@ -124,6 +128,7 @@ def attend_single_queries(
     results: tuple[Tensor, Tensor | None], q: Tensor, cache: CacheArguments, batch: int, capacity: int,
     scale: float | None, seq_lens: Tensor | None, block_table: Tensor | None,
     *, window: int, seq_starts: Tensor | None = None, mask: Tensor | None = None, q_starts: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> None:  # fmt: skip
     """With `q_starts`, the results of rows with several queries must stay as they are. The merge kernel would overwrite
     them, so no row is split."""
@@ -140,7 +145,7 @@ def attend_single_queries(
         _flash_decode, Unit.CUBE, tasks * splits, *results, *partial, *strided(q),
         k_cache, *k_cache.stride()[:3], k_scale, v_cache, *v_cache.stride()[:3], v_scale,
         dense(q_starts), tokens, window, dense(seq_lens), dense(seq_starts), *matrix(mask), *matrix(block_table),
-        dim**-0.5 if scale is None else scale,
+        dim**-0.5 if scale is None else scale, dense(sinks),
         batch, kv_heads, group, dim, pages, max(page_size, 1), capacity, splits,
         POSITIONS=tile.ROWS, FEATURES=tile.COLUMNS,
     )  # fmt: skip

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.ops.gemm_operands import Operands
-from fusedops.ops.swiglu_formula import swiglu_options
+from fusedops.ops.swiglu_formula import gating_alone
 from fusedops.weights.layout import PANEL_WIDTH
 
 from . import tiling
@@ -15,7 +15,8 @@ from .device import Unit, dense, has_whole_rows, kernel, launch, matrix, row_cou
 from .gemm_plan import plan
 from .gemm_tile import place, product
 from .swiglu import swiglu
-from .tiles import const, i64, load_run, load_tile, store_tile
+from .swiglu_formula import activation_constants, offset_up, sigmoid_denominator
+from .tiles import at_least, at_most, const, i64, load_run, load_tile, store_tile
 
 
 @kernel
@@ -46,8 +47,9 @@ def _gemm(
 
 @kernel
 def _swiglu_gemm(
-    tasks: i64, out, bias, m: i64, width: i64, k: i64,
+    tasks: i64, out, bias, clamp, m: i64, width: i64, k: i64,
     x, x_stride: i64, x_scales, x_scale_stride: i64, weight, weight_stride: i64, word_stride: i64, weight_scales,
+    LINEAR: const, CUBIC: const, UP_OFFSET: const,
     ROWS: const, COLUMNS: const, DEPTH: const, CUBE_DTYPE: const,
     X_FP8: const, X_GROUP: const, FORMAT: const, WEIGHT_GROUP: const, TRANSPOSED: const,
 ):  # fmt: skip
@@ -63,7 +65,12 @@ def _swiglu_gemm(
             )  # fmt: skip
             if bias is not None:
                 sums += load_run(bias + half * width + column, columns, COLUMNS).to(tl.float32)[None, :]
-            result = sums / (1 + tl.exp(-sums)) if half == 0 else result * sums
+            if clamp is not None:
+                sums = at_most(sums if half == 0 else at_least(sums, -clamp), clamp)
+            if half == 0:
+                result = sums / sigmoid_denominator(sums, LINEAR, CUBIC)
+            else:
+                result *= offset_up(sums, UP_OFFSET)
         store_tile(out + row * width + column, width, rows, columns, result)
 
 
@@ -82,19 +89,19 @@ def preshuffle_gemm(out: Tensor, out_dtype: torch.dtype | None, *operands: Any) 
     _multiply(out, None, Operands(*operands))
 
 
-def swiglu_gemm(out: Tensor, out_dtype: torch.dtype | None, *args: Any) -> None:
+def swiglu_gemm(out: Tensor, activation: int, clamp: float | None, out_dtype: torch.dtype | None, *args: Any) -> None:
     operands = Operands(*args)
     m, width, k = row_count(out), out.shape[-1], operands.x.shape[-1]
     # Scales that change along K are loaded by whole panels, so the ups must start on one.
     if k == 0 or (operands.group and width % PANEL_WIDTH):
         gate_up = out.new_empty(m, 2 * width, dtype=torch.float32)
         _multiply(gate_up, None, operands)
-        swiglu((out, out.new_empty(0)), gate_up, None, False, None, *swiglu_options(None, None, None, None, 1))
+        swiglu((out, out.new_empty(0)), gate_up, None, False, None, *gating_alone(activation, clamp))
         return
     work = plan(operands, m, width, tiling.SWIGLU_GEMM_COLUMNS)
     launch(
-        _swiglu_gemm, Unit.CUBE, work.tile.tasks(m, width), out, dense(operands.bias), m, width, k,
-        *work.arguments, **work.constants,
+        _swiglu_gemm, Unit.CUBE, work.tile.tasks(m, width), out, dense(operands.bias), clamp and float(clamp),
+        m, width, k, *work.arguments, **activation_constants(activation), **work.constants,
     )  # fmt: skip
 
 

@@ -11,13 +11,13 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.checker import ceil_div
-from fusedops.ops.gemm_operands import Operands
+from fusedops.ops.gemm_operands import Operands, weight_operands
 
 from . import tiling
 from .device import Unit, dense, kernel, launch, matrix
 from .gemm_plan import plan
 from .gemm_tile import place, product
-from .tiles import const, first_turn, i64, load_index, load_tile, store_tile
+from .tiles import const, first_turn, i64, load_index, load_run, load_tile, store_tile
 
 STRIP = const(tiling.FRACTAL)
 
@@ -34,7 +34,7 @@ def _store_zeros(first, stride, rows, columns, ROWS: const, COLUMNS: const):
 @kernel
 def _grouped_gemm(
     tasks: i64, out, group_sizes, first_served: i64, end_served: i64, matrix_stride: i64, scale_matrix_stride: i64,
-    m: i64, n: i64, k: i64,
+    bias, m: i64, n: i64, k: i64,
     x, x_stride: i64, x_scales, x_scale_stride: i64, weight, weight_stride: i64, word_stride: i64, weight_scales,
     ROWS: const, COLUMNS: const, DEPTH: const, CUBE_DTYPE: const,
     X_FP8: const, X_GROUP: const, FORMAT: const, WEIGHT_GROUP: const, TRANSPOSED: const,
@@ -56,6 +56,8 @@ def _grouped_gemm(
                     scales, begin + row, rows, column, columns, k,
                     ROWS, COLUMNS, DEPTH, CUBE_DTYPE, X_FP8, X_GROUP, FORMAT, WEIGHT_GROUP, TRANSPOSED,
                 )  # fmt: skip
+                if bias is not None:
+                    sums += load_run(bias + which * n + column, columns, COLUMNS).to(tl.float32)[None, :]
                 store_tile(target, n, rows, columns, sums)
             else:
                 _store_zeros(target, n, rows, columns, ROWS, COLUMNS)
@@ -87,9 +89,13 @@ def _grouped_gemm_wgrad(
 
 def grouped_gemm(
     out: Tensor, group_sizes: Tensor, group_offset: int, out_dtype: torch.dtype | None,
-    x: Tensor, x_scale: Tensor | None, weight: Tensor, *description: Any,
+    x: Tensor, x_scale: Tensor | None, bias: Tensor | None, weight: Tensor, *description: Any,
 ) -> None:  # fmt: skip
     (m, n), k, served = out.shape, x.shape[1], len(weight)
+    if k == 0 and bias is not None:
+        # The cube unit needs something to multiply, so each bias becomes the weight of an input of 1.
+        x, x_scale, weight, bias, k = bias.new_ones(m, 1), None, bias.unsqueeze(2), None, 1
+        description = weight_operands("grouped_gemm", weight)[1:]
     if 0 in (m, n, k, served):
         out.zero_()
         return
@@ -98,7 +104,7 @@ def grouped_gemm(
     most_tasks = work.tile.tasks(m + busy * work.tile.ROWS, n)
     launch(
         _grouped_gemm, Unit.CUBE, most_tasks, out, dense(group_sizes), group_offset, group_offset + served,
-        *work.matrix_strides, m, n, k, *work.arguments, **work.constants,
+        *work.matrix_strides, dense(bias), m, n, k, *work.arguments, **work.constants,
     )  # fmt: skip
 
 

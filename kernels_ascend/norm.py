@@ -33,24 +33,51 @@ def normalised(tile, inverse, weight, column, width):
     return tile
 
 
+@triton.jit
+def _store_sum(target, residual, residual_stride, row, column, rows, width, tile):
+    if residual is not None:
+        first = residual + row * residual_stride + column
+        tile += load_tile(first, residual_stride, rows - row, width - column, tile.shape[0], tile.shape[1]).to(
+            tl.float32
+        )
+    store_tile(target + row * width + column, width, rows - row, width - column, tile)
+
+
 @kernel
-def _rms_norm(tasks: i64, y, x, x_stride: i64, weight, rows: i64, width: i64, eps, ROWS: const, COLUMNS: const):
+def _rms_norm(
+    tasks: i64, y, x, x_stride: i64, weight, residual, residual_stride: i64, rows: i64, width: i64, eps,
+    ROWS: const, COLUMNS: const,
+):  # fmt: skip
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         row = task * ROWS
-        source, target = x + row * x_stride, y + row * width
+        source = x + row * x_stride
         # The first tile stays on chip, so a row that fits it is read once.
         head = load_tile(source, x_stride, rows - row, width, ROWS, COLUMNS).to(tl.float32)
         squares = tl.sum(head * head, 1) + sum_of_squares(source, x_stride, rows - row, COLUMNS, width, ROWS, COLUMNS)
         inverse = inverse_rms(squares, width, eps)
-        store_tile(target, width, rows - row, width, normalised(head, inverse, weight, 0, width))
+        _store_sum(y, residual, residual_stride, row, 0, rows, width, normalised(head, inverse, weight, 0, width))
         for column in range(COLUMNS, width, COLUMNS):
             tile = load_tile(source + column, x_stride, rows - row, width - column, ROWS, COLUMNS)
             result = normalised(tile, inverse, weight, column, width)
-            store_tile(target + column, width, rows - row, width - column, result)
+            _store_sum(y, residual, residual_stride, row, column, rows, width, result)
 
 
-def rms_norm(y: Tensor, x: Tensor, weight: Tensor | None, eps: float, out_dtype: torch.dtype | None) -> None:
+def rms_norm(
+    y: Tensor, x: Tensor, weight: Tensor | None, residual: Tensor | None, eps: float, out_dtype: torch.dtype | None
+) -> None:
     rows, width = row_count(x), x.shape[-1]
     tile = tiling.norm_tile(width)
     tasks = tile.tasks(rows, min(width, 1))
-    launch(_rms_norm, Unit.VECTOR, tasks, y, *matrix(x), dense(weight), rows, width, eps, **tile._asdict())
+    launch(
+        _rms_norm,
+        Unit.VECTOR,
+        tasks,
+        y,
+        *matrix(x),
+        dense(weight),
+        *matrix(residual),
+        rows,
+        width,
+        eps,
+        **tile._asdict(),
+    )

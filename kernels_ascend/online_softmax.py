@@ -48,3 +48,11 @@ def attend(peak, total, weighted, q, k, v, scale, visible):
 def finish(total, weighted):
     """A query that saw nothing has a total of 0 and gives zeros. Any other total is at least 1."""
     return weighted / at_least(total, 1.0)[:, None]
+
+
+@triton.jit
+def add_sinks(peak, total, weighted, sinks):
+    """Each query's sink is one more score, which has no value."""
+    new_peak = at_least(peak, sinks)
+    decay = tl.exp(peak - new_peak)
+    return new_peak, total * decay + tl.exp(sinks - new_peak), weighted * decay[:, None]

@@ -11,7 +11,7 @@ from torch import Tensor
 from fusedops.checker import ceil_div
 
 from . import tiling
-from .device import Unit, kernel, launch, matrix
+from .device import Unit, dense, kernel, launch, matrix
 from .tiles import const, counting, i64, load_index, load_run, load_tile, row_max, store_run
 
 RUN = const(tiling.ROUTING_RUN)
@@ -87,14 +87,15 @@ def _place_routes(
 @kernel
 def _combine_routes(
     tasks: i64, out, residual, residual_stride: i64, rows, row_stride: i64, places, place_stride: i64,
-    tokens: i64, top_k: i64, width: i64,
+    weights, tokens: i64, top_k: i64, width: i64,
 ):  # fmt: skip
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         token, column = task % tokens, task // tokens * RUN
         sums = load_run(residual + token * residual_stride + column, width - column, RUN).to(tl.float32)
         for rank in range(top_k):
             row = load_index(places + token * place_stride + rank, 0, tokens * top_k - 1)
-            sums += load_run(rows + row * row_stride + column, width - column, RUN).to(tl.float32)
+            values = load_run(rows + row * row_stride + column, width - column, RUN).to(tl.float32)
+            sums += values if weights is None else values * tl.load(weights + row)
         store_run(out + token * width + column, width - column, sums)
 
 
@@ -112,8 +113,8 @@ def route_tokens(results: tuple[Tensor, ...], x: Tensor, logits: Tensor, top_k: 
     launch(_place_routes, Unit.VECTOR, tokens * top_k + experts, *results, *chosen, *matrix(x), *sizes, width)
 
 
-def combine_routes(out: Tensor, residual: Tensor, rows: Tensor, places: Tensor) -> None:
+def combine_routes(out: Tensor, residual: Tensor, rows: Tensor, places: Tensor, weights: Tensor | None) -> None:
     (tokens, top_k), width = places.shape, out.shape[1]
     tasks = tokens * ceil_div(width, tiling.ROUTING_RUN)
-    inputs = (*matrix(residual), *matrix(rows), *matrix(places))
+    inputs = (*matrix(residual), *matrix(rows), *matrix(places), dense(weights))
     launch(_combine_routes, Unit.VECTOR, tasks, out, *inputs, tokens, top_k, width)

@@ -13,7 +13,17 @@ from fusedops.ops.swiglu_formula import SwigluOptions
 from . import tiling
 from .device import Unit, kernel, launch, row_count
 from .fp8_quant import quantiser_arguments, store_quantised
-from .swiglu_formula import clamped, gate_and_up, option_arguments, owned_rows, row_weights, without_padding
+from .swiglu_formula import (
+    activation_constants,
+    clamped,
+    gate_and_up,
+    offset_up,
+    option_arguments,
+    owned_rows,
+    row_weights,
+    sigmoid_denominator,
+    without_padding,
+)
 from .tiles import const, counting, i64, load_tile, store_tile
 
 
@@ -38,6 +48,7 @@ def _swiglu(
     tasks: i64, y, scales, row_stride: i64, word_stride: i64, task_counts,
     gates, gate_stride: i64, ups, up_stride: i64, rows: i64, width: i64,
     weights, routed_scale, clamp, expert_ends, experts: i64, alignment: i64,
+    LINEAR: const, CUBIC: const, UP_OFFSET: const,
     ROWS: const, COLUMNS: const, GROUP: const = 0, ROUND_SCALE: const = False, COLUMN_MAJOR: const = False,
 ):  # fmt: skip
     across = tl.cdiv(width, COLUMNS)
@@ -51,7 +62,8 @@ def _swiglu(
         if task_counts is not None:
             _count_clamps(task_counts + 4 * task, gate, up, clamp, rows_left, columns_left, owned)
         gate, up = clamped(gate, up, clamp)
-        result = gate / (1 + tl.exp(-gate)) * up * row_weights(weights, routed_scale, row, rows, owned, ROWS)
+        result = gate / sigmoid_denominator(gate, LINEAR, CUBIC) * offset_up(up, UP_OFFSET)
+        result *= row_weights(weights, routed_scale, row, rows, owned, ROWS)
         if scales is None:
             store_tile(y + row * width + column, width, rows_left, columns_left, result)
         else:
@@ -71,7 +83,7 @@ def _forward(
     task_counts = x.new_empty(tasks, 4, dtype=torch.int32) if counts.numel() else None
     launch(
         _swiglu, Unit.VECTOR, tasks, *outputs, task_counts, *gate_and_up(x, up), rows, width,
-        *option_arguments(options), **tile._asdict(), **constants,
+        *option_arguments(options), **activation_constants(options.activation), **tile._asdict(), **constants,
     )  # fmt: skip
     if task_counts is not None:
         torch.sum(task_counts, 0, dtype=torch.int64, out=counts)

@@ -13,7 +13,17 @@ from fusedops.ops.swiglu_formula import SwigluOptions
 from . import e4m3, tiling
 from .device import Unit, kernel, launch, matrix, row_count
 from .fp8_quant import quantiser_arguments, store_quantised
-from .swiglu_formula import clamped, gate_and_up, option_arguments, owned_rows, row_weights, without_padding
+from .swiglu_formula import (
+    activation_constants,
+    clamped,
+    gate_and_up,
+    offset_up,
+    option_arguments,
+    owned_rows,
+    row_weights,
+    sigmoid_denominator,
+    without_padding,
+)
 from .tiles import const, i64, load_tile, scaled_in_groups, store_run, store_tile
 
 
@@ -24,13 +34,14 @@ def _dequantised(codes, scales, stride, rows, columns, GROUP: const):
 
 
 @triton.jit
-def _gradients(gate, up, grad, clamp):
-    """From the gradient of silu(gate) * up, returns the gradients of the gate and of up, and that product itself."""
+def _gradients(gate, up, grad, clamp, LINEAR: const, CUBIC: const, UP_OFFSET: const):
+    """From the gradient of the gated product, returns the gradients of the gate and of up, and that product itself."""
     g, u = clamped(gate, up, clamp)
-    denominator = 1 + tl.exp(-g)
+    u, denominator = offset_up(u, UP_OFFSET), sigmoid_denominator(g, LINEAR, CUBIC)
     sigmoid = 1 / denominator
     t = grad * sigmoid
-    gate_grad, up_grad = t * u * (1 + g * (1 - sigmoid)), t * g
+    logit_slope = LINEAR + 3 * CUBIC * g * g if CUBIC else LINEAR
+    gate_grad, up_grad = t * u * (1 + g * (1 - sigmoid) * logit_slope), t * g
     if clamp is not None:
         gate_grad, up_grad = tl.where(gate > clamp, 0, gate_grad), tl.where(tl.abs(up) > clamp, 0, up_grad)
     return gate_grad, up_grad, g / denominator * u
@@ -41,6 +52,7 @@ def _swiglu_backward(
     tasks: i64, x_grad, weights_grad, y, codes, scales, row_stride: i64, word_stride: i64,
     gates, gate_stride: i64, ups, up_stride: i64, x_scales, x_scale_stride: i64, grads, grad_stride: i64,
     rows: i64, width: i64, spans: i64, weights, routed_scale, clamp, expert_ends, experts: i64, alignment: i64,
+    LINEAR: const, CUBIC: const, UP_OFFSET: const,
     ROWS: const, COLUMNS: const, GROUP: const = 0, ROUND_SCALE: const = False, COLUMN_MAJOR: const = False,
 ):  # fmt: skip
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
@@ -60,7 +72,7 @@ def _swiglu_backward(
                 up = _dequantised(up, gate_scales + width // GROUP, x_scale_stride, rows_left, columns_left, GROUP)
             gate, up, grad = without_padding(gate, owned), without_padding(up, owned), without_padding(grad, owned)
 
-            gate_grad, up_grad, product = _gradients(gate, up, grad * factors, clamp)
+            gate_grad, up_grad, product = _gradients(gate, up, grad * factors, clamp, LINEAR, CUBIC, UP_OFFSET)
             if weights is not None:
                 weight_sums += tl.sum(grad * product, 1)
             if y is not None:
@@ -88,7 +100,7 @@ def _backward(
     launch(
         _swiglu_backward, Unit.VECTOR, ceil_div(rows, tile.ROWS) * spans, x_grad, weights_grad,
         y if recompute else None, *quantised, *inputs, *matrix(grad), rows, width, spans, *option_arguments(options),
-        **tile._asdict(), **constants,
+        **activation_constants(options.activation), **tile._asdict(), **constants,
     )  # fmt: skip
 
 

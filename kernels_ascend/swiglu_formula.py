@@ -1,4 +1,4 @@
-"""What the forward and backward SwiGLU kernels share: padding rows, row weights and the clamp."""
+"""What the forward and backward SwiGLU kernels share: padding rows, row weights, the clamp and the activation."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusedops.ops.activations import ACTIVATIONS
 from fusedops.ops.swiglu_formula import SwigluOptions
 
 from . import tiling
@@ -58,6 +59,27 @@ def clamped(gate, up, clamp):
     if clamp is not None:
         gate, up = at_most(gate, clamp), at_least(at_most(up, clamp), -clamp)
     return gate, up
+
+
+@triton.jit
+def sigmoid_denominator(gate, LINEAR: const, CUBIC: const):
+    if CUBIC:
+        gate *= LINEAR + CUBIC * gate * gate
+    elif LINEAR != 1:
+        gate *= LINEAR
+    return 1 + tl.exp(-gate)
+
+
+@triton.jit
+def offset_up(up, UP_OFFSET: const):
+    if UP_OFFSET:
+        up += UP_OFFSET
+    return up
+
+
+def activation_constants(index: int) -> dict[str, float]:
+    _, linear, cubic, up_offset = ACTIVATIONS[index]
+    return {"LINEAR": linear, "CUBIC": cubic, "UP_OFFSET": up_offset}
 
 
 def gate_and_up(x: Tensor, up: Tensor | None) -> tuple[Any, ...]:

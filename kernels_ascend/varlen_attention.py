@@ -26,7 +26,7 @@ from .tiles import at_most, const, counting, first_turn, i64, load_index, load_t
 def _prefill_attention(
     tasks: i64, out, lse, q, q_token: i64, q_head: i64,
     k_cache, k_page: i64, k_head: i64, k_slot: i64, k_scale, v_cache, v_page: i64, v_head: i64, v_slot: i64, v_scale,
-    q_starts, seq_lens, block_table, table_stride: i64, scale,
+    q_starts, seq_lens, block_table, table_stride: i64, scale, sinks,
     batch: i64, tokens: i64, heads: i64, group: i64, dim: i64, pages: i64, page_size: i64, capacity: i64, window: i64,
     TOKENS: const, POSITIONS: const, FEATURES: const,
 ):  # fmt: skip
@@ -62,6 +62,9 @@ def _prefill_attention(
                 visible = at_most((age + 1).to(tl.float32) + skew, (window - age).to(tl.float32) - skew)
                 visible = at_most(visible, (keys.to(tl.float32) - counting(POSITIONS))[None, :])
                 peak, total, weighted = softmax.attend(peak, total, weighted, queries, k, v, scale, visible)
+            if sinks is not None:
+                logits = tl.full((TOKENS,), tl.load(sinks + head), tl.float32)
+                peak, total, weighted = softmax.add_sinks(peak, total, weighted, logits)
             result = softmax.finish(total, softmax.times_scale(weighted, v_scale))
             store_tile(out + (token * heads + head) * dim, heads * dim, left, dim, result)
             if lse is not None:
@@ -83,7 +86,7 @@ def flash_varlen_attention(results: tuple[Tensor, Tensor], q: Tensor, *args: Any
         _prefill_attention, Unit.CUBE, most_tasks, out, lse_by_head, *strided(q),
         cache.k, *cache.k.stride()[:3], cache.k_scale, cache.v, *cache.v.stride()[:3], cache.v_scale,
         dense(rows.q_starts), dense(rows.seq_lens), *matrix(rows.block_table),
-        dim**-0.5 if rows.scale is None else rows.scale,
+        dim**-0.5 if rows.scale is None else rows.scale, dense(rows.sinks),
         batch, tokens, heads, heads // kv_heads, dim, pages, max(page_size, 1), capacity, window,
         TOKENS=block, POSITIONS=tile.ROWS, FEATURES=tile.COLUMNS,
     )  # fmt: skip
@@ -91,5 +94,5 @@ def flash_varlen_attention(results: tuple[Tensor, Tensor], q: Tensor, *args: Any
         lse.copy_(lse_by_head.T)
     attend_single_queries(
         (out, lse if rows.return_lse else None), q, cache, batch, capacity, rows.scale, rows.seq_lens, rows.block_table,
-        q_starts=rows.q_starts, window=window,
+        q_starts=rows.q_starts, window=window, sinks=rows.sinks,
     )  # fmt: skip

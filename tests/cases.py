@@ -83,6 +83,9 @@ def gemm_cases():
         yield case("preshuffle_gemm", (200,), 20, 9728, kind, out_dtype=FP32)
 
 
+GATINGS = ({"activation": "gelu_tanh"}, {"activation": "gpt_oss", "clamp": 7.0})
+
+
 def swiglu_gemm_cases():
     op = "swiglu_gemm"
     for kind in WEIGHT_KINDS:
@@ -96,6 +99,9 @@ def swiglu_gemm_cases():
     for kind in ("plain", "packed", "transposed", "int8"):
         yield case(op, (101,), 2 * 530, 72, kind, FP32, bias=FP16)
         yield case(op, (110,), 2 * 70, 72, kind)
+    for gating in GATINGS:
+        for rows, kind, dtype in ((3, "packed", BF16), (20, "int4", BF16), (40, "plain", BF16), (5, "packed", FP32)):
+            yield case(op, (rows,), 2 * 40, 32, kind, dtype, bias=FP32, **gating)
 
 
 def grouped_cases():
@@ -111,6 +117,14 @@ def grouped_cases():
         yield case(op, [600, 700], 8, 1100, "packed", dtype)
         yield case("grouped_gemm_wgrad", [70, 0, 1, 300], 150, 300, dtype, spare_rows=3, out_dtype=FP32)
         yield case("grouped_gemm_wgrad", many, 9, 7, dtype, index=torch.int32)
+    # Few rows for each weight, many, a K that a GPU splits, fp32, and nothing but the bias.
+    for sizes, k, kind, dtype in (
+        ([2, 3, 0, 1], 64, "mxfp4", BF16), ([5, 70, 0, 90], 72, "plain", BF16), ([1, 30, 9, 40], 4200, "int8", FP16),
+        ([2, 3, 0, 9], 40, "packed", FP32), ([2, 3, 0, 1], 0, "packed", BF16),
+    ):  # fmt: skip
+        yield case(
+            op, sizes, 37, k, kind, dtype, bias=FP32 if k % 32 == 0 else dtype, group_offset=1, served=3, spare_rows=2
+        )
     for sizes, n, k in (([], 5, 8), ([0, 0], 5, 8), ([2, 1], 0, 8), ([2, 1], 5, 0)):
         for spare_rows in (0, 2):
             yield case(op, sizes, n, k, spare_rows=spare_rows)
@@ -127,6 +141,8 @@ def attention_cases():
     for heads, kv_heads, dim in ((40, 8, 80), (28, 4, 96), (64, 1, 224), (3, 1, 256), (2, 1, 1), (0, 2, 8)):
         yield case(op, [45, 6], heads, kv_heads, dim)
     yield case(op, [75, 1, 300], 14, 2, 128, masked=True, return_lse=True)
+    for dtype, lengths in ((BF16, [0, 1, 37, 1100]), (FP32, [0, 20])):
+        yield case(op, lengths, 6, 2, 64, dtype, sinks=True, return_lse=True)
     yield case(op, [], 4, 2, 16, return_lse=True)
     yield case(op, [3] * 300, 1, 1, 2, FP32)
 
@@ -139,6 +155,8 @@ def varlen_cases():
         yield case(op, [(50, 120), (1, 40)], 5, 1, 72, dtype, page_size=7, fp8=True, window=1, return_lse=True)
     for heads, kv_heads, dim in ((40, 2, 16), (1, 1, 256), (2, 1, 1), (0, 2, 8)):
         yield case(op, [(18, 45), (2, 6)], heads, kv_heads, dim, fp8=True)
+    yield case(op, mixed, 4, 2, 64, padding=3, window=30, sinks=True, return_lse=True)
+    yield case(op, [(140, 150)], 4, 2, 16, FP16, padding=3, sinks=True, bounded=True)
     yield case(op, [(70, 101)], 2, 1, 21)
     yield case(op, [(150, 700)], 2, 1, 128, window=400, page_size=128)
     yield case(op, [(row % 3, 2 + row % 5) for row in range(70)], 2, 2, 8, padding=1)
@@ -152,6 +170,7 @@ def attention_step_cases():
         yield case(op, [1, 0, 150], 4, 2, 128, dtype, eps=0.1)
         yield case(op, [40, 19], 3, 1, 64, dtype, page_size=None, fp8=True, norms=False, window=20)
     yield case(op, [9, 30], 6, 2, 24, page_size=7, max_keys=30)
+    yield case(op, [300, 0, 5], 4, 2, 64, sinks=True, scale=0.2)
     yield case(op, [], 4, 2, 64)
 
 
@@ -217,6 +236,15 @@ def row_cases():
         yield case("fp8_quant", (17,), 700, **options)
         yield case("swiglu_fp8_quant", (17,), 700, **ROUTED, **options)
         yield case("swiglu_fp8_quant_backward", (17,), 384, recompute=True, **ROUTED, **options)
+    for gating in GATINGS:
+        yield case("swiglu", (3,), 704, FP32, weights=True, **gating)
+        yield case("swiglu", (17,), 700, **ROUTED | gating)
+        yield case("swiglu_fp8_quant", (3,), 256, **gating)
+        yield case("swiglu_backward", (17,), 700, FP32, grad=FP32, recompute=True, **ROUTED | gating)
+    yield case("swiglu_fp8_quant_backward", (5,), 128, **GATINGS[0])
+    yield case("rms_norm", (3,), 1152, FP32, FP32, residual=FP32)
+    yield case("rms_norm", (2, 3), 9731, residual=FP32)
+    yield case("rms_norm", (5,), 64, FP16, None, residual=BF16, out_dtype=FP16)
     yield case("swiglu", (5,), 8, experts=[])
     yield case("swiglu_fp8_quant_backward", (2, 3), 128)
     yield case("swiglu_fp8_quant_backward", (0,), 128)
@@ -240,14 +268,14 @@ def traced_cases(rows):
     return [
         case("preshuffle_gemm", (rows,), 40, 72, "plain", bias=FP32, out_dtype=FP32),
         case("preshuffle_gemm", (rows,), 40, 300, "int4", x_dtype=FP8, x_group=128),
-        case("swiglu_gemm", (rows,), 44, 72, bias=FP32),
+        case("swiglu_gemm", (rows,), 44, 72, bias=FP32, **GATINGS[1]),
         case("out_proj_residual", (2, rows), 40, 72, residual=FP32),
         case("down_proj_writeback", (rows,), 40, 72, residual=FP32),
         case("down_proj_writeback", (rows,), 40, 72, "fp8", residual=FP32, out=BF16),
-        case("grouped_gemm", [rows, 0, 4], 40, 72, "plain"),
+        case("grouped_gemm", [rows, 0, 4], 40, 72, "plain", bias=FP32),
         case("grouped_gemm", [1, rows, 3, 0], 40, 72, "int8", group_offset=1, served=2),
         case("grouped_gemm_wgrad", [rows, 0, 4], 40, 72),
-        case("flash_decode_attention", [9 + rows] * rows, 12, 4, 16, masked=True, return_lse=True),
+        case("flash_decode_attention", [9 + rows] * rows, 12, 4, 16, masked=True, sinks=True, return_lse=True),
         case("flash_decode_attention", [19] * rows, 12, 4, 16, page_size=8, fp8=True, starts=[2] * rows),
         case(
             "flash_varlen_attention",
@@ -264,7 +292,7 @@ def traced_cases(rows):
         case("rope_repeat", rows, 12, 4, 9, 16, rotary_dim=8, per_pair=True, repeat=False),
         case("qk_norm_rope_cache", rows, 12, 4, 16, positions=True),
         case("qk_norm_rope_cache", rows, 12, 4, 16, cache=FP8),
-        case("rms_norm", (rows,), 72),
+        case("rms_norm", (rows,), 72, residual=FP32),
         case("swiglu", (rows,), 72, counts=True, clamp=2.0, weights=True, experts=[1, 5]),
         case("swiglu_fp8_quant", (rows,), 200, split=True, column_major_scales=True),
         case("swiglu_backward", (rows,), 72, grad=BF16, weights=True, recompute=True),

@@ -65,6 +65,8 @@ def grouped(sizes, n, k, kind="packed", dtype=BF16, spare_rows=0, served=None, i
     first, count = more.get("group_offset", 0), len(sizes) if served is None else served
     arguments = gemm((sum(sizes) + spare_rows,), 0, k, "plain", dtype, **more)
     arguments |= {"weight": make_weight(n, k, kind, dtype, (count,)), "group_sizes": torch.tensor(sizes, dtype=index)}
+    if "bias" in arguments:
+        arguments["bias"] = randn(count, n, dtype=more["bias"])
     unread = arguments.get("x_scale", arguments["x"])
     unread[: sum(sizes[:first])] = unread[sum(sizes[: first + count]) :] = math.nan
     if kind == "plain":
@@ -76,6 +78,11 @@ def wgrad(sizes, n, k, dtype=BF16, spare_rows=0, index=torch.int64, **more):
     x, grad = (randn(sum(sizes) + spare_rows, width, dtype=dtype) for width in (k, n))
     x[sum(sizes) :] = grad[sum(sizes) :] = math.nan
     return {"x": x, "grad": grad, "group_sizes": torch.tensor(sizes, dtype=index), **more}
+
+
+def sink_logits(heads):
+    """Some take most of the softmax, some little, and the last nothing."""
+    return torch.cat([2 + 3 * randn(heads - 1), torch.tensor([-math.inf])])
 
 
 def decode(lengths, heads, kv_heads, dim, dtype=BF16, starts=None, masked=False, page_size=None, fp8=False, **more):
@@ -91,6 +98,8 @@ def decode(lengths, heads, kv_heads, dim, dtype=BF16, starts=None, masked=False,
     if masked:
         arguments["mask"] = torch.rand(batch, capacity) < 0.6
         used &= arguments["mask"]
+    if more.get("sinks"):
+        arguments["sinks"] = sink_logits(heads)
     if fp8:
         arguments |= {"k_scale": 0.5, "v_scale": torch.tensor([1.5])}
 
@@ -142,6 +151,7 @@ def attention_step(lengths, heads, kv_heads, dim, dtype=BF16, page_size=16, fp8=
         "window": window,
         **({"q_weight": randn(dim), "k_weight": randn(dim)} if norms else {}),
         **more,
+        **({"sinks": sink_logits(heads)} if more.get("sinks") else {}),
     }
 
 
@@ -186,7 +196,8 @@ def cache_write(
     return arguments
 
 
-def norm(rows, width, dtype=BF16, weight=BF16, **more):
+def norm(rows, width, dtype=BF16, weight=BF16, residual=None, **more):
+    more |= {"residual": randn(*rows, width, dtype=residual)} if residual else {}
     return {"x": randn(*rows, width, dtype=dtype), "weight": weight and randn(width, dtype=weight), **more}
 
 

@@ -95,7 +95,18 @@ def gemm(run, x, weight, residual=None, out=None, x_scale=None, bias=None, out_d
     return result
 
 
-def swiglu_gemm(run, x, weight, x_scale=None, bias=None, out_dtype=None):
+def gated(gate, up, activation="silu", clamp=None):
+    """Returns the two factors of the result, and the sigmoid's argument."""
+    # Not clamp(), whose gradient at the limit itself depends on torch's version.
+    limit = clamp or math.inf
+    g, u = torch.where(gate > limit, limit, gate), torch.where(up.abs() > limit, limit * up.sign().detach(), up)
+    logit = {"silu": g, "gpt_oss": 1.702 * g, "gelu_tanh": 2 * math.sqrt(2 / math.pi) * (g + 0.044715 * g**3)}[
+        activation
+    ]
+    return g * logit.sigmoid(), u + (activation == "gpt_oss"), logit
+
+
+def swiglu_gemm(run, x, weight, x_scale=None, bias=None, out_dtype=None, **gating):
     dtype, (sums, magnitude) = (
         out_dtype or (x.dtype if x.element_size() > 1 else BF16),
         dense_product(x, x_scale, weight, bias),
@@ -105,13 +116,13 @@ def swiglu_gemm(run, x, weight, x_scale=None, bias=None, out_dtype=None):
             magnitude + (sums - (0 if bias is None else bias.double())).abs() * torch.finfo(dtype).eps / 2 / FP32_ERROR
         )
     (gate, up), (gate_size, up_size) = sums.tensor_split(2, -1), magnitude.tensor_split(2, -1)
-    silu = gate * gate.sigmoid()
-    # The slope of silu is at most 1.1.
-    carried = 1.1 * gate_size * (up.abs() + FP32_ERROR * up_size) + silu.abs() * up_size
+    silu, up, _ = gated(gate, up, **gating)
+    # The slope of each activation is at most 1.13.
+    carried = 1.13 * gate_size * (up.abs() + FP32_ERROR * up_size) + silu.abs() * up_size
     result = run()
     assert_close(result, silu * up, dtype, carried + (silu * up).abs())
     if result.numel() >= 64:
-        assert (result.double() - silu * up).norm() <= 3e-2 * (silu * up).norm()
+        assert (result.double() - silu * up).norm() <= (0.1 if gating.get("clamp") else 3e-2) * (silu * up).norm()
 
 
 def down_proj_writeback(run, residual, out=None, **arguments):
@@ -123,11 +134,13 @@ def row_slices(group_sizes):
     return [slice(end - size, end) for end, size in zip(ends, group_sizes.tolist(), strict=True)]
 
 
-def grouped_gemm(run, x, weight, group_sizes, x_scale=None, group_offset=0, out_dtype=None):
+def grouped_gemm(run, x, weight, group_sizes, x_scale=None, bias=None, group_offset=0, out_dtype=None):
     expected, magnitude = torch.zeros(2, len(x), weight.shape[1], dtype=torch.float64)
-    for w, rows in zip(real_weight(weight), row_slices(group_sizes)[group_offset:], strict=False):
+    biases = torch.zeros(weight.shape[:2]) if bias is None else bias
+    for w, b, rows in zip(real_weight(weight), biases, row_slices(group_sizes)[group_offset:], strict=False):
         scales = None if x_scale is None else x_scale[rows]
         expected[rows], magnitude[rows] = product(x[rows], scales, w, getattr(weight, "quant", None))
+        expected[rows], magnitude[rows] = expected[rows] + b, magnitude[rows] + b.abs()
     assert_close(run(), expected, out_dtype or (x.dtype if x.element_size() > 1 else BF16), magnitude)
 
 
@@ -145,11 +158,12 @@ def as_float(scale):
 class Attention:
     """The expected results of queries, filled in a row at a time. Those of other queries are zeros and -inf."""
 
-    def __init__(self, q, k_cache, v_cache, block_table, scale=None, k_scale=None, v_scale=None):
+    def __init__(self, q, k_cache, v_cache, block_table, scale=None, k_scale=None, v_scale=None, sinks=None):
         self.q, self.table, self.scale = q, block_table, q.shape[2] ** -0.5 if scale is None else scale
         self.sides = (k_cache, k_scale), (v_cache, v_scale)
         self.expected, self.magnitude = torch.zeros(2, *q.shape, dtype=torch.float64)
-        self.lse = torch.full(q.shape[:2], -math.inf, dtype=torch.float64)
+        self.sinks = sinks
+        self.lse = torch.full(q.shape[:2], -math.inf).double() if sinks is None else sinks.double().repeat(len(q), 1)
 
     def add_row(self, row, queries, t, visible=None, q_doubt=None):
         """The `queries` see positions `t`, where `visible`. Each of their features may be off by `q_doubt`."""
@@ -162,8 +176,10 @@ class Attention:
         scores = torch.einsum("qhd,thd->qht", self.q[queries].double(), k) * self.scale
         if visible is not None:
             scores = scores.masked_fill(~visible[:, None], -math.inf)
+        if self.sinks is not None:
+            scores = torch.cat([scores, self.sinks.expand(scores.shape[:2])[:, :, None]], 2)
         self.expected[queries], self.magnitude[queries] = (
-            torch.einsum("qht,thd->qhd", scores.softmax(2), x) for x in (v, v.abs())
+            torch.einsum("qht,thd->qhd", scores.softmax(2)[:, :, : len(t)], x) for x in (v, v.abs())
         )
         self.lse[queries] = scores.logsumexp(2)
         if q_doubt is not None and len(t):
@@ -204,7 +220,8 @@ def flash_varlen_attention(
         attention.add_row(b, queries, visible.any(0).nonzero()[:, 0], visible[:, visible.any(0)])
     # The vendor's route rounds an FP8 cache's values once they are scaled. The cases' keys have an exact scale.
     rounds_values = on_gpu and max_keys is not None and k_cache.dtype == FP8
-    attention.check(run(), return_lse, rounds_values * torch.finfo(q.dtype).eps / 2)
+    rounds_twice = on_gpu and max_keys is not None and attention.sinks is not None  # It applies sinks afterwards.
+    attention.check(run(), return_lse, (rounds_values + rounds_twice) * torch.finfo(q.dtype).eps / 2)
 
 
 def rotate(x, cos, sin, rotary_dim, interleaved):
@@ -232,8 +249,12 @@ def normalise(x, weight, eps):
     return x.double() / (x.double().square().mean(-1, keepdim=True) + eps).sqrt() * weight.double()
 
 
-def rms_norm(run, x, weight=None, eps=1e-6, out_dtype=None):
-    assert_close(run(), normalise(x, torch.ones(1) if weight is None else weight, eps), out_dtype or x.dtype)
+def rms_norm(run, x, weight=None, residual=None, eps=1e-6, out_dtype=None):
+    y, added = (
+        normalise(x, torch.ones(1) if weight is None else weight, eps),
+        torch.zeros_like(x) if residual is None else residual,
+    )
+    assert_close(run(), y + added, out_dtype or added.dtype, y.abs() + added.abs())
 
 
 def norm_and_rotate(x, weight, eps, cos, sin, rotary_dim=None, interleaved=False):
@@ -258,7 +279,7 @@ def qk_norm_rope_cache(
 
 def qk_norm_rope_attention(
     run, qkv, cos, sin, k_cache, v_cache, slots, seq_lens, block_table, arrivals, out_dtype,
-    q_weight=None, k_weight=None, eps=1e-6, window=None, max_keys=None,
+    q_weight=None, k_weight=None, eps=1e-6, window=None, max_keys=None, **softmax,
 ):  # fmt: skip
     kv_heads, before = k_cache.shape[1], (k_cache.double(), v_cache.double())
     q, k, v = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
@@ -267,7 +288,7 @@ def qk_norm_rope_attention(
     # The query is rounded. Within fp32's error of a tie, it may go either way.
     q, magnitude = norm_and_rotate(q, q_weight, eps, cos, sin)
     low, high = ((q + side * FP32_ERROR * magnitude).to(out_dtype).double() for side in (-1, 1))
-    attention = Attention(q.to(out_dtype), k_cache, v_cache, block_table)
+    attention = Attention(q.to(out_dtype), k_cache, v_cache, block_table, **softmax)
     for b, length in enumerate(seq_lens.tolist()):
         attention.add_row(b, slice(b, b + 1), torch.arange(length)[-(window or 0) :], q_doubt=high - low)
     attention.check(result)
@@ -337,6 +358,7 @@ class Swiglu:
     def __init__(
         self, x, up=None, clamp=None, weights=None, routed_scale=None, expert_ends=None, expert_alignment=1, **rest
     ):
+        activation = rest.pop("activation", "silu")
         self.rest, self.routed_scale, self.clamp = rest, as_float(routed_scale), clamp or math.inf
         rows = x.shape[:-1]
         ends = [math.prod(rows)] if expert_ends is None else expert_ends.tolist()
@@ -345,13 +367,17 @@ class Swiglu:
         self.gate, self.up = (self.masked(half).requires_grad_() for half in halves)
         self.weights = self.masked((torch.ones(rows) if weights is None else weights)[..., None]).requires_grad_()
         self.has_weights = weights is not None
-        # Not clamp(), whose gradient at the limit itself depends on torch's version.
-        g = torch.where(self.gate > self.clamp, self.clamp, self.gate)
-        u = torch.where(self.up.abs() > self.clamp, self.clamp * self.up.sign().detach(), self.up)
-        self.y = g * g.sigmoid() * u * self.weights * self.routed_scale
+        activated, self.u, logit = gated(self.gate, self.up, activation, clamp)
+        self.y = activated * self.u * self.weights * self.routed_scale
+        # SiLU's logit is the gate itself. Another's is rounded, and the exponential magnifies that error.
+        self.growth = 1 if activation == "silu" else 1 + logit.detach().abs()
+        self.floor = 0 if activation == "silu" else 1e-28  # Its sigmoid may be too small for fp32.
 
     def masked(self, tensor):
         return tensor.detach().double().masked_fill(~self.owned, 0)
+
+    def magnitude(self, values):
+        return values.abs() * self.growth + self.floor
 
     def run_counting(self, run):
         counts = self.rest.pop("clamp_counts", None)
@@ -369,15 +395,15 @@ class Swiglu:
         gate_grad, up_grad, weights_grad = torch.autograd.grad(self.y, (self.gate, self.up, self.weights), grad)
         x_grad, y = torch.cat([gate_grad, up_grad], -1), self.y.detach()
         # silu's derivative passes through zero, as the difference of two terms of up to this size.
-        terms = (grad * self.up * self.weights * self.routed_scale * (1 + self.gate.abs())).abs().detach()
-        assert_close(result.x_grad, x_grad, dtype, torch.cat([terms, up_grad.abs()], -1))
+        terms = (grad * self.u * self.weights * self.routed_scale * (1 + self.gate.abs())).abs().detach()
+        assert_close(result.x_grad, x_grad, dtype, torch.cat([terms * self.growth, self.magnitude(up_grad)], -1))
         if self.has_weights:
-            magnitude = (grad * y / self.weights.detach().clamp_min(0.5)).abs().sum(-1)
+            magnitude = self.magnitude(grad * y / self.weights.detach().clamp_min(0.5)).sum(-1)
             assert_close(result.weights_grad, weights_grad[..., 0], FP32, magnitude)
         else:
             assert result.weights_grad is None
         if self.rest.pop("recompute", False):
-            assert_close(result.y, y, dtype)
+            assert_close(result.y, y, dtype, self.magnitude(y))
         else:
             assert result.y is None
         return x_grad
@@ -385,7 +411,9 @@ class Swiglu:
 
 def swiglu(run, x, out_dtype=None, **options):
     formula = Swiglu(x, **options)
-    assert_close(formula.run_counting(run), formula.y.detach(), out_dtype or x.dtype)
+    assert_close(
+        formula.run_counting(run), formula.y.detach(), out_dtype or x.dtype, formula.magnitude(formula.y.detach())
+    )
 
 
 def swiglu_fp8_quant(run, x, **options):
@@ -444,7 +472,6 @@ def check_routing(x, logits, top_k, normalise):
     assert_close(weights, expected, FP32, error=2e-6)
 
     residual, results = randn(*x.shape), randn(*rows.shape, dtype=x.dtype)
-    total, magnitude = (
-        f(residual.double()).index_add(0, tokens, f(results.double())) for f in (torch.clone, torch.abs)
-    )
-    assert_close(combine_routes(residual, results, places), total, FP32, magnitude)
+    for given, weighted in ((None, results.double()), (weights, results.double() * weights[:, None])):
+        total, magnitude = (f(residual.double()).index_add(0, tokens, f(weighted)) for f in (torch.clone, torch.abs))
+        assert_close(combine_routes(residual, results, places, weights=given), total, FP32, magnitude)

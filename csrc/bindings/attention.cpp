@@ -27,6 +27,12 @@ void check_key_limits(const Checker& check, AttentionParams& p, std::optional<in
   p.capacity = std::min(p.capacity, max_keys.value_or(INT64_MAX));
 }
 
+void check_softmax(const Checker& check, AttentionParams& p, std::optional<double> scale, const OptionalTensor& sinks) {
+  check.tensor("sinks", sinks, {p.heads}, "the heads of q", {Dtype::kFloat32});
+  p.scale = scale.value_or(1 / std::sqrt(static_cast<double>(p.cache.head_dim)));
+  p.sinks = view_of(sinks);
+}
+
 void check_ranges(const Checker& check, const AttentionParams& p) {
   const int64_t pages = p.cache.pages;
   for (int64_t row = 0; row < p.batch; ++row) {
@@ -74,12 +80,11 @@ void check_bounds(const Checker& check, const AttentionParams& p, const QueryBou
 // The results are the attended values, and the log-sum-exp or an empty tensor.
 using Attended = std::tuple<Tensor, Tensor>;
 
-Attended attend(AttentionParams p, const Tensor& q, std::optional<double> scale, bool wants_lse,
+Attended attend(AttentionParams p, const Tensor& q, const OptionalTensor& sinks, bool wants_lse,
                 std::optional<QueryBounds> bounds) {
   const Tensor lse = allocate(q, wants_lse ? Shape{p.tokens, p.heads} : Shape{0}, Dtype::kFloat32);
-  p.scale = scale.value_or(1 / std::sqrt(static_cast<double>(p.cache.head_dim)));
   if (bounds && !wants_lse && q.numel() > 0) {
-    if (const OptionalTensor out = vendor::attend(p, q, *bounds)) return {*out, lse};
+    if (const OptionalTensor out = vendor::attend(p, q, sinks, *bounds)) return {*out, lse};
   }
   const Tensor out = allocate(q, shape_of(q), dtype_of(q));
   if (q.numel() == 0) return {out, lse};
@@ -95,7 +100,7 @@ Attended flash_decode_attention(const Tensor& q, const Tensor& k_cache, const Te
                                 const OptionalTensor& k_scale, const OptionalTensor& v_scale,
                                 const OptionalTensor& seq_lens, const OptionalTensor& seq_starts,
                                 const OptionalTensor& mask, const OptionalTensor& block_table,
-                                std::optional<double> scale) {
+                                std::optional<double> scale, const OptionalTensor& sinks) {
   const Checker check("flash_decode_attention", "q", q);
   AttentionParams p = {};
   p.cache = check_query_and_cache(check, q, "[B, Hq, D]", k_cache, v_cache, k_scale, v_scale);
@@ -105,11 +110,12 @@ Attended flash_decode_attention(const Tensor& q, const Tensor& k_cache, const Te
   check.tensor("seq_lens", seq_lens, {p.batch}, "the rows of q", kIndexDtypes);
   check.tensor("seq_starts", seq_starts, {p.batch}, "the rows of q", kIndexDtypes);
   check.tensor("mask", mask, {p.batch, p.capacity}, "the rows of q, the positions of the cache", {Dtype::kBool});
+  check_softmax(check, p, scale, sinks);
   p.seq_lens = view_of(seq_lens);
   p.seq_starts = view_of(seq_starts);
   p.mask = view_of(mask);
   if (kChecksIndices) check_ranges(check, p);
-  return attend(p, q, scale, true, std::nullopt);
+  return attend(p, q, sinks, true, std::nullopt);
 }
 
 Attended flash_varlen_attention(const Tensor& q, const Tensor& k_cache, const Tensor& v_cache,
@@ -117,7 +123,7 @@ Attended flash_varlen_attention(const Tensor& q, const Tensor& k_cache, const Te
                                 const Tensor& seq_lens, const OptionalTensor& block_table,
                                 std::optional<int64_t> window, std::optional<double> scale,
                                 std::optional<int64_t> max_keys, std::optional<int64_t> max_queries,
-                                std::optional<int64_t> cached_keys, bool return_lse) {
+                                std::optional<int64_t> cached_keys, bool return_lse, const OptionalTensor& sinks) {
   const Checker check("flash_varlen_attention", "q", q);
   AttentionParams p = {};
   p.cache = check_query_and_cache(check, q, "[T, Hq, D]", k_cache, v_cache, k_scale, v_scale);
@@ -135,13 +141,14 @@ Attended flash_varlen_attention(const Tensor& q, const Tensor& k_cache, const Te
   const QueryBounds bounds = {max_queries, cached_keys ? std::min<int64_t>(*cached_keys, INT32_MAX) : cached_keys};
   p.is_prefill = max_queries.value_or(0) > 1;
   p.q_starts = view_of(q_starts);
+  check_softmax(check, p, scale, sinks);
   p.seq_lens = view_of(seq_lens);
   if (kChecksIndices) {
     check.starts("q_starts", p.q_starts, p.batch, p.tokens);
     check_ranges(check, p);
     check_bounds(check, p, bounds);
   }
-  return attend(p, q, scale, return_lse, max_keys ? std::optional(bounds) : std::nullopt);
+  return attend(p, q, sinks, return_lse, max_keys ? std::optional(bounds) : std::nullopt);
 }
 
 }  // namespace

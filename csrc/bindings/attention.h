@@ -14,6 +14,9 @@ void check_block_table(const Checker& check, AttentionParams& p, const Tensor& k
 void check_key_limits(const Checker& check, AttentionParams& p, std::optional<int64_t> window,
                       std::optional<int64_t> max_keys);
 
+// Fills in the scale of the scores, and the sinks.
+void check_softmax(const Checker& check, AttentionParams& p, std::optional<double> scale, const OptionalTensor& sinks);
+
 // The lengths, and the pages that are read. Only the CPU can look at them.
 void check_ranges(const Checker& check, const AttentionParams& p);
 

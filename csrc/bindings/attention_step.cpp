@@ -13,7 +13,7 @@ void qk_norm_rope_attention(const Tensor& out, const Tensor& k_cache, const Tens
                             const Tensor& qkv, const Tensor& cos, const Tensor& sin, const Tensor& slots,
                             const Tensor& seq_lens, const Tensor& block_table, const OptionalTensor& q_weight,
                             const OptionalTensor& k_weight, double eps, std::optional<int64_t> window,
-                            std::optional<int64_t> max_keys) {
+                            std::optional<int64_t> max_keys, std::optional<double> scale, const OptionalTensor& sinks) {
   const Checker check("qk_norm_rope_attention", "out", out);
   check.rank("out", out, 3, "[B, Hq, D]");
   const Dtype dtype = check.dtype("out", out, kFloatDtypes);
@@ -42,10 +42,10 @@ void qk_norm_rope_attention(const Tensor& out, const Tensor& k_cache, const Tens
                             .q = view_of(queries),
                             .cache = cache,
                             .seq_lens = view_of(seq_lens),
-                            .scale = static_cast<float>(1 / std::sqrt(static_cast<double>(head_dim))),
                             .out = view_of(out)};
   check_block_table(check, attend, k_cache, block_table, "the rows of qkv");
   check_key_limits(check, attend, window, max_keys);
+  check_softmax(check, attend, scale, sinks);
   const View heads_of_qkv = inputs.vectors(qkv);
   const auto from_head = [&](int64_t head) {
     View view = heads_of_qkv;

@@ -1,5 +1,6 @@
 // preshuffle_gemm, swiglu_gemm, out_proj_residual and down_proj_writeback: one kernel with four epilogues.
 #include "bindings/gemm_operands.h"
+#include "bindings/gating.h"
 #include "bindings/overlap.h"
 #include "bindings/backend.h"
 
@@ -20,14 +21,16 @@ Tensor preshuffle_gemm(OptionalScalarType out_dtype, const Tensor& x, const Opti
   return out;
 }
 
-Tensor swiglu_gemm(OptionalScalarType out_dtype, const Tensor& x, const OptionalTensor& x_scale,
-                   const OptionalTensor& bias, const Tensor& weight, const OptionalTensor& weight_scale, int64_t format,
-                   int64_t n, int64_t k, int64_t group, bool frozen) {
+Tensor swiglu_gemm(int64_t activation, std::optional<double> clamp, OptionalScalarType out_dtype, const Tensor& x,
+                   const OptionalTensor& x_scale, const OptionalTensor& bias, const Tensor& weight,
+                   const OptionalTensor& weight_scale, int64_t format, int64_t n, int64_t k, int64_t group,
+                   bool frozen) {
   const Checker check("swiglu_gemm", "x", x);
   const GemmOperands in = {x, x_scale, bias, weight, weight_scale, format, n, k, group, frozen};
   GemmParams p = check_operands(check, in);
   check.that(p.n % 2 == 0, "weight must have an even N (the gate's rows, then up's), got ", p.n);
   p.swiglu = true;
+  p.gating = check_gating(check, activation, clamp);
   const Tensor out =
       allocate(x, with_last(shape_of(x), p.out_width()), check.out_dtype(out_dtype, in.default_out_dtype()));
   launch_gemm(p, in, std::nullopt, out);

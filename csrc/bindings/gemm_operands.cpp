@@ -91,7 +91,7 @@ GemmParams check_operands(const Checker& check, const GemmOperands& in, bool gro
     check.that(false, "weight must be ", name_of(x_dtype), ", got ", name_of(weight_dtype));
   }
   p.x_group = check_x_scale(check, in, p.k);
-  check.tensor("bias", in.bias, {p.n}, "the outputs of weight", kFloatDtypes);
+  check.tensor("bias", in.bias, Shape(shape.begin(), shape.end() - 1), "the outputs of weight", kFloatDtypes);
   return p;
 }
 

@@ -22,11 +22,11 @@ View check_group_sizes(const Checker& check, const Tensor& group_sizes, int64_t 
 }
 
 Tensor grouped_gemm(const Tensor& group_sizes, int64_t group_offset, OptionalScalarType out_dtype, const Tensor& x,
-                    const OptionalTensor& x_scale, const Tensor& weight, const OptionalTensor& weight_scale,
-                    int64_t format, int64_t n, int64_t k, int64_t group, bool frozen) {
+                    const OptionalTensor& x_scale, const OptionalTensor& bias, const Tensor& weight,
+                    const OptionalTensor& weight_scale, int64_t format, int64_t n, int64_t k, int64_t group,
+                    bool frozen) {
   const Checker check("grouped_gemm", "group_sizes", group_sizes);
-  const OptionalTensor no_bias;
-  const GemmOperands in = {x, x_scale, no_bias, weight, weight_scale, format, n, k, group, frozen};
+  const GemmOperands in = {x, x_scale, bias, weight, weight_scale, format, n, k, group, frozen};
   check.rank("x", x, 2, "[M, K]");
   GemmParams p = check_operands(check, in, true);
   p.groups = {check_group_sizes(check, group_sizes, p.m), group_sizes.numel(), group_offset, weight.size(0)};
@@ -35,7 +35,7 @@ Tensor grouped_gemm(const Tensor& group_sizes, int64_t group_offset, OptionalSca
   check.that(std::cmp_greater_equal(p.groups.count, needed), "group_sizes must have at least ", needed,
              " groups (group_offset + G), got ", p.groups.count);
   const Dtype dtype = check.out_dtype(out_dtype, in.default_out_dtype());
-  if (const OptionalTensor out = vendor::multiply_grouped(p, x, weight, dtype)) return *out;
+  if (const OptionalTensor out = bias ? std::nullopt : vendor::multiply_grouped(p, x, weight, dtype)) return *out;
   const Tensor out = allocate(x, {p.m, p.n}, dtype);
   launch_gemm(p, in, std::nullopt, out);
   return out;

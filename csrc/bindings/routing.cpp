@@ -34,7 +34,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> route_tokens(const Tensor& x, const T
   return {rows, weights, sizes, places};
 }
 
-Tensor combine_routes(const Tensor& residual, const Tensor& rows, const Tensor& places) {
+Tensor combine_routes(const Tensor& residual, const Tensor& rows, const Tensor& places, const OptionalTensor& weights) {
   const Checker check("combine_routes", "residual", residual);
   check.rank("residual", residual, 2, "[T, H]");
   const Dtype dtype = check.dtype("residual", residual, kFloatDtypes);
@@ -43,6 +43,8 @@ Tensor combine_routes(const Tensor& residual, const Tensor& rows, const Tensor& 
   check.tensor("places", places, {p.tokens, p.top_k}, "the tokens of residual", {Dtype::kInt32});
   const int64_t routes = p.tokens * p.top_k;
   check.tensor("rows", rows, {routes, p.width}, "one for each place", kFloatDtypes);
+  check.tensor("weights", weights, {routes}, "one for each place", {Dtype::kFloat32});
+  p.weights = view_of(weights);
   p.places = view_of(places);
   for (int64_t route = 0; kChecksIndices && route < routes; ++route) {
     const int64_t place = p.places.index(route / p.top_k, route % p.top_k);

@@ -1,6 +1,7 @@
 // The four SwiGLU ops. A result that was not asked for is an empty tensor.
 #include "bindings/fp8_quant.h"
 #include "bindings/backend.h"
+#include "bindings/gating.h"
 
 namespace fusedops {
 
@@ -12,7 +13,7 @@ struct SwigluOptions {
   const OptionalTensor& expert_ends;
   std::optional<double> clamp;
   double routed_scale;
-  int64_t expert_alignment;
+  int64_t expert_alignment, activation;
 };
 
 Shape leading_shape(const Tensor& x) { return Shape(x.sizes().begin(), x.sizes().end() - 1); }
@@ -32,7 +33,7 @@ SwigluInputs check_swiglu_inputs(const Checker& check, Inputs& inputs, const Ten
   check.that(x.dim() >= 1 && (up || x.sizes().back() % 2 == 0), "x must have shape [..., 2H], got ", x);
   const Dtype dtype = check.dtype("x", x, x_dtypes);
   check.tensor("up", up, shape_of(x), "that of x", {dtype});
-  check.that(options.clamp.value_or(1) > 0, "clamp must be above 0, got ", options.clamp.value_or(1));
+  const Gating gating = check_gating(check, options.activation, options.clamp);
   check.tensor("weights", options.weights, leading_shape(x), "the rows of x", {Dtype::kFloat32});
   check.that(options.expert_alignment >= 1, "expert_alignment must be at least 1, got ", options.expert_alignment);
   if (options.expert_ends) {
@@ -46,7 +47,7 @@ SwigluInputs check_swiglu_inputs(const Checker& check, Inputs& inputs, const Ten
   p.gate = inputs.rows(x);
   p.up = up ? inputs.rows(*up) : p.gate;
   if (!up) p.up.data += p.width * size_of(dtype);
-  p.clamp = options.clamp.value_or(INFINITY);
+  p.gating = gating;
   if (options.weights) p.weights = inputs.flat(*options.weights);
   p.routed_scale = options.routed_scale;
   p.expert_ends = inputs.vectors(options.expert_ends);
@@ -67,10 +68,10 @@ Tensor launch_swiglu(SwigluParams p, const Tensor& x, bool count_clamps) {
 std::tuple<Tensor, Tensor> swiglu(const Tensor& x, const OptionalTensor& up, bool count_clamps,
                                   OptionalScalarType out_dtype, const OptionalTensor& weights,
                                   const OptionalTensor& expert_ends, std::optional<double> clamp, double routed_scale,
-                                  int64_t expert_alignment) {
+                                  int64_t expert_alignment, int64_t activation) {
   const Checker check("swiglu", "x", x);
   Inputs inputs;
-  const SwigluOptions options = {weights, expert_ends, clamp, routed_scale, expert_alignment};
+  const SwigluOptions options = {weights, expert_ends, clamp, routed_scale, expert_alignment, activation};
   const SwigluInputs in = check_swiglu_inputs(check, inputs, x, up, options, kFloatDtypes);
   const Tensor y = allocate(x, with_last(shape_of(x), in.width), check.out_dtype(out_dtype, dtype_of(x)));
   return {y, launch_swiglu({in, *rows_in_place(y), {}, {}}, x, count_clamps)};
@@ -80,10 +81,10 @@ std::tuple<Tensor, Tensor, Tensor> swiglu_fp8_quant(const Tensor& x, const Optio
                                                     int64_t group_size, bool round_scale, bool column_major_scales,
                                                     bool packed_ue8m0, const OptionalTensor& weights,
                                                     const OptionalTensor& expert_ends, std::optional<double> clamp,
-                                                    double routed_scale, int64_t expert_alignment) {
+                                                    double routed_scale, int64_t expert_alignment, int64_t activation) {
   const Checker check("swiglu_fp8_quant", "x", x);
   Inputs inputs;
-  const SwigluOptions options = {weights, expert_ends, clamp, routed_scale, expert_alignment};
+  const SwigluOptions options = {weights, expert_ends, clamp, routed_scale, expert_alignment, activation};
   const SwigluInputs in = check_swiglu_inputs(check, inputs, x, up, options, kFloatDtypes);
   const Fp8Tensors y = allocate_fp8(check, x, with_last(shape_of(x), in.width),
                                     {group_size, round_scale, column_major_scales, packed_ue8m0});
@@ -111,10 +112,10 @@ std::tuple<Tensor, Tensor, Tensor> launch_swiglu_backward(const Checker& check, 
 std::tuple<Tensor, Tensor, Tensor> swiglu_backward(const Tensor& x, const OptionalTensor& up, const Tensor& grad,
                                                    bool recompute, const OptionalTensor& weights,
                                                    const OptionalTensor& expert_ends, std::optional<double> clamp,
-                                                   double routed_scale, int64_t expert_alignment) {
+                                                   double routed_scale, int64_t expert_alignment, int64_t activation) {
   const Checker check("swiglu_backward", "x", x);
   Inputs inputs;
-  const SwigluOptions options = {weights, expert_ends, clamp, routed_scale, expert_alignment};
+  const SwigluOptions options = {weights, expert_ends, clamp, routed_scale, expert_alignment, activation};
   const SwigluBackwardParams p = {check_swiglu_inputs(check, inputs, x, up, options, kFloatDtypes)};
   return launch_swiglu_backward(check, p, x, grad, dtype_of(x), weights.has_value(), recompute);
 }
@@ -122,10 +123,10 @@ std::tuple<Tensor, Tensor, Tensor> swiglu_backward(const Tensor& x, const Option
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> swiglu_fp8_quant_backward(
     const Tensor& x, const Tensor& x_scales, const Tensor& grad, bool recompute, int64_t group_size, bool round_scale,
     bool column_major_scales, bool packed_ue8m0, const OptionalTensor& weights, const OptionalTensor& expert_ends,
-    std::optional<double> clamp, double routed_scale, int64_t expert_alignment) {
+    std::optional<double> clamp, double routed_scale, int64_t expert_alignment, int64_t activation) {
   const Checker check("swiglu_fp8_quant_backward", "x", x);
   Inputs inputs;
-  const SwigluOptions options = {weights, expert_ends, clamp, routed_scale, expert_alignment};
+  const SwigluOptions options = {weights, expert_ends, clamp, routed_scale, expert_alignment, activation};
   SwigluBackwardParams p = {check_swiglu_inputs(check, inputs, x, std::nullopt, options, {Dtype::kFloat8})};
   const Fp8Tensors quantised =
       allocate_fp8(check, x, shape_of(x), {group_size, round_scale, column_major_scales, packed_ue8m0});

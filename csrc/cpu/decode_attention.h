@@ -190,6 +190,20 @@ void attend_split(const AttentionParams& p, int64_t token, int64_t kv_head, cons
   for (int64_t h = 0; h < group; ++h) Products::finish_output(partials + h * stride, head_dim);
 }
 
+// Turns a head's weighted sum of values into its result. `total` is the sum of exp(score - peak).
+inline void finish_head(const AttentionParams& p, int64_t token, int64_t head, float* output, float peak, float total) {
+  float kept = 1;
+  if (const float sink = p.sinks ? p.sinks.get<float>(head) : -kInfinity; sink != -kInfinity) {
+    const float raised = std::max(peak, sink);
+    kept = std::exp(peak - raised);
+    total = total * kept + std::exp(sink - raised);
+    peak = raised;
+  }
+  if (total != 0) scale_row(output, p.cache.v_scale.scalar_or(1) * kept / total, p.cache.head_dim);
+  store_row(p.out.at(token, head), output, p.cache.head_dim);
+  if (p.lse) p.lse.get<float>(token, head) = peak + std::log(total);
+}
+
 // Merges one query head's splits, which lie `stride` apart.
 inline void merge_splits(const AttentionParams& p, int64_t token, int64_t head, float* partials, int64_t splits,
                          int64_t stride) {
@@ -207,9 +221,7 @@ inline void merge_splits(const AttentionParams& p, int64_t token, int64_t head, 
       store(output + d, fma(load(partial.output + d), weight, load(output + d)));
     }
   }
-  if (total != 0) scale_row(output, p.cache.v_scale.scalar_or(1) / total, width);
-  store_row(p.out.at(token, head), output, p.cache.head_dim);
-  if (p.lse) p.lse.get<float>(token, head) = peak + std::log(total);
+  finish_head(p, token, head, output, peak, total);
 }
 
 struct SingleQuery {

@@ -65,6 +65,7 @@ inline void multiply_served_rows(const GemmParams& p, const WideRows& x, const s
       const auto& [rows, weight] = blocks[begin / units];
       own.weight.data = p.weight.data + weight * p.groups.weight_bytes;
       if (p.weight_scale) own.weight_scale.data = p.weight_scale.data + weight * p.groups.weight_scale_bytes;
+      if (p.bias) own.bias.data = p.bias.at(weight).data;
       count = std::min(end - begin, units - begin % units);
       (p.swiglu ? multiply_with_swiglu : multiply_panels)(own, rows, begin % units, count);
     }

@@ -39,7 +39,7 @@ inline void multiply_with_swiglu(const GemmParams& p, const WideRows& x, int64_t
       for (int64_t i = 0; i < end - begin; i += kChunk) {
         alignas(kCacheLine) float y[kChunk];
         const int64_t count = std::min(kChunk, end - begin - i);
-        swiglu_chunk(&gates.get<float>(r, i), &ups.get<float>(r, i), count, kInfinity, 1, y);
+        swiglu_chunk(&gates.get<float>(r, i), &ups.get<float>(r, i), count, p.gating, 1, y);
         store_row(p.out.at(x.first + r) + begin + i, y, count);
       }
     }

@@ -87,9 +87,8 @@ struct QueryChunk {
   KeyRange keys_of(const AttentionParams& p, int64_t query) const {
     return p.keys_of(row, tokens.count - 1 - query / group);
   }
-  Span at(const View& view, int64_t query) const {
-    return view.at(tokens.first + query / group, kv_head * group + query % group);
-  }
+  int64_t token_of(int64_t query) const { return tokens.first + query / group; }
+  int64_t head_of(int64_t query) const { return kv_head * group + query % group; }
 };
 
 // The two products with a block of keys and values, on the vector unit.
@@ -129,7 +128,7 @@ inline void start_panel(const AttentionParams& p, const QueryChunk& chunk, int64
   for (int64_t i = 0; i < kPanelWidth; ++i) {
     const int64_t query = std::min(first + i, last);
     float features[kMaxHeadDim];
-    load_row(features, chunk.at(p.q, query), head_dim);
+    load_row(features, p.q.at(chunk.token_of(query), chunk.head_of(query)), head_dim);
     for (int64_t d = 0; d < head_dim; ++d) panel.query[d][i / kLanes][i % kLanes] = features[d];
     panel.position[i / kLanes][i % kLanes] = query / chunk.group;
   }
@@ -165,11 +164,10 @@ inline void update_softmax(const AttentionParams& p, int64_t first_age, int64_t 
 
 inline void finish_panel(const AttentionParams& p, const QueryChunk& chunk, int64_t first, const QueryPanel& panel) {
   for (int64_t i = 0; i < std::min(kPanelWidth, chunk.count() - first); ++i) {
-    const float total = panel.total[i / kLanes][i % kLanes], scale = p.cache.v_scale.scalar_or(1) / total;
     float features[kMaxHeadDim];
-    for (int64_t d = 0; d < p.cache.head_dim; ++d) features[d] = panel.output[d][i / kLanes][i % kLanes] * scale;
-    store_row(chunk.at(p.out, first + i), features, p.cache.head_dim);
-    if (p.lse) store_bits(chunk.at(p.lse, first + i).data, panel.peak[i / kLanes][i % kLanes] + std::log(total));
+    for (int64_t d = 0; d < p.cache.head_dim; ++d) features[d] = panel.output[d][i / kLanes][i % kLanes];
+    finish_head(p, chunk.token_of(first + i), chunk.head_of(first + i), features, panel.peak[i / kLanes][i % kLanes],
+                panel.total[i / kLanes][i % kLanes]);
   }
 }
 

@@ -1,4 +1,4 @@
-// x / sqrt(mean(x^2) + eps) * weight
+// x / sqrt(mean(x^2) + eps) * weight, plus any residual.
 
 template <typename T>
 FUSEDOPS_INLINE float inverse_rms(const T* x, int64_t width, float eps) {
@@ -38,10 +38,16 @@ inline const float* widen_weight(float* target, const View& weight, int64_t widt
 inline void rms_norm(const RmsNormParams& p) {
   const float* weight = widen_weight(call_scratch(p.width), p.weight, p.width);
   parallel_for(p.rows, grain_for(p.width), [&](int64_t begin, int64_t end) {
+    // The sum with a residual is rounded only once, so the normalised row waits in fp32.
+    float* const sums = p.residual ? task_scratch(p.width) : nullptr;
     for (int64_t row = begin; row < end; ++row) {
+      const Span target = sums ? Span{reinterpret_cast<std::byte*>(sums), Dtype::kFloat32} : p.out.at(row);
       visit_floats(p.x.at(row), [&](const auto* x) {
-        visit_floats(p.out.at(row), [&](auto* out) { normalise(x, weight, out, p.width, p.eps); });
+        visit_floats(target, [&](auto* out) { normalise(x, weight, out, p.width, p.eps); });
       });
+      if (!sums) continue;
+      add_row(sums, p.residual.at(row), p.width);
+      store_row(p.out.at(row), sums, p.width);
     }
   });
 }

@@ -46,7 +46,15 @@ inline void combine(const CombineParams& p) {
     float* const sums = task_scratch(p.width);
     for (int64_t token = begin; token < end; ++token) {
       load_row(sums, p.residual.at(token), p.width);
-      for (int64_t i = 0; i < p.top_k; ++i) add_row(sums, p.rows.at(p.places.index(token, i)), p.width);
+      for (int64_t i = 0; i < p.top_k; ++i) {
+        const int64_t place = p.places.index(token, i);
+        const Vec weight = splat(p.weights ? p.weights.get<float>(place) : 1);
+        visit_floats(p.rows.at(place), [&](const auto* row) {
+          for_each_vector(p.width, [&](int64_t column, int lanes) FUSEDOPS_INLINE_LAMBDA {
+            store(sums + column, fma(load(row + column, lanes), weight, load(sums + column, lanes)), lanes);
+          });
+        });
+      }
       store_row(p.out.at(token), sums, p.width);
     }
   });

@@ -1,4 +1,4 @@
-// silu(gate) * up and its gradient, with optional FP8 quantisation. Each makes one pass over memory.
+// The gated activation and its gradient, with optional FP8 quantisation. Each makes one pass over memory.
 
 inline bool is_padding(const SwigluInputs& p, int64_t row) {
   if (p.experts < 0) return false;
@@ -14,21 +14,36 @@ inline float row_weight(const SwigluInputs& p, int64_t row) {
 FUSEDOPS_INLINE Vec clamp_gate(Vec gate, Vec limit) { return min(limit, gate); }
 FUSEDOPS_INLINE Vec clamp_up(Vec up, Vec limit) { return max(-limit, min(limit, up)); }
 
+// Activation's two formulas, for vectors.
+FUSEDOPS_INLINE Vec logit(const Activation& a, Vec gate) {
+  return a.cubic == 0 ? gate * a.linear : gate * fma(gate * a.cubic, gate, splat(a.linear));
+}
+
+FUSEDOPS_INLINE Vec logit_slope(const Activation& a, Vec gate) {
+  return a.cubic == 0 ? splat(a.linear) : fma(gate * (3 * a.cubic), gate, splat(a.linear));
+}
+
 template <typename T>
-void swiglu_chunk(const T* gate, const T* up, int64_t count, float clamp, float weight, float* y) {
-  const auto run = [&](const auto& gate_at, const auto& up_at) FUSEDOPS_INLINE_LAMBDA {
+void swiglu_chunk(const T* gate, const T* up, int64_t count, const Gating& gating, float weight, float* y) {
+  const auto run = [&](const auto& gate_at, const auto& logit_of, const auto& up_at) FUSEDOPS_INLINE_LAMBDA {
     // Two short loops keep more exponentials in flight than one long one, whose chain fills the scheduler.
-    for_each_vector(count, [&](int64_t i, int lanes) FUSEDOPS_INLINE_LAMBDA { store(y + i, exp(-gate_at(i, lanes))); });
+    for_each_vector(
+        count, [&](int64_t i, int lanes) FUSEDOPS_INLINE_LAMBDA { store(y + i, exp(-logit_of(gate_at(i, lanes)))); });
     for_each_vector(count, [&](int64_t i, int lanes) FUSEDOPS_INLINE_LAMBDA {
       store(y + i, gate_at(i, lanes) / (1 + load(y + i)) * up_at(i, lanes) * weight);
     });
   };
   const auto gate_at = [=](int64_t i, int lanes) FUSEDOPS_INLINE_LAMBDA { return load(gate + i, lanes); };
   const auto up_at = [=](int64_t i, int lanes) FUSEDOPS_INLINE_LAMBDA { return load(up + i, lanes); };
-  if (clamp == kInfinity) return run(gate_at, up_at);  // Clamping would take a fifth of the multipliers' time.
-  const Vec limit = splat(clamp);
+  const Activation a = gating.activation;
+  // Plain SiLU has a loop of its own, since clamping alone would take a fifth of the multipliers' time.
+  if (gating.clamp == kInfinity && a.linear == 1 && a.cubic == 0 && a.up_offset == 0) {
+    return run(gate_at, [](Vec g) FUSEDOPS_INLINE_LAMBDA { return g; }, up_at);
+  }
+  const Vec limit = splat(gating.clamp);
   run([=](int64_t i, int lanes) FUSEDOPS_INLINE_LAMBDA { return clamp_gate(gate_at(i, lanes), limit); },
-      [=](int64_t i, int lanes) FUSEDOPS_INLINE_LAMBDA { return clamp_up(up_at(i, lanes), limit); });
+      [=](Vec g) FUSEDOPS_INLINE_LAMBDA { return logit(a, g); },
+      [=](int64_t i, int lanes) FUSEDOPS_INLINE_LAMBDA { return clamp_up(up_at(i, lanes), limit) + a.up_offset; });
 }
 
 template <typename T>
@@ -57,8 +72,8 @@ inline void swiglu_row(const SwigluParams& p, int64_t row, int64_t (&counts)[4])
     prefetch_chunk_ahead(up);
     visit_floats(gate, [&]<typename T>(T* typed_gate) {
       const auto* typed_up = reinterpret_cast<const T*>(up.data);
-      swiglu_chunk<T>(typed_gate, typed_up, count, p.clamp, row_weight(p, row), y);
-      if (p.clamp_counts) count_clamped<T>(typed_gate, typed_up, count, p.clamp, counts);
+      swiglu_chunk<T>(typed_gate, typed_up, count, p.gating, row_weight(p, row), y);
+      if (p.clamp_counts) count_clamped<T>(typed_gate, typed_up, count, p.gating.clamp, counts);
     });
     p.out ? store_row(p.out.at(row) + column, y, count) : quantise_chunk(p.quantised, row, column, y, count);
   }
@@ -86,20 +101,22 @@ inline void load_backward_input(const SwigluBackwardParams& p, const View& half,
   }
 }
 
-// Turns gate and up into their gradients and grad into y. Returns grad * silu(gate) * up, summed by lane.
-inline Vec swiglu_backward_chunk(float* gate, float* up, float* grad, int64_t count, float clamp, float weight) {
-  const Vec limit = splat(clamp);
+// Turns gate and up into their gradients and grad into y. Returns grad times the unweighted y, summed by lane.
+inline Vec swiglu_backward_chunk(float* gate, float* up, float* grad, int64_t count, const Gating& gating,
+                                 float weight) {
+  const Activation a = gating.activation;
+  const Vec limit = splat(gating.clamp);
   alignas(kCacheLine) float exponentials[kChunk];
   for_each_vector(count, [&](int64_t i, int lanes) FUSEDOPS_INLINE_LAMBDA {
-    store(exponentials + i, exp(-clamp_gate(load(gate + i, lanes), limit)));
+    store(exponentials + i, exp(-logit(a, clamp_gate(load(gate + i, lanes), limit))));
   });
   Vec weight_grad = {};
   for_each_vector(count, [&](int64_t i, int lanes) FUSEDOPS_INLINE_LAMBDA {
     const Vec raw_g = load(gate + i, lanes), raw_u = load(up + i, lanes), dy = load(grad + i, lanes);
-    const Vec g = clamp_gate(raw_g, limit), u = clamp_up(raw_u, limit);
+    const Vec g = clamp_gate(raw_g, limit), u = clamp_up(raw_u, limit) + a.up_offset;
     const Vec denominator = 1 + load(exponentials + i);
     const Vec s = 1 / denominator, t = dy * weight * s, activated = g / denominator * u;
-    store(gate + i, raw_g > limit ? Vec{} : t * u * (1 + g * (1 - s)));
+    store(gate + i, raw_g > limit ? Vec{} : t * u * (1 + g * (1 - s) * logit_slope(a, g)));
     store(up + i, abs(raw_u) > limit ? Vec{} : t * g);
     store(grad + i, activated * weight);
     weight_grad = fma(dy, activated, weight_grad);
@@ -122,7 +139,7 @@ inline void swiglu_backward_row(const SwigluBackwardParams& p, int64_t row, floa
     load_backward_input(p, p.up, p.width, row, column, count, up);
     prefetch_chunk_ahead(p.grad.at(row) + column);
     load_row(grad, p.grad.at(row) + column, count);
-    weight_grad += swiglu_backward_chunk(gate, up, grad, count, p.clamp, row_weight(p, row));
+    weight_grad += swiglu_backward_chunk(gate, up, grad, count, p.gating, row_weight(p, row));
 
     store_row(p.x_grad.at(row) + column, gate, count);
     store_row(p.x_grad.at(row) + p.width + column, up, count);

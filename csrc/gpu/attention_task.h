@@ -104,8 +104,15 @@ struct AttentionPlan {
   }
 
   // `out` and `lse` are contiguous.
-  FUSEDOPS_DEVICE void store_result(int64_t place, int64_t feature, const Softmax& softmax, const Octet& sums) const {
-    const Octet values = softmax.sum == 0 ? Octet{} : sums / softmax.sum * p.cache.v_scale.scalar_or(1);
+  FUSEDOPS_DEVICE void store_result(int64_t place, int64_t feature, Softmax softmax, const Octet& sums) const {
+    const bool saw_keys = softmax.sum != 0;
+    float factor = p.cache.v_scale.scalar_or(1);
+    if (p.sinks) {
+      const float sink = p.sinks.get<float>(place % p.heads);
+      factor *= softmax.raise_to(sink);
+      softmax.sum += exp(sink - softmax.origin());
+    }
+    const Octet values = saw_keys ? sums / softmax.sum * factor : Octet{};
     store(p.out.at() + place * p.cache.head_dim + feature, values, p.cache.head_dim - feature);
     if (p.lse && feature == 0) reinterpret_cast<float*>(p.lse.data)[place] = softmax.peak + log(softmax.sum);
   }

@@ -25,8 +25,9 @@ struct GemmBlock {
   int first_step, end_step;
 };
 
+// A group's bias is not added here, but by the block that knows the group.
 FUSEDOPS_DEVICE Octet with_bias(const GemmParams& p, int64_t first, int64_t count, const Octet& sums) {
-  return p.bias ? sums + load(p.bias.at() + first, count) : sums;
+  return p.bias && !p.grouped ? sums + load(p.bias.at() + first, count) : sums;
 }
 
 // The epilogue for the octet of a row's outputs from `output` on: adds the bias, applies SwiGLU or adds the residual,
@@ -37,7 +38,7 @@ FUSEDOPS_DEVICE void finish_outputs(const GemmParams& p, int64_t row, int64_t ou
   Octet values = with_bias(p, output, count, sums_of(0));
   if (p.swiglu) {
     const Octet up = with_bias(p, p.out_width() + output, count, sums_of(1));
-    values = octet_of([&](int i) { return fast_silu(values.at[i]) * up.at[i]; });
+    values = octet_of([&](int i) { return fast_gated(p.gating, values.at[i], up.at[i]); });
   }
   if (p.residual) values = values + load(p.residual.at(row) + output, count);
   store(p.out.at(row) + output, values, count);
@@ -79,7 +80,11 @@ struct GemmPlan {
         for (int part = 0; part < parts; ++part) {
           total = total + octet_of([&](int i) { return sums[part][r][c + octet * kOctet + i]; });
         }
-        return scales_whole_rows() && block.rows.weight >= 0 ? total * p.x_scale.get<float>(row) : total;
+        if (block.rows.weight < 0) return total;
+        if (scales_whole_rows()) total = total * p.x_scale.get<float>(row);
+        if (p.grouped && p.bias && block.split == 0)
+          total = total + load(p.bias.at(block.rows.weight) + column, p.n - column);
+        return total;
       };
       if (splits > 1) {
         partial_sums[(block.split * p.m + row) * row_octets() + column / kOctet] = sums_of(0);

@@ -194,6 +194,11 @@ FUSEDOPS_DEVICE float dot(const Octet& a, const Octet& b) {
 // The quotient needs no slow path, but the exponential stays exact, since its error would grow with the gate.
 FUSEDOPS_DEVICE float fast_silu(float gate) { return fast_divide(gate, 1 + exp(-gate)); }
 
+FUSEDOPS_DEVICE float fast_gated(const Gating& gating, float gate, float up) {
+  const float g = smaller(gate, gating.clamp), u = clamped(up, -gating.clamp, gating.clamp);
+  return fast_divide(g, 1 + exp(-gating.activation.logit(g))) * (u + gating.activation.up_offset);
+}
+
 // Element `feature` of each of eight words: a row of their transpose, for a sum that runs across rows in memory.
 FUSEDOPS_DEVICE Word column_of(const Word (&words)[kOctet], int feature) {
   Word column;

@@ -40,8 +40,10 @@ struct RmsNorm {
 
     const float factor = inverse_rms(team.sum(squares), p.width, p.eps);
     const auto finish = [&](int64_t column, const RawOctet& values, const RawOctet& weight) {
-      const Octet unit = widen(values, x.dtype) * factor;
-      store(p.out.at(row) + column, p.weight ? unit * widen(weight, p.weight.dtype) : unit, p.width - column);
+      Octet y = widen(values, x.dtype) * factor;
+      if (p.weight) y = y * widen(weight, p.weight.dtype);
+      if (p.residual) y = y + load(p.residual.at(row) + column, p.width - column);
+      store(p.out.at(row) + column, y, p.width - column);
     };
     FUSEDOPS_UNROLL
     for (int i = 0; i < kHeld; ++i) finish(first + i * step, held[i], weights[i]);

@@ -130,17 +130,19 @@ struct Combine {
     for (int first = 0; first < p.top_k; first += kInFlight) {
       int64_t places[kInFlight];
       RawOctet rows[kInFlight];
+      float weights[kInFlight];
       FUSEDOPS_UNROLL
       for (int i = 0; i < kInFlight; ++i) {
         places[i] = p.places.get<int32_t>(token, smaller<int>(first + i, p.top_k - 1));
       }
       FUSEDOPS_UNROLL
       for (int i = 0; i < kInFlight; ++i) {
-        rows[i] =
-            fetch(p.rows.at(clamped(places[i], 0, p.tokens * p.top_k - 1)) + column, first + i < p.top_k ? count : 0);
+        const int64_t place = clamped(places[i], 0, p.tokens * p.top_k - 1);
+        rows[i] = fetch(p.rows.at(place) + column, first + i < p.top_k ? count : 0);
+        weights[i] = p.weights && first + i < p.top_k ? p.weights.get<float>(place) : 1;
       }
       FUSEDOPS_UNROLL
-      for (int i = 0; i < kInFlight; ++i) sums = sums + widen(rows[i], p.rows.dtype);
+      for (int i = 0; i < kInFlight; ++i) sums = sums + widen(rows[i], p.rows.dtype) * weights[i];
     }
     store(p.out.at(token) + column, sums, count);
   }

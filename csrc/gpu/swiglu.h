@@ -1,4 +1,4 @@
-// silu(gate) * up and its gradient, with optional FP8 quantisation. Each makes one pass over memory.
+// The gated activation and its gradient, with optional FP8 quantisation. Each makes one pass over memory.
 #pragma once
 
 #include "gpu/fp8_quant.h"
@@ -43,8 +43,9 @@ struct Swiglu {
     const float weight = padding ? 0 : row_weight(p, at.row);
     const Octet gate = widen(raw_gate, p.gate.dtype), up = widen(raw_up, p.gate.dtype);
     const Octet y = octet_of([&](int i) {
-      const float g = smaller(gate.at[i], p.clamp);
-      return g / (1 + exp(-g)) * clamped(up.at[i], -p.clamp, p.clamp) * weight;
+      const float g = smaller(gate.at[i], p.gating.clamp);
+      const float u = clamped(up.at[i], -p.gating.clamp, p.gating.clamp) + p.gating.activation.up_offset;
+      return g / (1 + exp(-p.gating.activation.logit(g))) * u * weight;
     });
     p.out ? store(p.out.at(at.row) + at.column, y, at.count) : quantise(p.quantised, p.width, at, y, padding);
     if (p.clamp_counts) count_clamped(gate, up, clamped(count, 0, kOctet));
@@ -55,8 +56,8 @@ struct Swiglu {
     uint64_t counts = uint64_t(outputs) << 48;
     FUSEDOPS_UNROLL
     for (int i = 0; i < kOctet; ++i) {
-      counts +=
-          uint64_t{gate.at[i] > p.clamp} | uint64_t{up.at[i] > p.clamp} << 16 | uint64_t{up.at[i] < -p.clamp} << 32;
+      counts += uint64_t{gate.at[i] > p.gating.clamp} | uint64_t{up.at[i] > p.gating.clamp} << 16 |
+                uint64_t{up.at[i] < -p.gating.clamp} << 32;
     }
     counts = sum_lanes(counts);
     const int kind = lane_index(), count = kind < 4 ? counts >> 16 * kind & 0xffff : 0;
@@ -93,7 +94,7 @@ struct SwigluBackward {
     if (team.member() == 0) p.weights_grad.get<float>(row) = p.routed_scale * weight_grad;
   }
 
-  // Returns grad * silu(gate) * up, summed.
+  // Returns grad times the unweighted y, summed.
   FUSEDOPS_DEVICE float run_octet(const OctetPlace& at, bool padding, float weight) const {
     const int64_t count = padding ? 0 : at.count;
     const RawOctet raw_gate = fetch<kAnyDtype>(p.gate.at(at.row) + at.column, count);
@@ -106,13 +107,15 @@ struct SwigluBackward {
     };
     const Octet gate = real(raw_gate, at.column), up = real(raw_up, p.width + at.column);
 
+    const Activation& a = p.gating.activation;
     Octet gate_grad, up_grad, activated;
     FUSEDOPS_UNROLL
     for (int i = 0; i < kOctet; ++i) {
-      const float g = smaller(gate.at[i], p.clamp), u = clamped(up.at[i], -p.clamp, p.clamp);
-      const float denominator = 1 + exp(-g), s = 1 / denominator, t = grad.at[i] * weight * s;
-      gate_grad.at[i] = gate.at[i] > p.clamp ? 0 : t * u * (1 + g * (1 - s));
-      up_grad.at[i] = up.at[i] > p.clamp || up.at[i] < -p.clamp ? 0 : t * g;
+      const float g = smaller(gate.at[i], p.gating.clamp),
+                  u = clamped(up.at[i], -p.gating.clamp, p.gating.clamp) + a.up_offset;
+      const float denominator = 1 + exp(-a.logit(g)), s = 1 / denominator, t = grad.at[i] * weight * s;
+      gate_grad.at[i] = gate.at[i] > p.gating.clamp ? 0 : t * u * (1 + g * (1 - s) * a.logit_slope(g));
+      up_grad.at[i] = up.at[i] > p.gating.clamp || up.at[i] < -p.gating.clamp ? 0 : t * g;
       activated.at[i] = g / denominator * u;
     }
     const auto finish = [&](const Octet& values, int64_t column) {

@@ -114,7 +114,8 @@ def match_swiglu(node: Node) -> Iterator[Rewrite]:
         linear = _as_linear(alone.args[0]) if alone.kwargs["up"] is None else None
         # The fused op's backward pass would compute the product again.
         if linear is not None and _is_faster_alone(linear) and not example(node).requires_grad:
-            yield Rewrite("swiglu_gemm", alone.roots, multiply_with_swiglu, (*linear, alone.kwargs["out_dtype"]))
+            options = alone.kwargs["activation"], alone.kwargs["out_dtype"]
+            yield Rewrite("swiglu_gemm", alone.roots, multiply_with_swiglu, (*linear, *options))
     yield alone
 
 
@@ -142,8 +143,8 @@ def multiply(*args: Any) -> Tensor:
 
 
 def multiply_with_swiglu(*args: Any) -> Tensor:
-    x, weight, bias = _operands(*args[:-1])
-    return swiglu_gemm(x, weight, bias=bias, out_dtype=args[-1])
+    (x, weight, bias), (activation, out_dtype) = _operands(*args[:-2]), args[-2:]
+    return swiglu_gemm(x, weight, bias=bias, activation=activation, out_dtype=out_dtype)
 
 
 def add_linear(*args: Any) -> Tensor:

@@ -1,7 +1,7 @@
-"""`silu(gate) * up`, and its quantisation to FP8 in groups."""
+"""`silu(gate) * up` or `gelu(gate) * up`, and its quantisation to FP8 in groups."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,29 +15,39 @@ from fusedops.ops.fp8 import FP8_MAX, SMALLEST_PEAK
 from fusedops.ops.swiglu import swiglu, swiglu_fp8_quant
 
 
-def _gate_of(activation: Any) -> Node | None:
-    activation = nodes.before_casts(activation)
-    if name(activation) == "silu":
-        require(not argument(activation, 1, "inplace", False), "silu overwrites the gate")
-        return nodes.source(activation)
-    pairs = operands(activation, "mul")
-    return next((gate for gate, other in pairs if name(other) == "sigmoid" and nodes.source(other) is gate), None)
+class _Inputs(NamedTuple):
+    x: Node  # The gate, or without `up` the tensor that has both halves.
+    up: Node | None
+    activation: str
 
 
-def _inputs(product: Any) -> tuple[Node, Node | None] | None:
-    """The joined tensor and None, or the gate and up."""
-    for activation, up in operands(product, "mul"):
-        gate = _gate_of(activation)
+def _gate_of(activated: Any) -> tuple[Node | None, str]:
+    """Also returns the name of its activation."""
+    activated = nodes.before_casts(activated)
+    if name(activated) == "silu":
+        require(not argument(activated, 1, "inplace", False), "silu overwrites the gate")
+        return nodes.source(activated), "silu"
+    if name(activated) == "gelu":
+        require(argument(activated, 1, "approximate") == "tanh", "GELU is exact, and not the tanh approximation")
+        return nodes.source(activated), "gelu_tanh"
+    pairs = operands(activated, "mul")
+    gates = (gate for gate, other in pairs if name(other) == "sigmoid" and nodes.source(other) is gate)
+    return next(gates, None), "silu"
+
+
+def _inputs(product: Any) -> _Inputs | None:
+    for activated, up in operands(product, "mul"):
+        gate, activation = _gate_of(activated)
         if gate is None or not (nodes.is_float(gate) and nodes.is_float(up) and example(gate).dim()):
             continue
         require(nodes.same_shape(gate, up), "up is broadcast")
         narrow_gate, narrow_up = nodes.before_widening(gate), nodes.before_widening(up)
         if joined := nodes.halved(narrow_gate, narrow_up):
-            return nodes.before_widening(joined), None
+            return _Inputs(nodes.before_widening(joined), None, activation)
         if example(narrow_gate).dtype == example(narrow_up).dtype:
-            return narrow_gate, narrow_up
+            return _Inputs(narrow_gate, narrow_up, activation)
         require(example(gate).dtype == example(up).dtype, "gate and up differ in dtype")
-        return gate, up
+        return _Inputs(gate, up, activation)
     return None
 
 
@@ -45,7 +55,8 @@ def match(node: Node) -> Rewrite | None:
     if (inputs := _inputs(node)) is None:
         return None
     root = nodes.after_casts(node)
-    return Rewrite("swiglu", [root], swiglu, inputs[:1], {"up": inputs[1], "out_dtype": example(root).dtype})
+    options = {"up": inputs.up, "activation": inputs.activation, "out_dtype": example(root).dtype}
+    return Rewrite("swiglu", [root], swiglu, (inputs.x,), options)
 
 
 def match_quantised(node: Node) -> Rewrite | None:
@@ -125,8 +136,10 @@ def _named_sizes(y_shape: Any, group_size: int) -> dict[str, Any]:
     return {f"y{dim}": size for dim, size in enumerate(y_shape)} | sizes
 
 
-def quantise(x: Tensor, up: Tensor | None, group_size: int, shapes: list[list[int | str]]) -> list[Tensor]:
-    codes, scales = swiglu_fp8_quant(x, group_size, up=up)
+def quantise(
+    x: Tensor, up: Tensor | None, activation: str, group_size: int, shapes: list[list[int | str]]
+) -> list[Tensor]:
+    codes, scales = swiglu_fp8_quant(x, group_size, up=up, activation=activation)
     sizes = _named_sizes(codes.shape, group_size)
     results = [codes, *[scales] * (len(shapes) - 1)]
     return [

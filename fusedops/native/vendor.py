@@ -31,6 +31,7 @@ class Library(IntEnum):
     GROUPED_PRODUCT = 1
     FLASH_ATTENTION = 2  # For sequences that have as many queries as keys.
     FLASH_ATTENTION_ONTO_CACHE = 3  # For those whose queries follow cached keys too.
+    FLASH_ATTENTION_WITH_SINKS = 4  # Sinks need its log-sum-exp, whose layout on ROCm has varied between releases.
 
 
 def libraries_of(device: torch.device) -> set[Library]:
@@ -40,7 +41,7 @@ def libraries_of(device: torch.device) -> set[Library]:
         # Before gfx950, AMD's FP8 is another format. AOTriton may align a mask or a window with the first key.
         return available | ({Library.FP8_PRODUCT} if properties.gcnArchName.startswith("gfx950") else set())
     if available:
-        available.add(Library.FLASH_ATTENTION_ONTO_CACHE)
+        available |= {Library.FLASH_ATTENTION_ONTO_CACHE, Library.FLASH_ATTENTION_WITH_SINKS}
     if (properties.major, properties.minor) >= (8, 9):
         available.add(Library.FP8_PRODUCT)
     if properties.major in (9, 10):  # Elsewhere PyTorch reads the group sizes on the host, which no graph can hold.
@@ -107,15 +108,17 @@ def grouped_product(x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
 
 @_op(
     "(Tensor q, Tensor keys, Tensor values, Tensor q_offsets, Tensor key_offsets, int max_queries, int max_keys,"
-    " int window, float scale) -> Tensor"
+    " int window, float scale, Tensor? sinks) -> Tensor"
 )
 def attention(
     q: Tensor, keys: Tensor, values: Tensor, q_offsets: Tensor, key_offsets: Tensor, max_queries: int, max_keys: int,
-    window: int, scale: float,
+    window: int, scale: float, sinks: Tensor | None,
 ) -> Tensor:  # fmt: skip
     """SDPA's flash kernel, in its form for packed sequences."""
     left, right = (window - 1, 0) if window < max_keys else (None, None)
-    return torch.ops.aten._flash_attention_forward(
+    out, lse, *_ = torch.ops.aten._flash_attention_forward(
         q, keys, values, q_offsets, key_offsets, max_queries, max_keys, 0.0, True, False,
         scale=scale, window_size_left=left, window_size_right=right,
-    )[0]  # fmt: skip
+    )  # fmt: skip
+    # A sink takes its share of the softmax and adds no value. The log-sum-exp is [heads, tokens].
+    return out if sinks is None else out.mul_((lse.T - sinks).sigmoid()[:, :, None])

@@ -24,6 +24,7 @@ def flash_decode_attention(
     mask: Tensor | None = None,
     block_table: Tensor | None = None,
     scale: float | None = None,
+    sinks: Tensor | None = None,
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
     return_lse: bool = False,
@@ -38,16 +39,19 @@ def flash_decode_attention(
         mask: bool `[B, S]`, which narrows the range to where it is true.
         block_table: `[B, blocks]`, the page that holds each block of a row.
         scale: multiplies the scores; by default `D ** -0.5`.
+        sinks: `[Hq]`. Each head's softmax has this as one more logit, which has no value and is not scaled.
         k_scale, v_scale: what an e4m3fn cache's values are multiplied by.
         return_lse: also return the scores' natural log-sum-exp, as fp32 `[B, Hq]`.
 
     Returns:
-        `[B, Hq, D]`, or with `return_lse` a pair. An empty range gives zeros, and a log-sum-exp of -inf.
+        `[B, Hq, D]`, or with `return_lse` a pair. An empty range gives zeros, and a log-sum-exp of -inf
+        or of its sink.
     """
     k_scale, v_scale = scale_argument(k_scale, k_cache), scale_argument(v_scale, v_cache)
-    refuse_gradients("flash_decode_attention", q, k_cache, v_cache, k_scale, v_scale)
+    refuse_gradients("flash_decode_attention", q, k_cache, v_cache, k_scale, v_scale, sinks)
+    sinks = autocast.cast(sinks, torch.float32)
     q, out_dtype = autocast.attention_query(q, k_cache)
-    out, lse = _decode(q, k_cache, v_cache, k_scale, v_scale, seq_lens, seq_starts, mask, block_table, scale)
+    out, lse = _decode(q, k_cache, v_cache, k_scale, v_scale, seq_lens, seq_starts, mask, block_table, scale, sinks)
     out = out if out_dtype is None else out.to(out_dtype)
     return (out, lse) if return_lse else out
 
@@ -73,6 +77,18 @@ def check_block_table(check: Checker, batch: int, k_cache: Tensor, block_table: 
     return k_cache.shape[2] * block_table.shape[1]
 
 
+def check_sinks(check: Checker, q: Tensor, sinks: Tensor | None) -> None:
+    check.tensor("sinks", sinks, [q.shape[1]], "the heads of q", [torch.float32])
+
+
+def with_sinks(out: Tensor, lse: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+    """From the results `[T, Hq, D]` and log-sum-exps of a softmax that had no sinks."""
+    if sinks is None:
+        return out, lse
+    share = (lse - sinks).sigmoid().masked_fill(lse == -torch.inf, 0)
+    return out * share[..., None], torch.logaddexp(lse, sinks)
+
+
 def attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> tuple[Tensor, Tensor]:
     """Scaled fp32 queries [..., Q, D] against [..., S, D], where `visible` broadcasts to [..., Q, S]."""
     scores = (q @ k.mT).masked_fill(~visible, -torch.inf)
@@ -91,6 +107,7 @@ def _decode_fake(
     mask: Tensor | None,
     block_table: Tensor | None,
     scale: float | None,
+    sinks: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     check = Checker("flash_decode_attention")
     check_query_and_cache(check, q, "[B, Hq, D]", CacheArguments(k_cache, v_cache, k_scale, v_scale))
@@ -99,6 +116,7 @@ def _decode_fake(
     check.tensor("seq_lens", seq_lens, [batch], "the rows of q", INDEX_DTYPES)
     check.tensor("seq_starts", seq_starts, [batch], "the rows of q", INDEX_DTYPES)
     check.tensor("mask", mask, [batch, capacity], "the rows of q, the positions of the cache", [torch.bool])
+    check_sinks(check, q, sinks)
     return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
 
 
@@ -113,6 +131,7 @@ def _decode_reference(
     mask: Tensor | None,
     block_table: Tensor | None,
     scale: float | None,
+    sinks: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     check = Checker("flash_decode_attention")
     (batch, heads, head_dim), (pages, kv_heads, page_size, _) = q.shape, k_cache.shape
@@ -137,12 +156,14 @@ def _decode_reference(
 
     queries = q.float().unflatten(1, (kv_heads, heads // kv_heads)) * (head_dim**-0.5 if scale is None else scale)
     out, lse = attend(queries, gather(k_cache, k_scale), gather(v_cache, v_scale), visible[:, None, None])
-    return out.flatten(1, 2).to(q.dtype).contiguous(), lse.flatten(1).contiguous()
+    out, lse = with_sinks(out.flatten(1, 2), lse.flatten(1), sinks)
+    return out.to(q.dtype).contiguous(), lse.contiguous()
 
 
 _decode = define(
     "flash_decode_attention(Tensor q, Tensor k_cache, Tensor v_cache, Tensor? k_scale, Tensor? v_scale,"
-    " Tensor? seq_lens, Tensor? seq_starts, Tensor? mask, Tensor? block_table, float? scale) -> (Tensor, Tensor)",
+    " Tensor? seq_lens, Tensor? seq_starts, Tensor? mask, Tensor? block_table, float? scale, Tensor? sinks)"
+    " -> (Tensor, Tensor)",
     _decode_fake,
     _decode_reference,
 )

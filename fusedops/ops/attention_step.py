@@ -26,6 +26,8 @@ class StepArguments(NamedTuple):
     eps: float
     window: int | None
     max_keys: int | None
+    scale: float | None
+    sinks: Tensor | None
 
     def split_heads(self) -> tuple[Tensor, Tensor, Tensor]:
         kv_heads = self.k_cache.shape[1]
@@ -53,6 +55,8 @@ def qk_norm_rope_attention(
     eps: float = 1e-6,
     window: int | None = None,
     max_keys: int | None = None,
+    scale: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """`qk_norm_rope_cache`, and then `flash_decode_attention` on its queries. Returns `[B, Hq, D]`.
 
@@ -69,7 +73,7 @@ def qk_norm_rope_attention(
     out = qkv.new_empty(qkv.shape[0], qkv.shape[1] - 2 * k_cache.shape[1], qkv.shape[2], dtype=out_dtype)
     _step(
         out, k_cache, v_cache, arrivals, qkv, cos, sin, slots, seq_lens, block_table, q_weight, k_weight, eps, window,
-        max_keys,
+        max_keys, scale, sinks,
     )  # fmt: skip
     return out
 
@@ -81,13 +85,23 @@ def _reference(*args: Any) -> None:
         *step.split_heads(), step.cos, step.sin, *caches, step.slots,
         q_weight=step.q_weight, k_weight=step.k_weight, eps=step.eps, out_dtype=step.out.dtype,
     )  # fmt: skip
-    step.out.copy_(flash_decode_attention(q, *caches, step.seq_lens, seq_starts=starts, block_table=step.block_table))
+    step.out.copy_(
+        flash_decode_attention(
+            q,
+            *caches,
+            step.seq_lens,
+            seq_starts=starts,
+            block_table=step.block_table,
+            scale=step.scale,
+            sinks=step.sinks,
+        )
+    )
 
 
 _step = define(
     "qk_norm_rope_attention(Tensor(a!) out, Tensor(b!) k_cache, Tensor(c!) v_cache, Tensor(d!) arrivals, Tensor qkv,"
     " Tensor cos, Tensor sin, Tensor slots, Tensor seq_lens, Tensor block_table, Tensor? q_weight, Tensor? k_weight,"
-    " float eps, int? window, SymInt? max_keys) -> ()",
+    " float eps, int? window, SymInt? max_keys, float? scale, Tensor? sinks) -> ()",
     lambda *_: None,
     _reference,
 )

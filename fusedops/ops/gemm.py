@@ -7,12 +7,13 @@ from torch import Tensor
 
 from fusedops.checker import FLOAT_DTYPES, Checker
 from fusedops.ops import autocast
+from fusedops.ops.activations import activation_index, check_gating
 from fusedops.ops.autograd import refuse_gradients, with_gradient
 from fusedops.ops.gemm_operands import WEIGHT_OPERANDS, Operands, Weight, weight_operands
 from fusedops.ops.input_grad import input_grad
 from fusedops.ops.registry import define
-from fusedops.ops.swiglu_backward import swiglu_input_grad
-from fusedops.ops.swiglu_formula import gate_and_up
+from fusedops.ops.swiglu_backward import backward_op
+from fusedops.ops.swiglu_formula import gate_and_up, gating_alone
 from fusedops.ops.writes import is_view_under_compile, mark_written
 
 
@@ -43,15 +44,18 @@ def swiglu_gemm(
     *,
     x_scale: Tensor | None = None,
     bias: Tensor | None = None,
+    activation: str = "silu",
+    clamp: float | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`swiglu(x @ weight.T + bias)`, as `[..., N/2]`. The gate and up are never written to memory.
 
-    The first half of the rows of `weight` and `bias` is the gate's, and the second half is up's. The arguments are
-    those of `preshuffle_gemm`.
+    The first half of the rows of `weight` and `bias` is the gate's, and the second half is up's. `activation` and
+    `clamp` are as in `swiglu`, and the other arguments as in `preshuffle_gemm`.
     """
     x, weight, out_dtype = autocast.gemm_operands(x, weight, out_dtype)
-    return _swiglu_gemm(out_dtype, x, x_scale, bias, *weight_operands("swiglu_gemm", weight))
+    index = activation_index("swiglu_gemm", activation)
+    return _swiglu_gemm(index, clamp, out_dtype, x, x_scale, bias, *weight_operands("swiglu_gemm", weight))
 
 
 def out_proj_residual(
@@ -110,16 +114,17 @@ def _gemm_reference(out_dtype: torch.dtype | None, *args: Any) -> Tensor:
     return _gemm_fake(out_dtype, *args).copy_(Operands(*args).product())
 
 
-def _swiglu_fake(out_dtype: torch.dtype | None, *args: Any) -> Tensor:
+def _swiglu_fake(activation: int, clamp: float | None, out_dtype: torch.dtype | None, *args: Any) -> Tensor:
     check, operands = Checker("swiglu_gemm"), Operands(*args)
     *rows, n = operands.check(check)
     check.that(n % 2 == 0, "weight must have an even N (the gate's rows, then up's), got ", n)
+    check_gating(check, activation, clamp)
     return operands.x.new_empty((*rows, n // 2), dtype=check.out_dtype(out_dtype, operands.default_out_dtype))
 
 
-def _swiglu_reference(out_dtype: torch.dtype | None, *args: Any) -> Tensor:
+def _swiglu_reference(activation: int, clamp: float | None, out_dtype: torch.dtype | None, *args: Any) -> Tensor:
     gate, up = gate_and_up(Operands(*args).product(), None)
-    return _swiglu_fake(out_dtype, *args).copy_(torch.nn.functional.silu(gate) * up)
+    return _swiglu_fake(activation, clamp, out_dtype, *args).copy_(gating_alone(activation, clamp).activated(gate, up))
 
 
 def _residual_fake(residual: Tensor, out_dtype: torch.dtype | None, *args: Any) -> Tensor:
@@ -154,7 +159,11 @@ def _writeback_reference(out: Tensor, residual: Tensor | None, *args: Any) -> No
 
 
 _preshuffle_gemm = define(f"preshuffle_gemm(ScalarType? out_dtype, {_OPERANDS}) -> Tensor", _gemm_fake, _gemm_reference)
-_swiglu_gemm = define(f"swiglu_gemm(ScalarType? out_dtype, {_OPERANDS}) -> Tensor", _swiglu_fake, _swiglu_reference)
+_swiglu_gemm = define(
+    f"swiglu_gemm(int activation, float? clamp, ScalarType? out_dtype, {_OPERANDS}) -> Tensor",
+    _swiglu_fake,
+    _swiglu_reference,
+)
 _out_proj_residual = define(
     f"out_proj_residual(Tensor residual, ScalarType? out_dtype, {_OPERANDS}) -> Tensor",
     _residual_fake,
@@ -174,14 +183,16 @@ def _save_operands(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _save_swiglu_operands(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    Operands(*inputs[1:]).save(ctx, "swiglu_gemm", recomputes=True)
+    ctx.gating = gating_alone(*inputs[:2])
+    Operands(*inputs[3:]).save(ctx, "swiglu_gemm", recomputes=True)
 
 
 def _swiglu_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """The forward pass kept no gate or up, so they are computed again."""
     operands, _ = Operands.saved(ctx)
     gate_up = _preshuffle_gemm(torch.float32, *operands)
-    return None, *_operand_gradients(operands, ctx, swiglu_input_grad(gate_up, grad.float()))
+    gate_up_grad, _, _ = backward_op(gate_up, None, grad.float(), False, *ctx.gating)
+    return None, None, None, *_operand_gradients(operands, ctx, gate_up_grad)
 
 
 def _gemm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -62,7 +62,7 @@ class Operands(NamedTuple):
         if x.dtype.itemsize > 1 and weight_dtype.itemsize > 1:
             check.dtype("weight", weight_dtype, [x.dtype])
         self._x_group(check)
-        check.tensor("bias", self.bias, [n], "the outputs of weight", FLOAT_DTYPES)
+        check.tensor("bias", self.bias, shape[:-1], "the outputs of weight", FLOAT_DTYPES)
         return [*x.shape[:-1], n]
 
     def _is_well_packed(self) -> bool:

@@ -20,20 +20,24 @@ def grouped_gemm(
     group_sizes: Tensor,
     *,
     x_scale: Tensor | None = None,
+    bias: Tensor | None = None,
     group_offset: int = 0,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`x[rows] @ weight[j].T` for the rows of each group, as `[M, N]`. Rows that no weight serves give zeros.
+    """`x[rows] @ weight[j].T + bias[j]` for the rows of each group, as `[M, N]`. Rows that no weight serves give zeros.
 
     Args:
         x: `[M, K]`.
         weight: `[G, N, K]`, plain or packed. That of an empty group is never read.
         group_sizes: int32 or int64. Group `i` is the next `group_sizes[i]` rows.
+        bias: `[G, N]`, in any float dtype.
         group_offset: `weight[j]` serves group `group_offset + j`.
         x_scale, out_dtype: as in `preshuffle_gemm`.
     """
     x, weight, out_dtype = autocast.gemm_operands(x, weight, out_dtype)
-    return _grouped_gemm(group_sizes, group_offset, out_dtype, x, x_scale, *weight_operands("grouped_gemm", weight))
+    return _grouped_gemm(
+        group_sizes, group_offset, out_dtype, x, x_scale, bias, *weight_operands("grouped_gemm", weight)
+    )
 
 
 def grouped_gemm_wgrad(x: Tensor, grad: Tensor, group_sizes: Tensor, *, out_dtype: torch.dtype | None = None) -> Tensor:
@@ -63,12 +67,8 @@ def _row_slices(check: Checker, group_sizes: Tensor, rows: int) -> Iterator[slic
         begin += size
 
 
-def _operands(x: Tensor, x_scale: Tensor | None, *weight: Any) -> Operands:
-    return Operands(x, x_scale, None, *weight)
-
-
 def _fake(group_sizes: Tensor, group_offset: int, out_dtype: torch.dtype | None, *args: Any) -> Tensor:
-    check, operands = Checker("grouped_gemm"), _operands(*args)
+    check, operands = Checker("grouped_gemm"), Operands(*args)
     check.rank("x", operands.x, 2, "[M, K]")
     shape = operands.check(check, grouped=True)
     groups, needed = _check_group_sizes(check, group_sizes), group_offset + operands.weight.shape[0]
@@ -78,11 +78,11 @@ def _fake(group_sizes: Tensor, group_offset: int, out_dtype: torch.dtype | None,
 
 
 def _reference(group_sizes: Tensor, group_offset: int, out_dtype: torch.dtype | None, *args: Any) -> Tensor:
-    out, operands = _fake(group_sizes, group_offset, out_dtype, *args).zero_(), _operands(*args)
+    out, operands = _fake(group_sizes, group_offset, out_dtype, *args).zero_(), Operands(*args)
     slices, x = list(_row_slices(Checker("grouped_gemm"), group_sizes, len(out))), operands.real_x()
     for index, rows in enumerate(slices[group_offset : group_offset + len(operands.weight)]):
         if rows.start < rows.stop:
-            out[rows] = x[rows] @ operands.real_weight(index).T
+            out[rows] = x[rows] @ operands.real_weight(index).T + (0 if operands.bias is None else operands.bias[index])
     return out
 
 
@@ -104,7 +104,7 @@ def _wgrad_reference(x: Tensor, grad: Tensor, group_sizes: Tensor, out_dtype: to
 
 
 _grouped_gemm = define(
-    "grouped_gemm(Tensor group_sizes, int group_offset, ScalarType? out_dtype, Tensor x, Tensor? x_scale,"
+    "grouped_gemm(Tensor group_sizes, int group_offset, ScalarType? out_dtype, Tensor x, Tensor? x_scale, Tensor? bias,"
     f" {WEIGHT_OPERANDS}) -> Tensor",
     _fake,
     _reference,
@@ -118,7 +118,7 @@ _wgrad = define(
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     group_sizes, ctx.group_offset, _, *args = inputs
-    operands = _operands(*args)
+    operands = Operands(*args)
     operands.save(ctx, "grouped_gemm", group_sizes)
     ctx.dtype = operands.x.dtype if operands.x_scale is None else torch.float32
 
@@ -127,18 +127,20 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """By the same kernels, so `grad` is first rounded to the dtype of x."""
     operands, (group_sizes,) = Operands.saved(ctx)
     first, grad = ctx.group_offset, grad.to(ctx.dtype)
-    x_grad = weight_grad = None
+    x_grad = bias_grad = weight_grad = None
     if ctx.needs_input_grad[3] and operands.format:
         x_grad = input_grad(grad, operands[3:], group_sizes, first)
     elif ctx.needs_input_grad[3]:
         x_grad = grouped_gemm(grad, operands.weight.mT, group_sizes, group_offset=first)
-    if ctx.needs_input_grad[5]:
+    served = group_sizes[first : first + operands.weight.shape[0]]
+    if first:  # The groups before those become one, whose gradient is dropped.
+        served = torch.cat([group_sizes[:first].sum(0, keepdim=True), served])
+    if ctx.needs_input_grad[5]:  # A bias is the weight of an input that is always 1.
+        bias_grad = _wgrad(grad.new_ones(len(grad), 1), grad, served, torch.float32)[min(first, 1) :, :, 0]
+    if ctx.needs_input_grad[6]:
         x = operands.x if operands.x_scale is None else operands.real_x()
-        served = group_sizes[first : first + operands.weight.shape[0]]
-        if first:  # The groups before those become one, whose gradient is dropped.
-            served = torch.cat([group_sizes[:first].sum(0, keepdim=True), served])
         weight_grad = _wgrad(x, grad, served, operands.weight.dtype)[min(first, 1) :]
-    return None, None, None, x_grad, None, weight_grad, *[None] * 6
+    return None, None, None, x_grad, None, bias_grad, weight_grad, *[None] * 6
 
 
 def _save_wgrad(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -39,14 +39,14 @@ def route_tokens(x: Tensor, logits: Tensor, top_k: int, *, normalize: bool = Tru
     return Routes(*_route_tokens(x, autocast.in_fp32(logits), top_k, normalize))
 
 
-def combine_routes(residual: Tensor, rows: Tensor, places: Tensor) -> Tensor:
+def combine_routes(residual: Tensor, rows: Tensor, places: Tensor, *, weights: Tensor | None = None) -> Tensor:
     """`residual + rows[places].sum(1)`, rounded once to the dtype of `residual`.
 
-    `residual` is `[T, H]`, `rows` is the experts' weighted results in any float dtype, and `places` is from
-    `route_tokens`.
+    `residual` is `[T, H]`, `rows` is the experts' results in any float dtype, and `places` is from `route_tokens`.
+    Each row is first multiplied by its entry in `weights`, if those are given too.
     """
-    refuse_gradients("combine_routes", residual, rows)
-    return _combine_routes(residual, rows, places)
+    refuse_gradients("combine_routes", residual, rows, weights)
+    return _combine_routes(residual, rows, places, weights)
 
 
 def _route_fake(x: Tensor, logits: Tensor, top_k: int, normalise: bool) -> _Routed:
@@ -81,22 +81,26 @@ _route_tokens = define(
 )
 
 
-def _combine_fake(residual: Tensor, rows: Tensor, places: Tensor) -> Tensor:
+def _combine_fake(residual: Tensor, rows: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
     check = Checker("combine_routes")
     check.rank("residual", residual, 2, "[T, H]")
     check.dtype("residual", residual.dtype, FLOAT_DTYPES)
     check.rank("places", places, 2, "[T, top_k]")
     check.tensor("places", places, [residual.shape[0], places.shape[1]], "the tokens of residual", [torch.int32])
     check.tensor("rows", rows, [places.numel(), residual.shape[1]], "one for each place", FLOAT_DTYPES)
+    check.tensor("weights", weights, [places.numel()], "one for each place", [torch.float32])
     return residual.new_empty(residual.shape)
 
 
-def _combine_reference(residual: Tensor, rows: Tensor, places: Tensor) -> Tensor:
+def _combine_reference(residual: Tensor, rows: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
     Checker("combine_routes").indices("places", places, 0, len(rows) - 1)
-    routed = rows[places.clamp(0, len(rows) - 1)].float().sum(1)
-    return _combine_fake(residual, rows, places).copy_(residual.float() + routed)
+    weighted = rows.float() if weights is None else rows * weights[:, None]
+    routed = weighted[places.clamp(0, len(rows) - 1)].sum(1)
+    return _combine_fake(residual, rows, places, weights).copy_(residual.float() + routed)
 
 
 _combine_routes = define(
-    "combine_routes(Tensor residual, Tensor rows, Tensor places) -> Tensor", _combine_fake, _combine_reference
+    "combine_routes(Tensor residual, Tensor rows, Tensor places, Tensor? weights) -> Tensor",
+    _combine_fake,
+    _combine_reference,
 )

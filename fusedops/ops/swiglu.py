@@ -18,6 +18,7 @@ def swiglu(
     x: Tensor,
     *,
     up: Tensor | None = None,
+    activation: str = "silu",
     clamp: float | None = None,
     clamp_counts: Tensor | None = None,
     weights: Tensor | None = None,
@@ -30,6 +31,8 @@ def swiglu(
 
     Args:
         x: `[..., 2H]`, the gate and then up; with `up`, the gate alone.
+        activation: `"gelu_tanh"` gives GeGLU, with GELU's tanh approximation in place of `silu`. `"gpt_oss"` gives
+            `gate * sigmoid(1.702 * gate) * (up + 1)`.
         clamp: limits the gate from above, and up from both sides.
         clamp_counts: int64 `[4]`, added to: the gates above `clamp`, the ups above it, the ups below `-clamp`,
             and all outputs, over the rows that are not padding.
@@ -39,7 +42,7 @@ def swiglu(
         out_dtype: by default that of `x`.
     """
     (x, up), weights = autocast.promoted(x, up), autocast.in_fp32(weights)
-    options = swiglu_options(weights, expert_ends, clamp, routed_scale, expert_alignment)
+    options = swiglu_options("swiglu", weights, expert_ends, clamp, routed_scale, expert_alignment, activation)
     y, counts = _swiglu(x, up, _wants_counts("swiglu", x, clamp, clamp_counts), out_dtype, *options)
     if clamp_counts is not None:
         clamp_counts += counts
@@ -51,6 +54,7 @@ def swiglu_fp8_quant(
     group_size: int = 128,
     *,
     up: Tensor | None = None,
+    activation: str = "silu",
     clamp: float | None = None,
     clamp_counts: Tensor | None = None,
     weights: Tensor | None = None,
@@ -69,7 +73,7 @@ def swiglu_fp8_quant(
         up,
         _wants_counts("swiglu_fp8_quant", x, clamp, clamp_counts),
         *(group_size, round_scale, column_major_scales, packed_ue8m0),
-        *swiglu_options(weights, expert_ends, clamp, routed_scale, expert_alignment),
+        *swiglu_options("swiglu_fp8_quant", weights, expert_ends, clamp, routed_scale, expert_alignment, activation),
     )
     if clamp_counts is not None:
         clamp_counts += counts
@@ -153,7 +157,7 @@ def _backward(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, 
     x, up, weights, expert_ends = ctx.saved_tensors
     x_grad, weights_grad, _ = backward_op(x, up, grad, False, weights, expert_ends, *ctx.scalars)
     halves = (x_grad, None) if up is None else (x_grad[..., : x.shape[-1]], x_grad[..., x.shape[-1] :])
-    return *halves, None, None, None if weights is None else weights_grad, *[None] * 4
+    return *halves, None, None, None if weights is None else weights_grad, *[None] * 5
 
 
 _swiglu = with_gradient(_swiglu, _backward, _save)

@@ -32,6 +32,7 @@ def swiglu_backward(
     grad: Tensor,
     *,
     recompute: bool = False,
+    activation: str = "silu",
     clamp: float | None = None,
     weights: Tensor | None = None,
     routed_scale: float | None = None,
@@ -44,7 +45,7 @@ def swiglu_backward(
     the same pass also gives the forward result `y`.
     """
     refuse_gradients("swiglu_backward", x, grad, weights)
-    options = swiglu_options(weights, expert_ends, clamp, routed_scale, expert_alignment)
+    options = swiglu_options("swiglu_backward", weights, expert_ends, clamp, routed_scale, expert_alignment, activation)
     x_grad, weights_grad, y = backward_op(x, None, grad, recompute, *options)
     return SwigluGradients(x_grad, None if weights is None else weights_grad, y if recompute else None)
 
@@ -56,6 +57,7 @@ def swiglu_fp8_quant_backward(
     group_size: int = 128,
     *,
     recompute: bool = False,
+    activation: str = "silu",
     clamp: float | None = None,
     weights: Tensor | None = None,
     routed_scale: float | None = None,
@@ -73,7 +75,7 @@ def swiglu_fp8_quant_backward(
     x_grad, codes, scales, weights_grad, y = _quant_backward_op(
         *(x_fp8, x_scales, grad, recompute),
         *(group_size, round_scale, column_major_scales, packed_ue8m0),
-        *swiglu_options(weights, expert_ends, clamp, routed_scale, expert_alignment),
+        *swiglu_options(_QUANT_NAME, weights, expert_ends, clamp, routed_scale, expert_alignment, activation),
     )
     return SwigluFp8Gradients(
         x_grad, codes, scales, None if weights is None else weights_grad, y if recompute else None
@@ -147,8 +149,3 @@ _quant_backward_op = define(
     _quant_reference,
 )
 backward_op = without_second_derivative(backward_op, of="swiglu")
-
-
-def swiglu_input_grad(x: Tensor, grad: Tensor) -> Tensor:
-    """For the gradient of an op that ends in a plain SwiGLU."""
-    return backward_op(x, None, grad, False, *swiglu_options(None, None, None, None, 1))[0]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusedops.checker import INDEX_DTYPES, Checker
 from fusedops.ops import autocast
-from fusedops.ops.attention import attend, check_block_table, check_query_and_cache
+from fusedops.ops.attention import attend, check_block_table, check_query_and_cache, check_sinks, with_sinks
 from fusedops.ops.autograd import refuse_gradients
 from fusedops.ops.kv_cache import CacheArguments, real_values, scale_argument
 from fusedops.ops.registry import define
@@ -25,6 +25,7 @@ def flash_varlen_attention(
     block_table: Tensor | None = None,
     window: int | None = None,
     scale: float | None = None,
+    sinks: Tensor | None = None,
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
     max_keys: int | None = None,
@@ -44,18 +45,19 @@ def flash_varlen_attention(
         max_queries, cached_keys: bounds on one row's queries, and on the keys that come before the queries, summed over
             the rows that have any. With them, that kernel takes larger batches and less memory. On a CPU, a
             `max_queries` above 1 gives rows of one query the slower arithmetic of longer ones.
-        k_cache, v_cache, block_table, scale, k_scale, v_scale: as in `flash_decode_attention`.
+        k_cache, v_cache, block_table, scale, sinks, k_scale, v_scale: as in `flash_decode_attention`.
         return_lse: also return the scores' natural log-sum-exp, as fp32 `[T, Hq]`.
 
     Returns:
         `[T, Hq, D]`, or with `return_lse` a pair.
     """
     k_scale, v_scale = scale_argument(k_scale, k_cache), scale_argument(v_scale, v_cache)
-    refuse_gradients(_NAME, q, k_cache, v_cache, k_scale, v_scale)
+    refuse_gradients(_NAME, q, k_cache, v_cache, k_scale, v_scale, sinks)
+    sinks = autocast.cast(sinks, torch.float32)
     q, out_dtype = autocast.attention_query(q, k_cache)
     out, lse = _varlen(
         q, k_cache, v_cache, k_scale, v_scale, q_starts, seq_lens, block_table, window, scale, max_keys,
-        max_queries, cached_keys, return_lse,
+        max_queries, cached_keys, return_lse, sinks,
     )  # fmt: skip
     out = out if out_dtype is None else out.to(out_dtype)
     return (out, lse) if return_lse else out
@@ -73,6 +75,7 @@ class Sequences(NamedTuple):
     max_queries: int | None
     cached_keys: int | None
     return_lse: bool
+    sinks: Tensor | None
 
     def capacity(self, k_cache: Tensor) -> int:
         """The longest that a row may be."""
@@ -91,6 +94,7 @@ def _fake(q: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
     check.that(rows.window is None or rows.window >= 1, "window must be at least 1, got ", rows.window)
     for name in ("max_keys", "max_queries", "cached_keys"):
         check.that((bound := getattr(rows, name)) is None or bound >= 0, name, " must be at least 0, got ", bound)
+    check_sinks(check, q, rows.sinks)
     return q.new_empty(q.shape), q.new_empty(q.shape[:2] if rows.return_lse else 0, dtype=torch.float32)
 
 
@@ -113,7 +117,7 @@ def _reference(q: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
     capacity, window = rows.capacity(cache.k), rows.window or rows.capacity(cache.k)
     if q.is_cpu:
         _check_indices(check, rows, tokens, capacity)
-    out, lse = q.new_zeros(q.shape), q.new_full((tokens, heads), -torch.inf, dtype=torch.float32)
+    out, lse = q.new_zeros(q.shape, dtype=torch.float32), q.new_full((tokens, heads), -torch.inf, dtype=torch.float32)
     starts = [0, *rows.q_starts[1:].clamp(0, tokens).tolist()]
     for row, length in enumerate(rows.seq_lens.clamp(0, capacity).tolist()):
         own, count = slice(starts[row], starts[row + 1]), starts[row + 1] - starts[row]
@@ -131,13 +135,14 @@ def _reference(q: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
         queries = queries * (head_dim**-0.5 if rows.scale is None else rows.scale)
         visible = (age >= 0) & (age < min(window, capacity))
         out[own], lse[own] = (part.flatten(0, 1).transpose(0, 1) for part in attend(queries, k, v, visible))
-    return out, lse if rows.return_lse else lse.new_empty(0)
+    out, lse = with_sinks(out, lse, rows.sinks)
+    return out.to(q.dtype), lse if rows.return_lse else lse.new_empty(0)
 
 
 _varlen = define(
     f"{_NAME}(Tensor q, Tensor k_cache, Tensor v_cache, Tensor? k_scale, Tensor? v_scale, Tensor q_starts,"
     " Tensor seq_lens, Tensor? block_table, SymInt? window, float? scale, SymInt? max_keys,"
-    " SymInt? max_queries, SymInt? cached_keys, bool return_lse) -> (Tensor, Tensor)",
+    " SymInt? max_queries, SymInt? cached_keys, bool return_lse, Tensor? sinks) -> (Tensor, Tensor)",
     _fake,
     _reference,
 )

@@ -146,6 +146,8 @@ ROWS = {
     "slices": (lambda x, *_: F.silu(x[..., :256]) * x[..., 256:], SWIGLU),
     "up first": (lambda x, *_: F.silu(x[..., 256:]) * x[..., :256], SWIGLU),
     "sigmoid": (lambda x, u, _: x * torch.sigmoid(x) * u, SWIGLU),
+    "GeGLU": (lambda x, u, _: F.gelu(x, approximate="tanh") * u, SWIGLU),
+    "exact GELU": (lambda x, u, _: F.gelu(x) * u, {}),
     "broadcast up": (lambda x, _, w: F.silu(x) * w, {}),
     "silu in place": (lambda x, u, _: F.silu(x, inplace=True) * u, {}),
     "silu has another user": (lambda x, u, _: ((s := F.silu(x)) * u, s), {}),

@@ -63,7 +63,7 @@ def _flash_attention(
     assert cum_seq_q.dtype == cum_seq_k.dtype == torch.int32
     assert (q.shape[2] % 8, is_causal, dropout_p) == (0, True, 0)
     calls.append(Call("_flash_attention_forward", len(q)))
-    out = torch.full_like(q, math.nan)
+    out, lse = torch.full_like(q, math.nan), torch.full((q.shape[1], len(q)), math.nan)
     sequences = (map(slice, ends[:-1], ends[1:]) for ends in (cum_seq_q.tolist(), cum_seq_k.tolist()))
     for queries, keys in zip(*sequences, strict=True) if computes else ():
         count, length = queries.stop - queries.start, keys.stop - keys.start
@@ -75,7 +75,11 @@ def _flash_attention(
         heads_first = (t.transpose(0, 1).float() for t in (q[queries], k[keys], v[keys]))
         attended = torch.nn.functional.scaled_dot_product_attention(*heads_first, visible, scale=scale, enable_gqa=True)
         out[queries] = attended.transpose(0, 1)
-    return out, *(torch.empty(0) for _ in range(4))
+        scores = torch.einsum(
+            "qhd,khd->hqk", q[queries].float(), k[keys].float().repeat_interleave(q.shape[1] // k.shape[1], 1)
+        )
+        lse[:, queries] = (scores * scale).masked_fill(~visible, -math.inf).logsumexp(2)
+    return out, None if torch.version.hip else lse, *(torch.empty(0) for _ in range(3))
 
 
 @contextlib.contextmanager

@@ -41,6 +41,12 @@ OUTPUT = "(the rows of x, the outputs of weight)"
 
 # A good call, the arguments to change (a function is given the good ones), and the message.
 BAD_CALLS = [
+    (SWIGLU, {"activation": "relu"}, "activation must be one of silu, gelu_tanh, gpt_oss, got 'relu'"),
+    (case("swiglu_gemm", (4,), 24, 64), {"clamp": -1.0}, "clamp must be above 0, got -1"),
+    (GROUPED, {"bias": zeros(24)}, "bias must have shape [3, 24] (the outputs of weight), got [24]"),
+    (DECODE, {"sinks": zeros(4)}, "sinks must have shape [8] (the heads of q), got [4]"),
+    (VARLEN, {"sinks": ints(*range(8))}, "sinks must be float32, got int32"),
+    (NORM, {"residual": zeros(16)}, "residual must have shape [4, 16] (that of x), got [16]"),
     (GEMM, {"x": zeros(())}, "x must have shape [..., K], got []"),
     (GEMM, {"x": zeros(4, 64).double()}, f"x must be {FLOAT_NAMES} or float8_e4m3fn or int8, got float64"),
     (GEMM, {"x": zeros(4, 63, dtype=BF16)}, "x must have shape [4, 64] (K is the inputs of weight), got [4, 63]"),

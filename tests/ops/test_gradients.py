@@ -19,11 +19,11 @@ def gemm(x, weight, residual=0, bias=None, x_scale=1, out_dtype=None):
     return (x.double() * x_scale) @ weight.T + residual + (0 if bias is None else bias)
 
 
-def grouped(x, weight, group_sizes, group_offset=0, x_scale=1, out_dtype=None):
+def grouped(x, weight, group_sizes, bias=None, group_offset=0, x_scale=1, out_dtype=None):
     weight = weight.dequantize().double() if isinstance(weight, fusedops.PackedWeight) else weight
     x, out = x.double() * x_scale, torch.zeros(len(x), weight.shape[1], dtype=torch.float64)
-    for w, rows in zip(weight, oracles.row_slices(group_sizes)[group_offset:], strict=False):
-        out[rows] = x[rows] @ w.T
+    for j, rows in enumerate(oracles.row_slices(group_sizes)[group_offset:][: len(weight)]):
+        out[rows] = x[rows] @ weight[j].T + (0 if bias is None else bias[j])
     return out
 
 
@@ -37,22 +37,32 @@ def rope(q, k, v, cos, sin, rotary_dim=None, interleaved=False, repeat=True):
     return q, k.repeat_interleave(copies, 1), None if v is None else v.repeat_interleave(copies, 1)
 
 
-def swiglu(x, up=None, weights=None, routed_scale=1, clamp=torch.inf, **_):
+def swiglu(x, up=None, weights=None, routed_scale=1, clamp=torch.inf, activation="silu", **_):
     gate, up = x.chunk(2, -1) if up is None else (x, up)
-    y = torch.nn.functional.silu(gate.clamp(max=clamp)) * up.clamp(-clamp, clamp) * routed_scale
+    g, u, functional = gate.clamp(max=clamp), up.clamp(-clamp, clamp), torch.nn.functional
+    y = (
+        routed_scale
+        * {
+            "silu": functional.silu(g) * u,
+            "gelu_tanh": functional.gelu(g, approximate="tanh") * u,
+            "gpt_oss": g * (1.702 * g).sigmoid() * (u + 1),
+        }[activation]
+    )
     return y if weights is None else y * weights[..., None]
 
 
 FORMULAS = {
     "preshuffle_gemm": gemm,
-    "swiglu_gemm": lambda **arguments: swiglu(gemm(**arguments)),
+    "swiglu_gemm": lambda x, weight, bias=None, **gating: swiglu(gemm(x, weight, bias=bias), **gating),
     "out_proj_residual": gemm,
     "grouped_gemm": grouped,
     "grouped_gemm_wgrad": wgrad,
     "gated_delta_rule": delta_oracles.rule,
     "rope_repeat": rope,
     "swiglu": swiglu,
-    "rms_norm": lambda x, weight, **_: oracles.normalise(x, torch.ones(1) if weight is None else weight, 1e-6),
+    "rms_norm": lambda x, weight, residual=0, **_: (
+        residual + oracles.normalise(x, torch.ones(1) if weight is None else weight, 1e-6)
+    ),
 }
 
 DIFFERENTIABLE = [
@@ -64,18 +74,18 @@ DIFFERENTIABLE = [
     case("out_proj_residual", (5,), 20, 40, "packed", BF16, residual=FP32),
     case("out_proj_residual", (5,), 20, 40, "int4", FP32, residual=FP32),
     case("swiglu_gemm", (2, 3), 20, 40, "plain", FP32, bias=FP32),
-    case("swiglu_gemm", (5,), 20, 40, "packed", BF16, bias=BF16),
+    case("swiglu_gemm", (5,), 20, 40, "packed", BF16, bias=BF16, activation="gpt_oss", clamp=7.0),
     case("grouped_gemm", [3, 0, 20], 20, 40, "plain", FP32, spare_rows=2),
-    case("grouped_gemm", [2, 1, 3, 0, 20, 4], 24, 40, "plain", BF16, group_offset=2, served=3),
+    case("grouped_gemm", [2, 1, 3, 0, 20, 4], 24, 40, "plain", BF16, bias=FP32, group_offset=2, served=3),
     case("grouped_gemm", [3, 0, 20], 20, 40, "int8", FP32),
     case("grouped_gemm", [3, 0, 20], 20, 40, "plain", FP32, x_dtype=FP8),
     case("grouped_gemm_wgrad", [3, 0, 20], 20, 40, FP32, spare_rows=2),
     case("gated_delta_rule", [9, 9], 1, 2, 8, 8, FP32, state=True),
     case("rms_norm", (2, 3), 40, FP32, FP32),
-    case("rms_norm", (), 40, FP32, FP32),
+    case("rms_norm", (), 40, FP32, FP32, residual=FP32),
     case("rms_norm", (5,), 40, BF16, None, out_dtype=FP32),
     case("swiglu", (2, 3), 300, FP32, weights=True, clamp=2.0, counts=True),
-    case("swiglu", (5,), 20, BF16, split=True, out_dtype=FP32),
+    case("swiglu", (5,), 20, BF16, split=True, activation="gelu_tanh", out_dtype=FP32),
     case("rope_repeat", 2, 6, 2, 19, 32, FP32, table=(2,)),
     case("rope_repeat", 2, 6, 2, 5, 21, FP32, rotary_dim=18, interleaved=True, v=False),
     case("rope_repeat", 2, 6, 2, 5, 32, BF16, per_pair=True, interleaved=True),

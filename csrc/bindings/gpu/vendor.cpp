@@ -21,7 +21,13 @@ constexpr int64_t kLeastGroupRows = 64, kLeastQueries = 128;
 constexpr int64_t kMaxGatheredBytes = 1 << 30;
 
 // Mirrors Library in fusedops/native/vendor.py.
-enum class Library : int64_t { kFloat8Product, kGroupedProduct, kFlashAttention, kFlashAttentionOntoCache };
+enum class Library : int64_t {
+  kFloat8Product,
+  kGroupedProduct,
+  kFlashAttention,
+  kFlashAttentionOntoCache,
+  kFlashAttentionWithSinks
+};
 
 template <typename Result, typename... Arguments>
 Result call(const char* op, const Arguments&... arguments) {
@@ -124,9 +130,12 @@ OptionalTensor multiply_grouped(const GemmParams& p, const Tensor& x, const Tens
   return out;
 }
 
-OptionalTensor attend(const AttentionParams& p, const Tensor& q, const QueryBounds& bounds) {
+OptionalTensor attend(const AttentionParams& p, const Tensor& q, const OptionalTensor& sinks,
+                      const QueryBounds& bounds) {
   const int64_t most_keys = std::min(p.batch * p.capacity, p.tokens + bounds.cached_keys.value_or(INT32_MAX));
-  const Library library = bounds.cached_keys == 0 ? Library::kFlashAttention : Library::kFlashAttentionOntoCache;
+  const Library library = sinks                     ? Library::kFlashAttentionWithSinks
+                          : bounds.cached_keys == 0 ? Library::kFlashAttention
+                                                    : Library::kFlashAttentionOntoCache;
   const Shape shape = {most_keys, p.cache.kv_heads, p.cache.head_dim};
   const Dtype dtype = dtype_of(q);
   if (size_of(dtype) != 2 || !p.cache.k || p.cache.head_dim % 8 != 0 || p.tokens < kLeastQueries * p.batch ||
@@ -146,7 +155,7 @@ OptionalTensor attend(const AttentionParams& p, const Tensor& q, const QueryBoun
   launch(kernels().gather_keys, gather, q);
   const Tensor out = call<Tensor>("fusedops_vendor::attention", q, keys, values, q_offsets, key_offsets,
                                   std::min(p.tokens, bounds.max_queries.value_or(p.tokens)), p.capacity, p.most_keys(),
-                                  static_cast<double>(p.scale));
+                                  static_cast<double>(p.scale), sinks);
   launch(kernels().zero_tail, {view_of(out), p.tokens, gather.q_offsets + p.batch}, q);
   return out;
 }

@@ -13,6 +13,7 @@ bool multiply(const GemmParams& p, const Tensor& x, const Tensor& weight, const 
 OptionalTensor multiply_grouped(const GemmParams& p, const Tensor& x, const Tensor& weight, Dtype out_dtype);
 
 // Variable-length attention, where the caller has bounded the lengths and wants no log-sum-exp.
-OptionalTensor attend(const AttentionParams& p, const Tensor& q, const QueryBounds& bounds);
+OptionalTensor attend(const AttentionParams& p, const Tensor& q, const OptionalTensor& sinks,
+                      const QueryBounds& bounds);
 
 }  // namespace fusedops::vendor

@@ -38,8 +38,8 @@ inline bool fits_lean_attention(const AttentionStepParams& step) {
          is_fp32_rows(write.k_weight, {}, dim) && write.rotary.per_pair &&
          is_fp32_rows(write.rotary.cos, {1, p.batch}, dim / 2) &&
          is_fp32_rows(write.rotary.sin, {1, p.batch}, dim / 2) && is_int32_run(write.slots, 0) &&
-         is_int32_run(p.seq_lens, 0) && is_int32_run(p.block_table, 1) &&
-         p.block_table.offset(p.batch, 0, 0) <= INT_MAX;
+         is_int32_run(p.seq_lens, 0) && (!p.sinks || p.sinks.byte_strides[0] == sizeof(float)) &&
+         is_int32_run(p.block_table, 1) && p.block_table.offset(p.batch, 0, 0) <= INT_MAX;
 }
 
 template <typename T, typename Cache, int HeadDim>
@@ -75,6 +75,7 @@ void launch_lean_attention(const AttentionStepParams& step, const Queue& queue) 
       .splits = splits,
       .scale = p.scale,
       .eps = write.eps,
+      .sinks = reinterpret_cast<const float*>(p.sinks.data),
       .out = reinterpret_cast<uint16_t*>(p.out.data),
       .parts = splits > 1 ? reinterpret_cast<float*>(queue.workspace(part_bytes)) : nullptr,
       .arrivals = &step.arrivals.get<int>(),

@@ -48,6 +48,7 @@ struct LeanAttention {
   int capacity, window;
   int heads, group, splits;
   float scale, eps;
+  const float* sinks;
   uint16_t* out;
   float* parts;   // [rows, heads, splits, kPartFloats]
   int* arrivals;  // [rows, heads], and zero between launches.
@@ -101,7 +102,7 @@ struct LeanAttention {
       first += kHeld * kTeams;
       if (first < end) loaded = load(row, kv_head, first, end);
     }
-    finish(running, row * heads + head, split, used_splits);
+    finish(running, row, head, split, used_splits);
   }
 
   FUSEDOPS_DEVICE Loaded load(int row, int kv_head, int first, int end) const {
@@ -166,7 +167,8 @@ struct LeanAttention {
 
   // Merges the teams, a thread to a feature. Where a row has several splits, the last block to arrive merges those too,
   // and always in the same order.
-  FUSEDOPS_DEVICE void finish(const Running& running, uint32_t place, int split, int used_splits) const {
+  FUSEDOPS_DEVICE void finish(const Running& running, int row, int head, int split, int used_splits) const {
+    const uint32_t place = row * heads + head;
     Shared& shared = shared_memory<Shared>();
     shared.teams[team()].weighted[octet()] = running.weighted;
     if (octet() == 0) shared.teams[team()].peak = running.peak, shared.teams[team()].sum = running.sum;
@@ -196,6 +198,7 @@ struct LeanAttention {
                      load_from_other_block(other + feature)});
       }
     }
+    if (sinks) total.merge({sinks[head], 1, 0});
     // The sum is 0 for a row with no keys, which gives zeros, and otherwise at least 1.
     const float result = fast_divide(total.weighted, larger(total.sum, 1));
     if (thread_index() < HeadDim) out[place * HeadDim + feature] = round_pair<T>(result, 0);

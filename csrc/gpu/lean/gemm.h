@@ -15,16 +15,17 @@ inline bool has_words(const GemmParams& p) {
 
 inline bool fits_lean_gemm(const GemmParams& p) {
   constexpr int64_t kMaxSize = 1 << 24;  // Leaves room to count past the end.
-  const auto fits_epilogue = [&](const View& view) {
+  const auto fits_epilogue = [&](const View& view, int64_t rows) {
     const bool typed = view.dtype == Dtype::kFloat32 || view.dtype == p.x.dtype;
-    return !view || (typed && view.offset(p.m - 1, 0, 0) + p.n * sizeof(float) <= UINT32_MAX);
+    return !view || (typed && view.offset(rows - 1, 0, 0) + p.n * sizeof(float) <= UINT32_MAX);
   };
   const int64_t weight_rows = p.format == WeightFormat::kPlain ? p.n : ceil_div(p.n, kPanelWidth);
   return size_of(p.x.dtype) == 2 && p.k > 0 && p.weight && larger(p.n, p.k) <= kMaxSize &&
          p.m <= kLeanGemmRows * (p.grouped ? p.groups.count : 1) && p.m <= kMaxGridHeight &&
          p.groups.count <= kMaxGridHeight && has_lean_rows(p.x, {p.m}, p.k) && has_words(p) &&
-         weight_rows * p.weight.byte_strides[0] / sizeof(Word) <= INT_MAX && fits_epilogue(p.bias) &&
-         fits_epilogue(p.residual) && fits_epilogue(p.out);
+         weight_rows * p.weight.byte_strides[0] / sizeof(Word) <= INT_MAX &&
+         fits_epilogue(p.bias, p.grouped ? p.groups.weights : 1) && fits_epilogue(p.residual, p.m) &&
+         fits_epilogue(p.out, p.m);
 }
 
 inline LeanGemmArguments lean_gemm_arguments(const GemmParams& p) {
@@ -55,6 +56,7 @@ inline LeanGemmArguments lean_gemm_arguments(const GemmParams& p) {
       .residual = epilogue_rows(p.residual),
       .out = epilogue_rows(p.out),
       .swiglu = p.swiglu,
+      .gating = p.gating,
       .grouped = p.grouped,
       .groups = p.groups,
   };

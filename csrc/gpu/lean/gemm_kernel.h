@@ -52,6 +52,7 @@ struct LeanGemmArguments {
   int m, n, octets;  // The last is of a row of x.
   EpilogueRows bias, residual, out;
   bool swiglu;
+  Gating gating;
   int tiles, blocks;  // Along N.
   bool grouped;
   RowGroups groups;
@@ -82,8 +83,8 @@ struct LeanGemm : LeanGemmArguments {
     PartialSums sums[2];
   };
 
-  // The matrix that this block multiplies by.
-  struct Matrix {
+  // Where the weight lies that this block multiplies by.
+  struct WeightAddresses {
     const Word* words;
     const uint32_t* scales;
   };
@@ -109,8 +110,8 @@ struct LeanGemm : LeanGemmArguments {
         is_grouped() ? find_row_tile<int>(true, groups, m, block.y, Height) : RowTile<int>{0, 0, m};
     if (rows.count == 0) return;
     const int64_t which = larger(rows.weight, 0);
-    const Matrix matrix = {weights + which * (groups.weight_bytes >> 4),
-                           scales + which * (groups.weight_scale_bytes >> 2)};
+    const WeightAddresses matrix = {weights + which * (groups.weight_bytes >> 4),
+                                    scales + which * (groups.weight_scale_bytes >> 2)};
     const int end_word = rows.weight < 0 ? 0 : words;
     Loaded upcoming = load_weights(matrix, block.x, 0, end_word);
     wait_for_previous_kernel();
@@ -140,7 +141,7 @@ struct LeanGemm : LeanGemmArguments {
   }
 
   // The words from `end_word` on are zeros.
-  FUSEDOPS_DEVICE Loaded load_weights(const Matrix& matrix, int tile, int first_step, int end_word) const {
+  FUSEDOPS_DEVICE Loaded load_weights(const WeightAddresses& matrix, int tile, int first_step, int end_word) const {
     Loaded loaded = {};
     FUSEDOPS_UNROLL
     for (int r = 0; r < kPanels * kFragmentRows; ++r) {
@@ -228,7 +229,8 @@ struct LeanGemm : LeanGemmArguments {
   }
 
   // Adds up the partial sums in order, a thread to an output, and applies the epilogue.
-  FUSEDOPS_DEVICE void finish(const Matrix& matrix, const RowTile<int>& rows, int tile, const PartialSums& sums) const {
+  FUSEDOPS_DEVICE void finish(const WeightAddresses& matrix, const RowTile<int>& rows, int tile,
+                              const PartialSums& sums) const {
     FUSEDOPS_NO_UNROLL
     for (uint32_t index = thread_index(); index < rows.count * Width; index += kThreads) {
       const int r = index / Width, c = index % Width, column = tile * Width + c;
@@ -240,11 +242,11 @@ struct LeanGemm : LeanGemmArguments {
         for (const auto& part : sums) sum += part[r][within_tile];
         if (Words::kQuantised && !ScalesAlongK && rows.weight >= 0)
           sum *= bit_cast<float>(matrix.scales[row_of_weight]);
-        return bias.data ? sum + bias.load<T>(0, row_of_weight) : sum;
+        return bias.data && rows.weight >= 0 ? sum + bias.load<T>(rows.weight, row_of_weight) : sum;
       };
       float value = residual.data ? residual.load<T>(rows.first + r, output) : 0;
       value += total(c, output);
-      if (has_swiglu()) value = fast_silu(value) * total(c + kOctet, outputs + output);
+      if (has_swiglu()) value = fast_gated(gating, value, total(c + kOctet, outputs + output));
       out.store<T>(rows.first + r, output, value);
     }
   }

@@ -19,7 +19,7 @@ struct LeanRmsNorm {
 
   TypedRows<In> x;
   TypedRows<Weight> weight;
-  TypedRows<Out> out;
+  TypedRows<Out> out, residual;
   int rows, octets;
   int team;        // The threads that share a row: a whole block, or a power of two within a warp.
   int team_shift;  // The logarithm of that, rounded up.
@@ -51,8 +51,10 @@ struct LeanRmsNorm {
     FUSEDOPS_UNROLL
     for (int i = 0; i < kNormOctets; ++i) {
       if (member + i * team >= end) continue;
-      const Octet unit = widened<In>(inputs[i]) * factor;
-      out.at(member + i * team, row) = rounded<Out>(weight.data ? unit * widened<Weight>(weights[i]) : unit);
+      Octet y = widened<In>(inputs[i]) * factor;
+      if (weight.data) y = y * widened<Weight>(weights[i]);
+      if (residual.data) y = y + residual.load(member + i * team, row);
+      out.at(member + i * team, row) = rounded<Out>(y);
     }
   }
 
@@ -71,7 +73,8 @@ inline bool try_lean_rms_norm(const RmsNormParams& p, const Queue& queue) {
   const int octets = smaller(p.width / kOctet, INT_MAX), sms = multiprocessors(queue);
   if (dtype == Dtype::kOther || octets > kNormThreads * kNormOctets || p.rows > kMaxBlocks ||
       !has_lean_rows(p.x, {p.rows}, p.width) || !has_lean_rows(p.weight, {}, p.width) ||
-      !has_lean_rows(p.out, {p.rows}, p.width)) {
+      !has_lean_rows(p.out, {p.rows}, p.width) || !has_lean_rows(p.residual, {p.rows}, p.width) ||
+      (p.residual && p.residual.dtype != p.out.dtype)) {
     return false;
   }
   // A few rows finish soonest with a thread for each octet. Many rows need two loads in flight for each thread.
@@ -84,8 +87,8 @@ inline bool try_lean_rms_norm(const RmsNormParams& p, const Queue& queue) {
       visit_fp32_or<T>(p.weight.dtype, [&]<typename Weight>() {
         visit_fp32_or<T>(p.out.dtype, [&]<typename Out>() {
           const LeanRmsNorm<In, Weight, Out> kernel = {
-              p.x,  p.weight,   p.out,          static_cast<int>(p.rows), octets,
-              team, team_shift, rows_per_block, 1.0f / p.width,           p.eps};
+              p.x,        p.weight,       p.out,          p.residual, static_cast<int>(p.rows), octets, team,
+              team_shift, rows_per_block, 1.0f / p.width, p.eps};
           launch_lean(queue, kernel, ceil_div(p.rows, rows_per_block), 1, 1, rows_per_block * team);
         });
       });

@@ -1,4 +1,4 @@
-// swiglu and swiglu_fp8_quant without a clamp or padding rows. A thread has one octet of the result.
+// swiglu and swiglu_fp8_quant without clamp counts or padding rows. A thread has one octet of the result.
 #pragma once
 
 #include "gpu/fp8_quant.h"
@@ -14,6 +14,7 @@ struct LeanSwiglu {
   TypedRows<Out> out;
   const float* weights;
   float routed_scale;
+  Gating gating;
   int octets;
   // These serve an FP8 result.
   float* scales;
@@ -29,7 +30,7 @@ struct LeanSwiglu {
     if (octet < octets) raw_gate = gate.at(octet, row), raw_up = up.at(octet, row);
     const float weight = weights ? weights[row] * routed_scale : routed_scale;
     const Octet g = widened<In>(raw_gate), u = widened<In>(raw_up);
-    Octet y = octet_of([&](int i) { return fast_silu(g.at[i]) * u.at[i] * weight; });
+    Octet y = octet_of([&](int i) { return fast_gated(gating, g.at[i], u.at[i]) * weight; });
     if constexpr (std::is_same_v<Out, Float8>) {
       const Fp8Scale scale = scale_of_group(octet < octets ? y : Octet{}, 1 << group_shift, round_scale);
       y = y * scale.inverse;
@@ -45,8 +46,8 @@ struct LeanSwiglu {
 inline bool try_lean_swiglu(const SwigluParams& p, const Queue& queue) {
   const View &out = p.out ? p.out : p.quantised.codes, &scales = p.quantised.scales;
   const Dtype dtype = sole_16_bit_dtype({p.gate, out});
-  if (!out || dtype == Dtype::kOther || p.clamp != kInfinity || p.clamp_counts || p.experts >= 0 ||
-      p.rows > kMaxGridHeight || p.width > kMaxBlocks || (scales && scales.dtype != Dtype::kFloat32) ||
+  if (!out || dtype == Dtype::kOther || p.clamp_counts || p.experts >= 0 || p.rows > kMaxGridHeight ||
+      p.width > kMaxBlocks || (scales && scales.dtype != Dtype::kFloat32) ||
       !has_lean_rows(p.gate, {p.rows}, p.width) || !has_lean_rows(p.up, {p.rows}, p.width) ||
       !has_lean_rows(out, {p.rows}, p.width)) {
     return false;
@@ -60,6 +61,7 @@ inline bool try_lean_swiglu(const SwigluParams& p, const Queue& queue) {
             .out = out,
             .weights = reinterpret_cast<const float*>(p.weights.data),
             .routed_scale = p.routed_scale,
+            .gating = p.gating,
             .octets = static_cast<int>(p.width / kOctet),
             .scales = reinterpret_cast<float*>(scales.data),
             .scale_row_stride = static_cast<uint32_t>(scales.byte_strides[0] / sizeof(float)),

@@ -41,7 +41,9 @@ namespace vendor {
 
 inline bool multiply(const GemmParams&, const Tensor&, const Tensor&, const Tensor&) { return false; }
 inline OptionalTensor multiply_grouped(const GemmParams&, const Tensor&, const Tensor&, Dtype) { return std::nullopt; }
-inline OptionalTensor attend(const AttentionParams&, const Tensor&, const QueryBounds&) { return std::nullopt; }
+inline OptionalTensor attend(const AttentionParams&, const Tensor&, const OptionalTensor&, const QueryBounds&) {
+  return std::nullopt;
+}
 
 }  // namespace vendor
 
