@@ -26,7 +26,10 @@ class LayerWeights(NamedTuple):
 
 class Weights:
     def __init__(self, folder: Path, device: torch.device) -> None:
-        self.config, tensors = read_config(folder), load_file(folder / "model.safetensors", str(device))
+        self.architecture, tensors = (
+            read_config(folder).architecture,
+            load_file(folder / "model.safetensors", str(device)),
+        )
         self.embedding, self.final_norm = tensors["model.embed_tokens.weight"], tensors["model.norm.weight"]
         self.head = tensors.get("lm_head.weight", self.embedding)
         parts = [
@@ -41,7 +44,7 @@ class Weights:
         ]
         self.layers = [
             LayerWeights(*(torch.cat([tensors.pop(f"model.layers.{i}.{n}.weight") for n in names]) for names in parts))
-            for i in range(len(self.config.windows))
+            for i in range(len(self.architecture.blocks))
         ]
 
 
@@ -71,15 +74,15 @@ class Rival:
     """An `engines.Engine`. Every decode step repeats the prompts' last position."""
 
     def __init__(self, weights: Weights, prompts: list[list[int]], machine: Machine, options: dict[str, Any]) -> None:
-        config, self._weights = weights.config, weights
+        attention, self._weights = weights.architecture.attentions[0], weights
         self._layer = torch.compile(_layer, dynamic=False, fullgraph=True, options=options)
         self._ids = torch.tensor(prompts, device=machine.device)
         self._positions = torch.arange(self._ids.shape[1], device=machine.device)
-        angles = torch.outer(self._positions, config.rope_frequencies.to(machine.device))
+        angles = torch.outer(self._positions, attention.rope.frequencies.to(machine.device))
         self._cos, self._sin = angles.cos(), angles.sin()
-        shape = len(prompts), config.kv_heads, len(self._positions), config.head_dim
+        shape = len(prompts), attention.kv_heads, len(self._positions), attention.head_dim
         self._caches = [[weights.head.new_zeros(shape) for _ in "kv"] for _ in weights.layers]
-        self._logits = weights.head.new_empty(len(prompts), config.vocab)
+        self._logits = weights.head.new_empty(len(prompts), weights.architecture.vocab)
         self._prefill = machine.prepared(lambda: self._forward(slice(None)))
         self._step = machine.prepared(lambda: self._forward(slice(-1, None)).argmax(-1))
 

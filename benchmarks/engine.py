@@ -13,7 +13,7 @@ from unittest import mock
 
 from fusedops import LLM, SamplingParams
 from fusedops.bench.timing import median_seconds, processor_name, wall_seconds
-from fusedops.models.checkpoints import seeded
+from fusedops.models import seeded
 from fusedops.models.decoder import Decoder
 from fusedops.models.runner import Runner
 

@@ -13,8 +13,8 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBl
 import fusedops
 from fusedops.bench.ops import check_agreement
 from fusedops.bench.timing import Machine
-from fusedops.models.layers.experts import Experts
-from fusedops.models.layers.projection import Joined, Projection
+from fusedops.models.layers.experts import Experts, ExpertsLayer
+from fusedops.models.projection import Joined, Projection
 
 SHAPE: dict[str, Any] = {
     "hidden_size": 2048,
@@ -59,7 +59,8 @@ def main() -> None:
     block, top_k = theirs["eager"], SHAPE["num_experts_per_tok"]
     weights = block.gate.weight, block.experts.gate_up_proj, block.experts.down_proj
     router, gate_up, down = (Projection(fusedops.preshuffle(weight)) for weight in weights)
-    ours = Experts(Joined((router,)), (gate_up,), down, top_k, normalise=True, fp8_activations=False)
+    settings = Experts(SHAPE["num_experts"], SHAPE["moe_intermediate_size"], top_k)
+    ours = ExpertsLayer(settings, Joined((router,)), (gate_up,), down)
     expert_bytes = (ours.gate_up[0].weight.nbytes + ours.down.weight.nbytes) // SHAPE["num_experts"]
     print(f"{machine.describe()}. Each time includes routing and combining.")
 

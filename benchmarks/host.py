@@ -17,8 +17,8 @@ import torch
 
 from fusedops import LLM, SamplingParams
 from fusedops.bench.timing import processor_name, wall_seconds
-from fusedops.models import devices
-from fusedops.models.checkpoints import hub, seeded
+from fusedops.checkpoints import hub
+from fusedops.models import devices, seeded
 from fusedops.models.runner import Runner
 from fusedops.models.sampling import Sampled
 from fusedops.models.transfers import Upload

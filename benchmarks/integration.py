@@ -14,7 +14,7 @@ import fusedops
 from fusedops.bench.engines import cache_argument, load_transformers
 from fusedops.bench.ops import check_agreement
 from fusedops.bench.timing import median_seconds, processor_name
-from fusedops.models.checkpoints import seeded
+from fusedops.models import seeded
 
 CONTEXT = 128
 NEW_TOKENS = 32

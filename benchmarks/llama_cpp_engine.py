@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from fusedops.models.config import read_config
+from fusedops.models.layers.delta_net import DeltaNet
 
 KINDS = {None: ("F16", "BF16"), "int8": ("Q8_0",), "int4": ("Q4_0",)}  # By our name for the format.
 
@@ -22,8 +23,9 @@ llama_cpp.llama_backend_init()
 
 
 def _describe_delta_layers(writer: Any, folder: Path) -> None:
-    config = read_config(folder)
-    sizes, pairs = config.delta, len(config.rope_frequencies)
+    architecture = read_config(folder).architecture
+    sizes = next(block.attention for block in architecture.blocks if isinstance(block.attention, DeltaNet))
+    pairs = len(architecture.attentions[0].rope.frequencies)
     assert sizes.heads == sizes.key_heads, "llama.cpp wants grouped value heads in another order"
     writer.add_ssm_conv_kernel(sizes.taps)
     writer.add_ssm_state_size(sizes.key_dim)

@@ -19,7 +19,7 @@ from memory import peak_bytes, reset_peak
 import fusedops
 from fusedops.bench.engines import load_transformers
 from fusedops.bench.timing import median_seconds, processor_name
-from fusedops.models.checkpoints import seeded
+from fusedops.models import seeded
 
 TINY = {"num_hidden_layers": 1, "vocab_size": 300}
 RIVALS = {"stock, float32": torch.float32, "stock, bfloat16": torch.bfloat16, "patched, int8": torch.float32}

@@ -9,9 +9,10 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from fusedops import models, native
-from fusedops.models.checkpoints import hub, seeded
-from fusedops.models.checkpoints.files import weight_files
+from fusedops.checkpoints.files import weight_files
+from fusedops.models import seeded
 from fusedops.models.config import read_config
+from fusedops.models.finding import resolve
 from fusedops.weights.formats import QUANT_FORMATS
 
 NEW_TOKENS = 16
@@ -60,7 +61,7 @@ def main() -> None:
     parser.add_argument("--model", help="folder or hub id (default: seeded weights of Qwen3-0.6B's shape)")
     source = parser.parse_args().model
     if source is not None:
-        report(source, hub.resolve(source))
+        report(source, resolve(source))
         return
     with tempfile.TemporaryDirectory() as scratch:
         seeded.write_seeded_checkpoint(Path(scratch), seeded.QWEN3_0_6B)

@@ -1,7 +1,7 @@
 """`LLM`, llama.cpp and OpenVINO in turn, on the same seeded weights and the same threads.
 
-The weights have Qwen3-0.6B's shape, or Qwen3.5-0.8B's for the work of that name. Needs the `peers` extra. Each peer
-first tries its settings, and is then timed with its fastest for prefill and its fastest for decode.
+The weights have Qwen3-0.6B's shape, or Qwen3.5-0.8B's or Gemma-3-1B's for the works of those names. Needs the `peers`
+extra. Each peer first tries its settings, and is then timed with its fastest for prefill and its fastest for decode.
 """
 
 import argparse
@@ -13,15 +13,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-import llama_cpp_engine
 import openvino_engine
 import torch
 
 import fusedops
 from fusedops.bench.timing import Machine, Timings, median_seconds, wall_seconds
-from fusedops.models.checkpoints import seeded
-from fusedops.models.checkpoints.names import tensor_shapes
+from fusedops.models import seeded
 from fusedops.models.config import Config, read_config
+from fusedops.models.inventory import tensors_of
+from fusedops.models.layers.delta_net import DeltaNet
 
 
 class Work(NamedTuple):
@@ -41,8 +41,9 @@ WORKS = {
     "bf16-long": Work(None, 1, 4096),
     "int4-long": Work("int4", 1, 4096, 3),
     "qwen3_5": Work(None, 1, 512, 5, model="Qwen3.5"),
+    "gemma3": Work(None, 1, 512, 3, model="Gemma 3"),
 }
-SHAPES = {"Qwen3": seeded.QWEN3_0_6B, "Qwen3.5": seeded.QWEN3_5_0_8B}
+SHAPES = {"Qwen3": seeded.QWEN3_0_6B, "Qwen3.5": seeded.QWEN3_5_0_8B, "Gemma 3": seeded.GEMMA_3_1B}
 STEPS, DECODE_ROUNDS = 6, 9  # A turn's decode steps go on from those of the last.
 TRIAL_TOKENS = 512  # Settings are tried on prompts of at most this length.
 # How far a rival's first tokens may lie below the bf16 model's best, as a share of how far a random token does.
@@ -85,16 +86,23 @@ def fresh_prompts(batch: int, length: int) -> list[list[int]]:
 
 def flops(config: Config, batch: int, tokens: int, mean_keys: float) -> int:
     """For `tokens` new tokens in each row, with logits for the last."""
-    weights = sum(math.prod(shape) for name, shape in tensor_shapes(config) if "proj" in name)
-    delta_layers, delta = sum(config.recurrent), config.delta
-    attention = 4 * (len(config.windows) - delta_layers) * config.heads * config.head_dim * mean_keys
+    model = config.architecture
+    weights = sum(math.prod(tensor.shape) for tensor in tensors_of(model) if "proj" in tensor.name)
+    attention = sum(
+        4 * each.heads * each.head_dim * min(mean_keys, each.window or mean_keys) for each in model.attentions
+    )
     # The recurrence takes three products with the state. A chunked form does more, and gets no credit for it.
-    per_token = 2 * weights + attention + 6 * delta_layers * delta.values * delta.key_dim
-    return int(batch * (tokens * per_token + 2 * config.vocab * config.hidden))
+    delta_nets = [block.attention for block in model.blocks if isinstance(block.attention, DeltaNet)]
+    per_token = 2 * weights + attention + sum(6 * each.values * each.key_dim for each in delta_nets)
+    return int(batch * (tokens * per_token + 2 * model.vocab * model.hidden))
 
 
 def peer_settings(work: Work, folder: Path, openvino: Path | None) -> Iterator[dict[str, Callable[[], Engine]]]:
     """For each peer, a way to start it with each of its settings."""
+    if work.model == "Gemma 3":  # Neither peer has a converter for it here, so it is held only against the machine.
+        return
+    import llama_cpp_engine
+
     size = work.batch, work.context + STEPS * (DECODE_ROUNDS + 4)
     yield {
         f"llama.cpp: {kind}{', flash attention' * flash}": functools.partial(

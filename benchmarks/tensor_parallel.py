@@ -9,7 +9,7 @@ from memory import peak_bytes
 from torch import distributed
 
 from fusedops import models, native
-from fusedops.models.checkpoints import seeded
+from fusedops.models import seeded
 from fusedops.models.config import read_config
 
 SHAPES = {
@@ -28,7 +28,7 @@ def measure(folder: Path, rank: int, ranks: int) -> tuple[int, int, list[int]]:
     (tokens,) = model.generate([list(range(20))], 4)
     distributed.destroy_process_group()
     return (
-        sum(layer.weight_bytes() for layer in model._decoder.layers),
+        model._decoder.weight_bytes(),
         peak_bytes() - imports - model._decoder.head.weight.nbytes,
         tokens,
     )

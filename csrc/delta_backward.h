@@ -143,7 +143,7 @@ struct DeltaBackward : DeltaChunk {
 
   FUSEDOPS_TEAM void store_key_gradients(const DeltaRuleBackwardParams& b, Matrix grads, int64_t first, int count,
                                          int64_t key_head) const {
-    if (b.rule.normalises) {
+    if (b.rule.normalizes) {
       Team::each(2 * C, [&](int i) { read_term()[i] = row_dot(grads, x(), i, key_dim); });
       Team::each_lanes(2 * C, key_dim, [&](int i, int c) {
         grads.lanes(i, c) = (grads.lanes(i, c) - read_term()[i] * x().lanes(i, c)) * inverse_lengths()[i];

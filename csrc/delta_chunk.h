@@ -72,12 +72,12 @@ struct DeltaChunk {
     Team::load_rows(x().from_row(C), C, key_dim, count, p.key_dim, [&](int i) { return p.k.at(first + i, key_head); });
     Team::load_rows(errors(), C, value_dim, count, width, [&](int i) { return p.v.at(first + i, head) + column; });
     Team::each(2 * C, [&](int i) {
-      inverse_lengths()[i] = p.normalises ? 1 / Team::sqrt(row_dot(x(), x(), i, key_dim) + kL2NormEps) : 1;
+      inverse_lengths()[i] = p.normalizes ? 1 / Team::sqrt(row_dot(x(), x(), i, key_dim) + kL2NormEps) : 1;
       if (i >= C) return;
       const Gates gates = i < count ? gates_of(p, first + i, head) : Gates{1, 0};
       decay()[i] = gates.decay, beta()[i] = gates.beta;
     });
-    if (p.normalises) scale_rows(x(), 2 * C, key_dim, [&](int i) { return inverse_lengths()[i]; });
+    if (p.normalizes) scale_rows(x(), 2 * C, key_dim, [&](int i) { return inverse_lengths()[i]; });
     Team::each(C + 1, [&](int column_plus_1) {
       const int j = column_plus_1 - 1;  // Column -1 stands for the state before the chunk.
       float product = 1;

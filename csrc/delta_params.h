@@ -40,7 +40,7 @@ struct DeltaRuleParams {
   View a_log, dt_bias;  // fp32 [heads]. With these, g and beta are the layer's projections, before their activations.
   View initial, final;  // fp32 [slots, heads, key_dim, value_dim], or absent
   float scale;
-  bool normalises;  // q and k are divided by their lengths first.
+  bool normalizes;  // q and k are divided by their lengths first.
 
   constexpr int64_t group() const { return heads / key_heads; }
 };

@@ -179,7 +179,7 @@ struct SwigluInputs {
 // Has either `out` or `quantised`.
 struct SwigluParams : SwigluInputs {
   View out;
-  Fp8Output quantised;
+  Fp8Output quantized;
   View clamp_counts;  // [4]
 };
 
@@ -187,13 +187,13 @@ struct SwigluBackwardParams : SwigluInputs {
   View x_scales;  // [rows, 2 * width / quantised.group], if gate and up are FP8
   View grad;      // [rows, width]
   View x_grad;    // [rows, 2 * width]
-  Fp8Output quantised;
+  Fp8Output quantized;
   View weights_grad, y;
 };
 
 struct RouteParams {
   int64_t tokens, width, experts, top_k;
-  bool normalise;
+  bool normalize;
   View x, logits;      // [tokens, width] and [tokens, experts]
   View rows, weights;  // [tokens * top_k, width] and [tokens * top_k], sorted by expert
   View sizes, places;  // [experts] and [tokens * top_k]

@@ -8,18 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-FP8 = torch.float8_e4m3fn
-FP8_MAX = 448.0
-FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-INDEX_DTYPES = (torch.int32, torch.int64)
-
-
-def ceil_div(a: int, b: int) -> int:
-    return (a + b - 1) // b
-
-
-def round_up(a: int, b: int) -> int:
-    return ceil_div(a, b) * b
+from fusedops.dtypes import FLOAT_DTYPES
 
 
 def describe(part: Any) -> str:

@@ -11,8 +11,8 @@ import torch
 
 from fusedops import __version__, _interrupt
 from fusedops.bench import command as bench
+from fusedops.checkpoints.files import one_line
 from fusedops.commands import batch, generate, info, quantize
-from fusedops.models.checkpoints.files import one_line
 from fusedops.weights.formats import QUANT_FORMATS
 
 _MAX_THREADS = 4096
@@ -50,21 +50,21 @@ def make_parser() -> argparse.ArgumentParser:
     _add_model_arguments(batching)
     _add_batch_inputs(batching.add_argument_group("input and output"))
     _add_sampling_arguments(batching)
-    quantising = command("quantize", quantize.run, "quantise a model, and save it in compressed-tensors")
-    quantising.add_argument("--model", required=True, help="folder or hub id")
-    quantising.add_argument("--revision", help="a branch, tag or commit of the model on the hub")
-    quantising.add_argument("--quant", required=True, choices=QUANT_FORMATS, help="the format of the projections")
-    quantising.add_argument(
+    quantizing = command("quantize", quantize.run, "quantise a model, and save it in compressed-tensors")
+    quantizing.add_argument("--model", required=True, help="folder or hub id")
+    quantizing.add_argument("--revision", help="a branch, tag or commit of the model on the hub")
+    quantizing.add_argument("--quant", required=True, choices=QUANT_FORMATS, help="the format of the projections")
+    quantizing.add_argument(
         "--group-size", type=int, default=32, choices=(32, 64, 128), help="inputs that share a scale (default: 32)"
     )
-    quantising.add_argument("--dtype", choices=_DTYPES, help="of everything else (default: the checkpoint's)")
-    quantising.add_argument("--output", required=True, metavar="DIR", help="a new or empty folder")
+    quantizing.add_argument("--dtype", choices=_DTYPES, help="of everything else (default: the checkpoint's)")
+    quantizing.add_argument("--output", required=True, metavar="DIR", help="a new or empty folder")
     timing = command("bench", bench.run, "time the ops and a whole model against this machine's limits and PyTorch")
     timing.add_argument("--model", help="folder or hub id (default: seeded weights of Qwen3-0.6B's shape)")
     timing.add_argument("--device", default="cpu", help="cpu (the default), or cuda for NVIDIA and AMD")
     timing.add_argument("--only", nargs="+", choices=bench.SECTIONS, help="run these sections (default: all but rows)")
     timing.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes minutes")
-    for subparser in (generating, batching, quantising, timing):
+    for subparser in (generating, batching, quantizing, timing):
         subparser.add_argument(
             "--threads", type=thread_count, metavar="N", help="CPU threads (default: torch's choice)"
         )

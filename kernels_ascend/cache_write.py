@@ -6,7 +6,7 @@ from torch import Tensor
 
 from . import e4m3, tiling
 from .device import Unit, dense, kernel, launch, matrix, strided
-from .norm import inverse_rms, normalised, sum_of_squares
+from .norm import inverse_rms, normalized, sum_of_squares
 from .rotary import PAIRS, load_pairs, load_table, rotated, rotation, store_rotated
 from .tiles import const, i64, load_index, load_tile, store_tile
 
@@ -27,7 +27,7 @@ def _copy_features(target, target_stride, scale, source, stride, heads, begin, d
     for column in range(begin, dim, 2 * PAIRS):
         tile = load_tile(source + column, stride, heads, dim - column, HEADS, 2 * PAIRS).to(tl.float32)
         if weight is not None:
-            tile = normalised(tile, inverse, weight, column, dim)
+            tile = normalized(tile, inverse, weight, column, dim)
         store_tile(target + column, target_stride, heads, dim - column, _as_stored(tile, target, scale))
 
 

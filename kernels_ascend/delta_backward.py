@@ -12,9 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.checker import ceil_div
 from fusedops.ops import delta_formula as formula
 from fusedops.ops.delta_rule import DeltaArguments
+from fusedops.sizes import ceil_div
 
 from . import tiling
 from .delta_chunk import CHUNK, coupling, decays_of, load_keys, tokens_of, triangle
@@ -54,7 +54,7 @@ def _key_gradients(queries, keys, y, error_grad, updates, state, state_grad, dec
 def _delta_backward(
     tasks: i64, q_grad, k_grad, v_grad, g_grad, beta_grad, initial_grad, final_grad, chunk_states, chunk_grads,
     all_errors, out_grad, q, q_token: i64, q_head: i64, k, k_token: i64, k_head: i64, g, beta, blocks, starts, scale,
-    normalises, tokens: i64, final_slots: i64, heads: i64, group: i64, key_dim: i64, value_dim: i64,
+    normalizes, tokens: i64, final_slots: i64, heads: i64, group: i64, key_dim: i64, value_dim: i64,
     KEYS: const, VALUES: const, FINDS: const,
 ):  # fmt: skip
     parts, slot_size, stride = tl.cdiv(value_dim, VALUES), heads * key_dim * value_dim, heads * value_dim
@@ -72,10 +72,10 @@ def _delta_backward(
             count, own = end - first, (task % parts * heads + head) * tokens + first
             at, chunk = first * stride + head * value_dim + column, (first // CHUNK + row) * slot_size + within
             queries = load_keys(
-                q + first * q_token + head // group * q_head, q_token, count, key_dim, normalises, CHUNK, KEYS
+                q + first * q_token + head // group * q_head, q_token, count, key_dim, normalizes, CHUNK, KEYS
             )
             keys = load_keys(
-                k + first * k_token + head // group * k_head, k_token, count, key_dim, normalises, CHUNK, KEYS
+                k + first * k_token + head // group * k_head, k_token, count, key_dim, normalizes, CHUNK, KEYS
             )
             y = load_tile(out_grad + at, stride, count, columns, CHUNK, VALUES) * scale
             errors = load_tile(all_errors + at, stride, count, columns, CHUNK, VALUES)
@@ -133,11 +133,11 @@ def gated_delta_rule_backward(results: tuple[Tensor, ...], *args: Any) -> None:
     arguments = (
         q_grad, k_grad, v_grad, g_grad, beta_grad, initial_grad, final_grad, chunk_states, chunk_grads, errors,
         out_grad.float().contiguous(), *strided(rule.q), *strided(rule.k), *rule.gates(),
-        blocks_between(out_grad.device), rule.offsets(), rule.scale, float(rule.normalises), tokens, final_slots,
+        blocks_between(out_grad.device), rule.offsets(), rule.scale, float(rule.normalizes), tokens, final_slots,
     )  # fmt: skip
     for finds in (STATE_AND_VALUES, DECAYS, QUERIES_AND_KEYS):
         constants = {"KEYS": tile.ROWS, "VALUES": tile.COLUMNS, "FINDS": finds.value}
         launch(_delta_backward, Unit.CUBE, rule.tasks(tile), *arguments, *rule.sizes, **constants)
     q_grad, k_grad, g_grad, beta_grad = (grad.sum(0).transpose(0, 1) for grad in (q_grad, k_grad, g_grad, beta_grad))
     grads = formula.Tokens(q_grad, k_grad, v_grad, g_grad, beta_grad)
-    formula.store_gradients(results[:5], grads, given.q, given.k, given.normalises)
+    formula.store_gradients(results[:5], grads, given.q, given.k, given.normalizes)

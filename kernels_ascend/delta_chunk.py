@@ -23,10 +23,10 @@ def tokens_of(row, starts, tokens):
 
 
 @triton.jit
-def load_keys(first, stride, count, dim, normalises, ROWS: const, KEYS: const):
+def load_keys(first, stride, count, dim, normalizes, ROWS: const, KEYS: const):
     """Queries or keys, in fp32. `normalises` is 1.0 or 0.0; a constant would double the slow compilations."""
     x = load_tile(first, stride, count, dim, ROWS, KEYS).to(tl.float32)
-    return x / tl.sqrt(tl.sum(x * x * normalises, 1) + (L2_NORM_EPS * normalises + (1 - normalises)))[:, None]
+    return x / tl.sqrt(tl.sum(x * x * normalizes, 1) + (L2_NORM_EPS * normalizes + (1 - normalizes)))[:, None]
 
 
 @triton.jit

@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.checker import ceil_div
 from fusedops.ops.delta_rule import DeltaArguments
+from fusedops.sizes import ceil_div
 
 from . import tiling
 from .delta_chunk import CHUNK, coupling, decays_of, load_keys, tokens_of
@@ -32,7 +32,7 @@ def first_state(initial, reads, row, slots, slot_size, within, key_dim, value_di
 @kernel
 def _delta_chunks(
     tasks: i64, out, initial, final, chunk_states, q, q_token: i64, q_head: i64, k, k_token: i64, k_head: i64,
-    v, v_token: i64, v_head: i64, g, beta, blocks, starts, reads, writes, scale, normalises,
+    v, v_token: i64, v_head: i64, g, beta, blocks, starts, reads, writes, scale, normalizes,
     tokens: i64, initial_slots: i64, slots: i64, heads: i64, group: i64, key_dim: i64, value_dim: i64,
     KEYS: const, VALUES: const,
 ):  # fmt: skip
@@ -51,7 +51,7 @@ def _delta_chunks(
                     chunk_states + (first // CHUNK + row) * slot_size + within, value_dim, key_dim, columns, state
                 )
             keys = load_keys(
-                k + first * k_token + head // group * k_head, k_token, count, key_dim, normalises, CHUNK, KEYS
+                k + first * k_token + head // group * k_head, k_token, count, key_dim, normalizes, CHUNK, KEYS
             )
             values = load_tile(v + first * v_token + head * v_head + column, v_token, count, columns, CHUNK, VALUES)
             strengths = load_run(beta + head * tokens + first, count, CHUNK)
@@ -63,7 +63,7 @@ def _delta_chunks(
                 store_tile(out + (first * heads + head) * value_dim + column, heads * value_dim, count, columns, errors)
             else:
                 queries = load_keys(
-                    q + first * q_token + head // group * q_head, q_token, count, key_dim, normalises, CHUNK, KEYS
+                    q + first * q_token + head // group * q_head, q_token, count, key_dim, normalizes, CHUNK, KEYS
                 )
                 outputs = from_start[:, None] * tl.dot(queries, state) + tl.dot(
                     tl.dot(queries, tl.trans(keys)) * decays, updates
@@ -91,14 +91,14 @@ def _delta_chunks(
 
 
 @triton.jit
-def _one_key(first, dim, normalises, KEYS: const):
-    return tl.reshape(load_keys(first, 0, 1, dim, normalises, 1, KEYS), (KEYS,))[:, None]
+def _one_key(first, dim, normalizes, KEYS: const):
+    return tl.reshape(load_keys(first, 0, 1, dim, normalizes, 1, KEYS), (KEYS,))[:, None]
 
 
 @kernel
 def _delta_step(
     tasks: i64, out, initial, final, q, q_token: i64, q_head: i64, k, k_token: i64, k_head: i64,
-    v, v_token: i64, v_head: i64, decay, beta, reads, writes, scale, normalises,
+    v, v_token: i64, v_head: i64, decay, beta, reads, writes, scale, normalizes,
     tokens: i64, initial_slots: i64, slots: i64, heads: i64, group: i64, key_dim: i64, value_dim: i64,
     KEYS: const, VALUES: const,
 ):  # fmt: skip
@@ -109,11 +109,11 @@ def _delta_step(
         state = first_state(
             initial, reads, row, initial_slots, slot_size, within, key_dim, value_dim, columns, KEYS, VALUES
         )
-        key = _one_key(k + row * k_token + head // group * k_head, key_dim, normalises, KEYS)
+        key = _one_key(k + row * k_token + head // group * k_head, key_dim, normalizes, KEYS)
         value = load_run(v + row * v_token + head * v_head + column, columns, VALUES).to(tl.float32)
         state *= tl.load(decay + head * tokens + row)
         state += key * ((value - tl.sum(state * key, 0)) * tl.load(beta + head * tokens + row))[None, :]
-        query = _one_key(q + row * q_token + head // group * q_head, key_dim, normalises, KEYS)
+        query = _one_key(q + row * q_token + head // group * q_head, key_dim, normalizes, KEYS)
         store_run(out + (row * heads + head) * value_dim + column, columns, tl.sum(state * query, 0) * scale)
         slot = tl.minimum(row, slots - 1) if writes is None else load_index(writes + row, -1, slots - 1)
         if slot >= 0:
@@ -137,7 +137,7 @@ class Rule(NamedTuple):
     g: Tensor
     beta: Tensor
     scale: float
-    normalises: bool
+    normalizes: bool
     rows: int
     starts: Tensor | None
     reads: Tensor | None = None
@@ -146,7 +146,7 @@ class Rule(NamedTuple):
     @classmethod
     def of(cls, given: DeltaArguments) -> "Rule":
         q, k, v, g, beta = (tensor.flatten(0, 1).float() for tensor in given[:5])
-        return cls(q, k, v, g, beta, given.output_scale, given.normalises, given.state_shape[0], given.cu_seqlens)
+        return cls(q, k, v, g, beta, given.output_scale, given.normalizes, given.state_shape[0], given.cu_seqlens)
 
     @property
     def length(self) -> int:
@@ -183,7 +183,7 @@ class Rule(NamedTuple):
         (initial, initial_slots), (final, slots) = map(self.states_or_none, (initial, final))
         (g, beta), tile = self.gates(), tiling.delta_tile(self.q.shape[2])
         constants = {"KEYS": tile.ROWS, "VALUES": tile.COLUMNS}
-        rest = dense(self.reads), dense(self.writes), self.scale, float(self.normalises)
+        rest = dense(self.reads), dense(self.writes), self.scale, float(self.normalizes)
         sizes = len(self.q), initial_slots, slots, *self.sizes
         if self.starts is not None:
             out.zero_()  # For the tokens that no row owns.

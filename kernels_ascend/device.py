@@ -11,7 +11,7 @@ import torch
 import triton
 from torch import Tensor
 
-from fusedops.checker import FP8
+from fusedops.dtypes import FP8
 
 
 class Unit(Enum):

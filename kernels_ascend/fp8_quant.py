@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.checker import ceil_div
 from fusedops.ops import fp8
 from fusedops.ops.fp8 import Fp8Options
+from fusedops.sizes import ceil_div
 
 from . import e4m3, tiling
 from .device import Unit, kernel, launch, matrix, row_count
@@ -36,7 +36,7 @@ def _store_scales(scales, row_stride, word_stride, rows, group, groups, tile, CO
 
 
 @triton.jit
-def store_quantised(
+def store_quantized(
     codes, width, scales, row_stride, word_stride, row, column, rows, columns, tile, owned,
     GROUP: const, ROUND_SCALE: const, COLUMN_MAJOR: const,
 ):  # fmt: skip
@@ -61,8 +61,8 @@ def store_quantised(
     _store_scales(first, row_stride, word_stride, rows, column // GROUP, tl.cdiv(columns, GROUP), scale, COLUMN_MAJOR)
 
 
-def quantiser_arguments(codes: Tensor, scales: Tensor, options: Fp8Options) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The codes, the scales and their two strides; and the constants of `store_quantised`."""
+def quantizer_arguments(codes: Tensor, scales: Tensor, options: Fp8Options) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The codes, the scales and their two strides; and the constants of `store_quantized`."""
     strides = scales.stride() if options.column_major_scales else (scales.shape[-1], 1)
     if options.packed_ue8m0:
         if ceil_div(codes.shape[-1], options.group_size) % 4:
@@ -85,7 +85,7 @@ def _fp8_quant(
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         row, column = task // across * ROWS, task % across * COLUMNS
         tile = load_tile(x + row * x_stride + column, x_stride, rows - row, width - column, ROWS, COLUMNS)
-        store_quantised(
+        store_quantized(
             codes, width, scales, row_stride, word_stride, row, column, rows - row, width - column,
             tile.to(tl.float32), None, GROUP, ROUND_SCALE, COLUMN_MAJOR,
         )  # fmt: skip
@@ -94,6 +94,6 @@ def _fp8_quant(
 def fp8_quant(results: tuple[Tensor, Tensor], x: Tensor, *options: Any) -> None:
     rows, width = row_count(x), x.shape[-1]
     tile = tiling.swiglu_tile(width)
-    outputs, constants = quantiser_arguments(*results, Fp8Options(*options))
+    outputs, constants = quantizer_arguments(*results, Fp8Options(*options))
     tasks = tile.tasks(rows, width)
     launch(_fp8_quant, Unit.VECTOR, tasks, *outputs, *matrix(x), rows, width, **tile._asdict(), **constants)

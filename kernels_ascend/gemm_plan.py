@@ -6,7 +6,8 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.checker import FP8, Checker
+from fusedops.checker import Checker
+from fusedops.dtypes import FP8
 from fusedops.ops.gemm_operands import Operands
 from fusedops.weights import layout
 from fusedops.weights.formats import FORMATS, WeightFormat

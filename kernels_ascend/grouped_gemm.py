@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.checker import ceil_div
 from fusedops.ops.gemm_operands import Operands, weight_operands
+from fusedops.sizes import ceil_div
 
 from . import tiling
 from .device import Unit, dense, kernel, launch, matrix

@@ -26,7 +26,7 @@ def inverse_rms(squares, width, eps):
 
 
 @triton.jit
-def normalised(tile, inverse, weight, column, width):
+def normalized(tile, inverse, weight, column, width):
     tile = tile.to(tl.float32) * inverse[:, None]
     if weight is not None:
         tile *= load_run(weight + column, width - column, tile.shape[1]).to(tl.float32)[None, :]
@@ -55,10 +55,10 @@ def _rms_norm(
         head = load_tile(source, x_stride, rows - row, width, ROWS, COLUMNS).to(tl.float32)
         squares = tl.sum(head * head, 1) + sum_of_squares(source, x_stride, rows - row, COLUMNS, width, ROWS, COLUMNS)
         inverse = inverse_rms(squares, width, eps)
-        _store_sum(y, residual, residual_stride, row, 0, rows, width, normalised(head, inverse, weight, 0, width))
+        _store_sum(y, residual, residual_stride, row, 0, rows, width, normalized(head, inverse, weight, 0, width))
         for column in range(COLUMNS, width, COLUMNS):
             tile = load_tile(source + column, x_stride, rows - row, width - column, ROWS, COLUMNS)
-            result = normalised(tile, inverse, weight, column, width)
+            result = normalized(tile, inverse, weight, column, width)
             _store_sum(y, residual, residual_stride, row, column, rows, width, result)
 
 

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.checker import ceil_div
+from fusedops.sizes import ceil_div
 
 from . import tiling
 from .device import Unit, kernel, launch, strided

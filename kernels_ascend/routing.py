@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.checker import ceil_div
+from fusedops.sizes import ceil_div
 
 from . import tiling
 from .device import Unit, dense, kernel, launch, matrix
@@ -26,7 +26,7 @@ def _sort_key(expert, token, experts, tokens):
 @kernel
 def _choose_experts(
     tasks: i64, keys, shares, totals, logits, logit_stride: i64, tokens: i64, experts: i64, top_k: i64,
-    ROWS: const, COLUMNS: const, NORMALISE: const,
+    ROWS: const, COLUMNS: const, NORMALIZE: const,
 ):  # fmt: skip
     """Fills `keys` and `shares`, which are `[top_k, T]`, and the `totals` that the shares are fractions of."""
     NONE: const = float("-inf")
@@ -39,14 +39,14 @@ def _choose_experts(
         free = tl.broadcast_to(free[None, :], (ROWS, COLUMNS))
         scores = tl.where(free > NONE, tl.where(scores == scores, scores, float("inf")), NONE)  # NaN sorts first.
         peak = row_max(scores)
-        total = tl.zeros((ROWS,), tl.float32) if NORMALISE else tl.sum(tl.exp(scores - peak[:, None]), 1)
+        total = tl.zeros((ROWS,), tl.float32) if NORMALIZE else tl.sum(tl.exp(scores - peak[:, None]), 1)
         for first in range(token, top_k * tokens, tokens):
             best = row_max(scores)
             chosen = row_max(tl.where(scores == best[:, None], free, NONE))
             taken = free == chosen[:, None]
             scores, free = tl.where(taken, NONE, scores), tl.where(taken, NONE, free)
             share = tl.exp(best - peak)
-            if NORMALISE:
+            if NORMALIZE:
                 total += share
             key = _sort_key((-chosen).to(tl.int32), token.to(tl.int32) + tl.arange(0, ROWS), experts, tokens)
             store_run(keys + first, tokens - token, key)
@@ -99,7 +99,7 @@ def _combine_routes(
         store_run(out + token * width + column, width - column, sums)
 
 
-def route_tokens(results: tuple[Tensor, ...], x: Tensor, logits: Tensor, top_k: int, normalise: bool) -> None:
+def route_tokens(results: tuple[Tensor, ...], x: Tensor, logits: Tensor, top_k: int, normalize: bool) -> None:
     (tokens, width), experts = x.shape, logits.shape[1]
     if experts > tiling.ROUTING_LOGITS:
         raise NotImplementedError(f"an Ascend core holds the logits of {tiling.ROUTING_LOGITS} experts, not {experts}")
@@ -108,7 +108,7 @@ def route_tokens(results: tuple[Tensor, ...], x: Tensor, logits: Tensor, top_k: 
     tile, sizes = tiling.routing_tile(experts), (tokens, experts, top_k)
     launch(
         _choose_experts, Unit.VECTOR, tile.tasks(tokens, experts), *chosen, *matrix(logits), *sizes,
-        **tile._asdict(), NORMALISE=normalise,
+        **tile._asdict(), NORMALIZE=normalize,
     )  # fmt: skip
     launch(_place_routes, Unit.VECTOR, tokens * top_k + experts, *results, *chosen, *matrix(x), *sizes, width)
 

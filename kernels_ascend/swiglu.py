@@ -12,7 +12,7 @@ from fusedops.ops.swiglu_formula import SwigluOptions
 
 from . import tiling
 from .device import Unit, kernel, launch, row_count
-from .fp8_quant import quantiser_arguments, store_quantised
+from .fp8_quant import quantizer_arguments, store_quantized
 from .swiglu_formula import (
     activation_constants,
     clamped,
@@ -67,7 +67,7 @@ def _swiglu(
         if scales is None:
             store_tile(y + row * width + column, width, rows_left, columns_left, result)
         else:
-            store_quantised(
+            store_quantized(
                 y, width, scales, row_stride, word_stride, row, column, rows_left, columns_left, result, owned,
                 GROUP, ROUND_SCALE, COLUMN_MAJOR,
             )  # fmt: skip
@@ -100,5 +100,5 @@ def swiglu_fp8_quant(
     results: tuple[Tensor, Tensor, Tensor], x: Tensor, up: Tensor | None, count_clamps: bool, *options: Any
 ) -> None:
     codes, scales, counts = results
-    outputs, constants = quantiser_arguments(codes, scales, Fp8Options(*options[:4]))
+    outputs, constants = quantizer_arguments(codes, scales, Fp8Options(*options[:4]))
     _forward(outputs, counts, x, up, SwigluOptions(*options[4:]), **constants)

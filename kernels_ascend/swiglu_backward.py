@@ -6,13 +6,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.checker import ceil_div
 from fusedops.ops.fp8 import Fp8Options
 from fusedops.ops.swiglu_formula import SwigluOptions
+from fusedops.sizes import ceil_div
 
 from . import e4m3, tiling
 from .device import Unit, kernel, launch, matrix, row_count
-from .fp8_quant import quantiser_arguments, store_quantised
+from .fp8_quant import quantizer_arguments, store_quantized
 from .swiglu_formula import (
     activation_constants,
     clamped,
@@ -28,7 +28,7 @@ from .tiles import const, i64, load_tile, scaled_in_groups, store_run, store_til
 
 
 @triton.jit
-def _dequantised(codes, scales, stride, rows, columns, GROUP: const):
+def _dequantized(codes, scales, stride, rows, columns, GROUP: const):
     factors = load_tile(scales, stride, rows, columns // GROUP, codes.shape[0], codes.shape[1] // GROUP)
     return scaled_in_groups(e4m3.decode(codes), factors)
 
@@ -68,8 +68,8 @@ def _swiglu_backward(
             grad = load_tile(grads + row * grad_stride + column, grad_stride, rows_left, columns_left, ROWS, COLUMNS)
             if x_scales is not None:
                 gate_scales = x_scales + row * x_scale_stride + column // GROUP
-                gate = _dequantised(gate, gate_scales, x_scale_stride, rows_left, columns_left, GROUP)
-                up = _dequantised(up, gate_scales + width // GROUP, x_scale_stride, rows_left, columns_left, GROUP)
+                gate = _dequantized(gate, gate_scales, x_scale_stride, rows_left, columns_left, GROUP)
+                up = _dequantized(up, gate_scales + width // GROUP, x_scale_stride, rows_left, columns_left, GROUP)
             gate, up, grad = without_padding(gate, owned), without_padding(up, owned), without_padding(grad, owned)
 
             gate_grad, up_grad, product = _gradients(gate, up, grad * factors, clamp, LINEAR, CUBIC, UP_OFFSET)
@@ -81,7 +81,7 @@ def _swiglu_backward(
                 tile, place = up_grad if half else gate_grad, half * width + column
                 store_tile(x_grad + row * 2 * width + place, 2 * width, rows_left, columns_left, tile)
                 if codes is not None:
-                    store_quantised(
+                    store_quantized(
                         codes, 2 * width, scales, row_stride, word_stride, row, place, rows_left, columns_left,
                         tile, owned, GROUP, ROUND_SCALE, COLUMN_MAJOR,
                     )  # fmt: skip
@@ -90,7 +90,7 @@ def _swiglu_backward(
 
 
 def _backward(
-    results: tuple[Tensor, ...], quantised: tuple[Any, ...], inputs: tuple[Any, ...], grad: Tensor, recompute: bool,
+    results: tuple[Tensor, ...], quantized: tuple[Any, ...], inputs: tuple[Any, ...], grad: Tensor, recompute: bool,
     options: SwigluOptions, **constants: Any,
 ) -> None:  # fmt: skip
     (x_grad, weights_grad, y), rows, width = results, row_count(grad), grad.shape[-1]
@@ -99,7 +99,7 @@ def _backward(
     spans = ceil_div(width, tile.COLUMNS) if options.weights is None else 1
     launch(
         _swiglu_backward, Unit.VECTOR, ceil_div(rows, tile.ROWS) * spans, x_grad, weights_grad,
-        y if recompute else None, *quantised, *inputs, *matrix(grad), rows, width, spans, *option_arguments(options),
+        y if recompute else None, *quantized, *inputs, *matrix(grad), rows, width, spans, *option_arguments(options),
         **activation_constants(options.activation), **tile._asdict(), **constants,
     )  # fmt: skip
 
@@ -114,6 +114,6 @@ def swiglu_fp8_quant_backward(
     results: tuple[Tensor, ...], x: Tensor, x_scales: Tensor, grad: Tensor, recompute: bool, *options: Any
 ) -> None:
     x_grad, codes, scales, weights_grad, y = results
-    quantised, constants = quantiser_arguments(codes, scales, Fp8Options(*options[:4]))
+    quantized, constants = quantizer_arguments(codes, scales, Fp8Options(*options[:4]))
     inputs = (*gate_and_up(x, None), *matrix(x_scales))
-    _backward((x_grad, weights_grad, y), quantised, inputs, grad, recompute, SwigluOptions(*options[4:]), **constants)
+    _backward((x_grad, weights_grad, y), quantized, inputs, grad, recompute, SwigluOptions(*options[4:]), **constants)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from triton import next_power_of_2
 
-from fusedops.checker import ceil_div
+from fusedops.sizes import ceil_div
 from fusedops.weights.layout import CUBE_WORD_INPUTS
 
 # The core counts of the largest 910B. They decide how finely work is cut; the grid follows the device at hand.

@@ -10,9 +10,10 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.checker import FP8, ceil_div
+from fusedops.dtypes import FP8
 from fusedops.ops.kv_cache import CacheArguments
 from fusedops.ops.varlen_attention import Sequences
+from fusedops.sizes import ceil_div
 
 from . import online_softmax as softmax
 from . import tiling

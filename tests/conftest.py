@@ -3,13 +3,11 @@ import gc
 import importlib
 import os
 
-import backends
-import extensions
 import hypothesis
-import oracles
 import pytest
 import torch
-from backends import DEVICES, EMULATED_ISAS, EMULATORS, ISAS, use_isa
+from support import backends, extensions, oracles
+from support.backends import DEVICES, EMULATED_ISAS, EMULATORS, ISAS, use_isa
 
 # Any fallback is then an error, so a passing test has run the kernels. Child processes inherit it.
 os.environ["FUSEDOPS_STRICT"] = "1"
@@ -140,7 +138,11 @@ def set_threads():
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A small Qwen3 checkpoint with a tokenizer."""
-    from checkpoints import LETTERS, make_model, write_letter_tokenizer  # The op tests run without transformers.
+    from support.checkpoints import (  # The op tests run without transformers.
+        LETTERS,
+        make_model,
+        write_letter_tokenizer,
+    )
 
     folder = tmp_path_factory.mktemp("tiny")
     make_model(head_dim=32, vocab_size=len(LETTERS), max_position_embeddings=200).save_pretrained(folder)

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from checkpoints import SMOLLM2
+from support.checkpoints import SMOLLM2
 
 import fusedops
 

@@ -2,8 +2,8 @@ import copy
 
 import pytest
 import torch
-from inputs import BF16, QUANTS, randn
 from safetensors.torch import load_file, save_file
+from support.inputs import BF16, QUANTS, randn
 
 import fusedops
 from fusedops import nn
@@ -67,7 +67,7 @@ def test_the_state_of_a_torch_linear_loads(quant):
     assert layer(randn(3, 40, dtype=BF16)).dtype == BF16
 
 
-def test_a_dtype_cast_reaches_an_unquantised_weight():
+def test_a_dtype_cast_reaches_an_unquantized_weight():
     plain, x = torch.nn.Linear(40, 24), randn(3, 40, dtype=BF16)
     layer = nn.Linear.from_linear(plain).to(BF16)
     assert torch.equal(layer(x), nn.Linear.from_linear(plain.to(BF16))(x))

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from checkpoints import held_weights
 from safetensors.torch import load_file
+from support.checkpoints import held_weights
 
 from fusedops import LLM, SamplingParams, cli, models, nn
 

@@ -75,13 +75,13 @@ Tensor delta_net(const Tensor& state, const Tensor& qkv, const Tensor& z, const 
   if (tokens == 0) return out;
 
   // The rule's outputs pass through memory only where two kernels do the work.
-  const Tensor unnormalised = allocate(qkv, shape_of(z), Dtype::kFloat32);
+  const Tensor unnormalized = allocate(qkv, shape_of(z), Dtype::kFloat32);
   const auto as_heads = [](const View& view, int64_t first, int64_t width) {
     const int64_t size = size_of(view.dtype);
     return View{view.data + first * size, view.dtype, {view.byte_strides[0], width * size, size}};
   };
   Inputs inputs;
-  const View joined = inputs.vectors(qkv), outputs = as_heads(view_of(unnormalised), 0, value_dim);
+  const View joined = inputs.vectors(qkv), outputs = as_heads(view_of(unnormalized), 0, value_dim);
   const DeltaRuleParams rule = {
       .rows = rows,
       .key_heads = key_heads,
@@ -99,7 +99,7 @@ Tensor delta_net(const Tensor& state, const Tensor& qkv, const Tensor& z, const 
       .initial = view_of(state),
       .final = view_of(state),
       .scale = static_cast<float>(1 / std::sqrt(static_cast<double>(key_dim))),
-      .normalises = true,
+      .normalizes = true,
   };
   const GateParams norm = {
       .tokens = tokens,

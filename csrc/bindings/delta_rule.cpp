@@ -12,7 +12,7 @@ struct DeltaArguments {
   const Tensor &q, &k, &v, &g, &beta;
   const OptionalTensor &initial_state, &cu_seqlens;
   std::optional<double> scale;
-  bool normalises;
+  bool normalizes;
 };
 
 // Views of [B, T, ...] tensors as [B * T, ...]. It keeps any copies that those need.
@@ -66,17 +66,17 @@ DeltaRuleParams check_arguments(const Checker& check, const DeltaArguments& in, 
   p.q = views(in.q), p.k = views(in.k), p.v = views(in.v), p.g = views(in.g), p.beta = views(in.beta);
   p.initial = views.inputs.vectors(in.initial_state);
   p.scale = in.scale.value_or(1 / std::sqrt(static_cast<double>(p.key_dim)));
-  p.normalises = in.normalises;
+  p.normalizes = in.normalizes;
   return p;
 }
 
 std::tuple<Tensor, Tensor> gated_delta_rule(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& g,
                                             const Tensor& beta, const OptionalTensor& initial_state,
                                             const OptionalTensor& cu_seqlens, std::optional<double> scale,
-                                            bool normalises, bool wants_final_state) {
+                                            bool normalizes, bool wants_final_state) {
   TokenViews views;
   DeltaRuleParams p = check_arguments(Checker("gated_delta_rule", "q", q),
-                                      {q, k, v, g, beta, initial_state, cu_seqlens, scale, normalises}, views);
+                                      {q, k, v, g, beta, initial_state, cu_seqlens, scale, normalizes}, views);
   const Tensor out = allocate(q, shape_of(v), dtype_of(v));
   const Tensor final_state = allocate(q, wants_final_state ? state_shape(p) : Shape{0}, Dtype::kFloat32);
   p.out = views(out);
@@ -87,12 +87,12 @@ std::tuple<Tensor, Tensor> gated_delta_rule(const Tensor& q, const Tensor& k, co
 
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> gated_delta_rule_backward(
     const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& g, const Tensor& beta,
-    const OptionalTensor& initial_state, const OptionalTensor& cu_seqlens, std::optional<double> scale, bool normalises,
+    const OptionalTensor& initial_state, const OptionalTensor& cu_seqlens, std::optional<double> scale, bool normalizes,
     const Tensor& out_grad, const OptionalTensor& final_grad) {
   const Checker check("gated_delta_rule_backward", "q", q);
   TokenViews views;
   const DeltaRuleParams p =
-      check_arguments(check, {q, k, v, g, beta, initial_state, cu_seqlens, scale, normalises}, views);
+      check_arguments(check, {q, k, v, g, beta, initial_state, cu_seqlens, scale, normalizes}, views);
   check.tensor("out_grad", out_grad, shape_of(v), "that of v", kFloatDtypes);
   check.tensor("final_grad", final_grad, state_shape(p), "that of the state", {Dtype::kFloat32});
   const auto like = [&](const Tensor& input) { return allocate(q, shape_of(input), dtype_of(input)); };

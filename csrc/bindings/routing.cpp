@@ -9,13 +9,13 @@ namespace {
 constexpr int64_t kMaxRoutes = 1 << 16;
 
 std::tuple<Tensor, Tensor, Tensor, Tensor> route_tokens(const Tensor& x, const Tensor& logits, int64_t top_k,
-                                                        bool normalise) {
+                                                        bool normalize) {
   const Checker check("route_tokens", "x", x);
   check.rank("x", x, 2, "[T, H]");
   const Dtype dtype = check.dtype("x", x, kFloatDtypes);
   check.rank("logits", logits, 2, "[T, E]");
   RouteParams p = {
-      .tokens = x.size(0), .width = x.size(1), .experts = logits.size(1), .top_k = top_k, .normalise = normalise};
+      .tokens = x.size(0), .width = x.size(1), .experts = logits.size(1), .top_k = top_k, .normalize = normalize};
   check.tensor("logits", logits, {p.tokens, p.experts}, "the tokens of x", {Dtype::kFloat32});
   check.that(top_k >= 1 && top_k <= p.experts, "top_k must be from 1 to ", p.experts, ", got ", top_k);
   const int64_t routes = p.tokens * top_k;

@@ -128,16 +128,16 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> swiglu_fp8_quant_backward(
   Inputs inputs;
   const SwigluOptions options = {weights, expert_ends, clamp, routed_scale, expert_alignment, activation};
   SwigluBackwardParams p = {check_swiglu_inputs(check, inputs, x, std::nullopt, options, {Dtype::kFloat8})};
-  const Fp8Tensors quantised =
+  const Fp8Tensors quantized =
       allocate_fp8(check, x, shape_of(x), {group_size, round_scale, column_major_scales, packed_ue8m0});
   check.that(p.width % group_size == 0, "x must have H a multiple of group_size ", group_size, ", got ", p.width);
   check.tensor("x_scales", x_scales, with_last(shape_of(x), 2 * p.width / group_size), "one for each group of x",
                {Dtype::kFloat32});
   p.x_scales = inputs.rows(x_scales);
-  p.quantised = quantised.views;
+  p.quantized = quantized.views;
   const auto [x_grad, weights_grad, y] =
       launch_swiglu_backward(check, p, x, grad, Dtype::kBFloat16, weights.has_value(), recompute);
-  return {x_grad, quantised.codes, quantised.scales, weights_grad, y};
+  return {x_grad, quantized.codes, quantized.scales, weights_grad, y};
 }
 
 }  // namespace

@@ -22,7 +22,7 @@ inline void cache_write(const CacheWriteParams& p) {
     const Rotation rotation(p.rotary, head + head_dim);
     const auto load_rotated = [&](Span source, const float* weight) {
       load_row(head, source, head_dim);
-      if (weight) normalise(head, weight, head, head_dim, p.eps);
+      if (weight) normalize(head, weight, head, head_dim, p.eps);
       rotation.apply(head, head, head_dim);
     };
 

@@ -47,7 +47,7 @@ inline void gate(const GateParams& p) {
       const int64_t token = task / p.heads, head = task % p.heads;
       const float* const gates = &p.gate.get<float>(token, head);
       load_row(x, p.x.at(token, head), p.width);
-      if (p.weight) normalise(x, &p.weight.get<float>(), x, p.width, p.eps);
+      if (p.weight) normalize(x, &p.weight.get<float>(), x, p.width, p.eps);
       for_each_vector(p.width, [&](int64_t i, int lanes) FUSEDOPS_INLINE_LAMBDA {
         const Vec g = p.one_gate_a_head ? splat(*gates) : load(gates + i, lanes);
         store(x + i, load(x + i, lanes) * ((p.weight ? g : splat(1)) / (1 + exp(-g))), lanes);

@@ -29,7 +29,7 @@ struct alignas(kCacheLine) DeltaToken {
     load_row(v, p.v.at(token, columns.head) + columns.first, columns.count);
     std::fill(v + columns.count, v + round_up(columns.count, kSliceColumns), 0.0f);
     for (float* const x : {q, k}) {
-      if (p.normalises) scale_row(x, 1 / std::sqrt(dot(x, x) + kL2NormEps), p.key_dim);
+      if (p.normalizes) scale_row(x, 1 / std::sqrt(dot(x, x) + kL2NormEps), p.key_dim);
     }
     gates = gates_of(p, token, columns.head);
     overlap = dot(q, k);

@@ -22,7 +22,7 @@ inline float round_up_to_power_of_two(float value) {
 }
 
 // Quantises at most kChunk values of a row, from `column`, where a group starts.
-inline void quantise_chunk(const Fp8Output& out, int64_t row, int64_t column, const float* values, int64_t count) {
+inline void quantize_chunk(const Fp8Output& out, int64_t row, int64_t column, const float* values, int64_t count) {
   const int64_t size = out.group, first_group = column >> __builtin_ctzll(size);
   // All the factors first: each waits on a reduction and a division, and this way the waits overlap.
   float factors[kChunk / 32];
@@ -67,7 +67,7 @@ inline void fp8_quant(const Fp8QuantParams& p) {
         const int64_t count = std::min(kChunk, p.width - column);
         prefetch_chunk_ahead(p.x.at(row) + column);
         load_row(values, p.x.at(row) + column, count);
-        quantise_chunk(p.out, row, column, values, count);
+        quantize_chunk(p.out, row, column, values, count);
       }
     }
   });

@@ -20,11 +20,11 @@ FUSEDOPS_INLINE float inverse_rms(const T* x, int64_t width, float eps) {
 
 // `weight` may be null, and `out` may be `x`.
 template <typename In, typename Out>
-void normalise(const In* x, const float* weight, Out* out, int64_t width, float eps) {
+void normalize(const In* x, const float* weight, Out* out, int64_t width, float eps) {
   const float scale = inverse_rms(x, width, eps);
   for_each_vector(width, [&](int64_t i, int lanes) FUSEDOPS_INLINE_LAMBDA {
-    const Vec normalised = load(x + i, lanes) * scale;
-    store(out + i, weight ? normalised * load(weight + i, lanes) : normalised, lanes);
+    const Vec normalized = load(x + i, lanes) * scale;
+    store(out + i, weight ? normalized * load(weight + i, lanes) : normalized, lanes);
   });
 }
 
@@ -43,7 +43,7 @@ inline void rms_norm(const RmsNormParams& p) {
     for (int64_t row = begin; row < end; ++row) {
       const Span target = sums ? Span{reinterpret_cast<std::byte*>(sums), Dtype::kFloat32} : p.out.at(row);
       visit_floats(p.x.at(row), [&](const auto* x) {
-        visit_floats(target, [&](auto* out) { normalise(x, weight, out, p.width, p.eps); });
+        visit_floats(target, [&](auto* out) { normalize(x, weight, out, p.width, p.eps); });
       });
       if (!sums) continue;
       add_row(sums, p.residual.at(row), p.width);

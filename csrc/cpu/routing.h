@@ -7,7 +7,7 @@ inline void choose_experts(const RouteParams& p, int64_t token, std::vector<uint
   std::partial_sort(ranks.begin(), ranks.begin() + p.top_k, ranks.end(), [](uint64_t a, uint64_t b) { return a > b; });
   const float peak = logit(index_of(ranks[0]));
   double total = 0;
-  for (int64_t i = 0; i < (p.normalise ? p.top_k : p.experts); ++i) {
+  for (int64_t i = 0; i < (p.normalize ? p.top_k : p.experts); ++i) {
     const int32_t expert = index_of(ranks[i]);
     const float weight = std::exp(logit(expert) - peak);
     if (i < p.top_k) routes[i] = {expert, weight};

@@ -62,7 +62,7 @@ void count_clamped(const T* gate, const T* up, int64_t count, float clamp, int64
 inline void swiglu_row(const SwigluParams& p, int64_t row, int64_t (&counts)[4]) {
   if (is_padding(p, row)) {
     zero_row(p.out, row, p.width);
-    return zero_row(p.quantised, row, p.width);
+    return zero_row(p.quantized, row, p.width);
   }
   alignas(kCacheLine) float y[kChunk];
   for (int64_t column = 0; column < p.width; column += kChunk) {
@@ -75,7 +75,7 @@ inline void swiglu_row(const SwigluParams& p, int64_t row, int64_t (&counts)[4])
       swiglu_chunk<T>(typed_gate, typed_up, count, p.gating, row_weight(p, row), y);
       if (p.clamp_counts) count_clamped<T>(typed_gate, typed_up, count, p.gating.clamp, counts);
     });
-    p.out ? store_row(p.out.at(row) + column, y, count) : quantise_chunk(p.quantised, row, column, y, count);
+    p.out ? store_row(p.out.at(row) + column, y, count) : quantize_chunk(p.quantized, row, column, y, count);
   }
 }
 
@@ -95,7 +95,7 @@ inline void load_backward_input(const SwigluBackwardParams& p, const View& half,
   prefetch_chunk_ahead(half.at(row) + column);
   load_row(target, half.at(row) + column, count);
   if (!p.x_scales) return;
-  const int64_t group = p.quantised.group;
+  const int64_t group = p.quantized.group;
   for (int64_t i = 0; i < count; i += group) {
     scale_row(target + i, p.x_scales.get<float>(row, (half_start + column + i) / group), group);
   }
@@ -127,7 +127,7 @@ inline Vec swiglu_backward_chunk(float* gate, float* up, float* grad, int64_t co
 inline void swiglu_backward_row(const SwigluBackwardParams& p, int64_t row, float* up_grad) {
   if (is_padding(p, row)) {
     zero_row(p.x_grad, row, 2 * p.width);
-    zero_row(p.quantised, row, 2 * p.width);
+    zero_row(p.quantized, row, 2 * p.width);
     zero_row(p.weights_grad, row, 1);
     return zero_row(p.y, row, p.width);
   }
@@ -144,14 +144,14 @@ inline void swiglu_backward_row(const SwigluBackwardParams& p, int64_t row, floa
     store_row(p.x_grad.at(row) + column, gate, count);
     store_row(p.x_grad.at(row) + p.width + column, up, count);
     if (p.y) store_row(p.y.at(row) + column, grad, count);
-    if (p.quantised.codes) {
-      quantise_chunk(p.quantised, row, column, gate, count);
+    if (p.quantized.codes) {
+      quantize_chunk(p.quantized, row, column, gate, count);
       std::copy_n(up, count, up_grad + column);
     }
   }
   // The second half waits for the first, since packed scales must be stored in order.
-  for (int64_t column = 0; p.quantised.codes && column < p.width; column += kChunk) {
-    quantise_chunk(p.quantised, row, p.width + column, up_grad + column, std::min(kChunk, p.width - column));
+  for (int64_t column = 0; p.quantized.codes && column < p.width; column += kChunk) {
+    quantize_chunk(p.quantized, row, p.width + column, up_grad + column, std::min(kChunk, p.width - column));
   }
   if (p.weights_grad) p.weights_grad.get<float>(row) = p.routed_scale * sum_lanes(weight_grad);
 }

@@ -88,7 +88,7 @@ struct DeltaScan {
       const auto load_vector = [&](const View& view) {
         const Octet x =
             load(view.at(first + t, head / p.group()) + octet * kOctet, t < count ? p.key_dim - octet * kOctet : 0);
-        return p.normalises ? x * (1 / sqrt(sum_lanes(dot(x, x), lanes) + kL2NormEps)) : x;
+        return p.normalizes ? x * (1 / sqrt(sum_lanes(dot(x, x), lanes) + kL2NormEps)) : x;
       };
       const Octet q = load_vector(p.q), k = load_vector(p.k);
       const float overlap = sum_lanes(dot(q, k), lanes);

@@ -49,7 +49,7 @@ FUSEDOPS_DEVICE Fp8Scale scale_of_group(const Octet& values, int lanes, bool rou
 
 // The whole warp must call this. `width` is the number of codes in a row. A padding row's values are zero, and so are
 // its scales.
-FUSEDOPS_DEVICE void quantise(const Fp8Output& out, int64_t width, const OctetPlace& at, const Octet& values,
+FUSEDOPS_DEVICE void quantize(const Fp8Output& out, int64_t width, const OctetPlace& at, const Octet& values,
                               bool padding) {
   const auto [scale, inverse] = scale_of_group(values, out.group / kOctet, out.round_scale);
   if (at.count <= 0) return;
@@ -66,7 +66,7 @@ struct Fp8Quant {
 
   FUSEDOPS_DEVICE void run(int64_t block) const {
     const OctetPlace at = place_of(grid_thread(block), p.rows, p.width);
-    quantise(p.out, p.width, at, load(p.x.at(at.row) + at.column, at.count), false);
+    quantize(p.out, p.width, at, load(p.x.at(at.row) + at.column, at.count), false);
   }
 };
 

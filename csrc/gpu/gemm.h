@@ -45,7 +45,7 @@ void multiply_on_matrix_units(GemmParams p, const Queue& queue) {
     if (rows > 4 * kTileSize) return launch_gemm<TiledGemm<Step, 8>>(p, queue);
   }
   // Widening takes time of its own, so a quantised weight has a kernel with no spare tiles for few rows too.
-  if constexpr (Step::kQuantised && !Step::kHeavy) {
+  if constexpr (Step::kQuantized && !Step::kHeavy) {
     if (rows > kTileSize && rows <= 2 * kTileSize) return launch_gemm<TiledGemm<Step, 2>>(p, queue);
   }
   if constexpr (Step::kMaxRowTiles >= 4) {

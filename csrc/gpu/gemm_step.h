@@ -11,7 +11,7 @@ namespace fusedops::gpu {
 template <typename T, Weights Kind, bool GroupedX>
 struct MatrixStep : WeightWords<T, Kind> {
   using Words = WeightWords<T, Kind>;
-  using Words::kQuantised, Words::kPieces, Words::kRunPieces, Words::kRuns, Words::widened;
+  using Words::kQuantized, Words::kPieces, Words::kRunPieces, Words::kRuns, Words::widened;
 
   // Scales and addresses take registers from the sums, so these operands get smaller tiles or fewer loads in flight.
   static constexpr bool kHeavy = Kind == Weights::kStrided || GroupedX;
@@ -58,10 +58,10 @@ struct MatrixStep : WeightWords<T, Kind> {
         } else {
           const Offset stride = sizeof(Word) / kOffsetUnit * (is_plain(p) ? 1 : kPanelWidth);
           const std::byte* source =
-              or_zeros(data_ + (rows_[i] + word * stride) * kOffsetUnit, present && (kQuantised || word < octets(p)));
+              or_zeros(data_ + (rows_[i] + word * stride) * kOffsetUnit, present && (kQuantized || word < octets(p)));
           loaded.words.rows[i] = Once ? load_once(source) : *reinterpret_cast<const Word*>(source);
         }
-        if constexpr (kQuantised) {
+        if constexpr (kQuantized) {
           const int group = group_of(p, Words::scale_fragment(step), p.weight_group);
           loaded.scales[i] =
               scales_[(scale_offsets_[i] + group * static_cast<uint32_t>(kPanelWidth)) >> has_bf16_scales(p)];
@@ -72,8 +72,8 @@ struct MatrixStep : WeightWords<T, Kind> {
 
    private:
     // A quantised weight needs its registers for scales, so its rows' offsets are 32 bits, in words.
-    using Offset = std::conditional_t<kQuantised, uint32_t, int64_t>;
-    static constexpr int64_t kOffsetUnit = kQuantised ? sizeof(Word) : 1;
+    using Offset = std::conditional_t<kQuantized, uint32_t, int64_t>;
+    static constexpr int64_t kOffsetUnit = kQuantized ? sizeof(Word) : 1;
 
     const std::byte* data_;
     Offset rows_[kFragmentRows];
@@ -81,7 +81,7 @@ struct MatrixStep : WeightWords<T, Kind> {
     uint32_t scale_offsets_[kFragmentRows];
   };
 
-  static FUSEDOPS_DEVICE bool is_plain(const GemmParams& p) { return !kQuantised && p.format == WeightFormat::kPlain; }
+  static FUSEDOPS_DEVICE bool is_plain(const GemmParams& p) { return !kQuantized && p.format == WeightFormat::kPlain; }
   static FUSEDOPS_DEVICE bool has_bf16_scales(const GemmParams& p) {
     return Words::has_bf16_scales(p.weight_scale.dtype == Dtype::kBFloat16);
   }
@@ -93,7 +93,7 @@ struct MatrixStep : WeightWords<T, Kind> {
   }
 
   static FUSEDOPS_DEVICE GroupScale weight_scale(const GemmParams& p, const Loaded& loaded, int i, int run) {
-    if constexpr (!kQuantised) return {};
+    if constexpr (!kQuantized) return {};
     // Tiles start at even rows, so the first tile shows whether this row is odd in all of them.
     const bool odd_row = weight_row<int64_t>(fragment_row(i), p.n, p.swiglu) & 1;
     return Words::scale_of_run(Words::scale_from(loaded.scales[i], has_bf16_scales(p), odd_row), run);
@@ -170,7 +170,7 @@ struct MatrixStep : WeightWords<T, Kind> {
                                           const Fragment (&inputs)[kRunPieces],
                                           const GroupScale (&weight_scales)[kFragmentRows],
                                           const ColumnScales& x_scales) {
-    if constexpr (!kQuantised && !GroupedX) {
+    if constexpr (!kQuantized && !GroupedX) {
       multiply_add<T>(sums, weights[0], inputs[0]);
     } else {
       Tile product = {};

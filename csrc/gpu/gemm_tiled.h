@@ -13,7 +13,7 @@ template <typename Step, int Tiles>
 struct TiledGemm {
   // With one panel, reading x from shared memory takes a little longer than multiplying it. But the sums of two panels
   // by eight tiles take half of a thread's registers, and a quantised weight needs more than the rest.
-  static constexpr int kPanels = Step::kHeavy || (Step::kQuantised && Tiles > 4) ? 1 : 2;
+  static constexpr int kPanels = Step::kHeavy || (Step::kQuantized && Tiles > 4) ? 1 : 2;
   static constexpr int kWarps = 8 / kPanels, kThreads = kWarps * kLanes, kLeastThreads = kThreads;
   static constexpr int kHeight = Tiles * kTileSize, kWidth = kWarps * kPanels * kPanelWidth;
   // With few rows a step is soon multiplied, so two must be on their way to hide memory's latency.

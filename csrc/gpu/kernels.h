@@ -16,7 +16,7 @@ namespace fusedops::gpu {
 const Kernels& kernels() {
   static const Kernels table = {
       FUSEDOPS_KERNEL_TABLE, expand_inputs, expand_weights, finish_vendor_gemm,
-      group_offsets,         zero_tail,     gather_keys,    quantise_rows,
+      group_offsets,         zero_tail,     gather_keys,    quantize_rows,
   };
   return table;
 }

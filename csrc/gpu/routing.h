@@ -36,7 +36,7 @@ struct ChooseExperts {
     }
     float total = 0;
     for (int expert = lane_index(); expert < p.experts; expert += kLanes) {
-      if (!p.normalise || rank_of(logit(expert), expert) >= rank) total += exp(logit(expert) - peak);
+      if (!p.normalize || rank_of(logit(expert), expert) >= rank) total += exp(logit(expert) - peak);
     }
     total = sum_lanes(total);
     for (int i = lane_index(); i < p.top_k; i += kLanes) own[i].weight = exp(logit(own[i].expert) - peak) / total;

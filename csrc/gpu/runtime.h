@@ -54,7 +54,7 @@ struct GatherKeysParams {
 };
 
 // Rounds each row of x to FP8 with one scale, which is the form that the vendor's FP8 product takes.
-struct QuantiseRowsParams {
+struct QuantizeRowsParams {
   int64_t rows, width;
   View x, codes, scales;
 };
@@ -67,7 +67,7 @@ struct Kernels : KernelTable<const Queue&> {
   void (*group_offsets)(const GroupOffsetsParams&, const Queue&);
   void (*zero_tail)(const ZeroTailParams&, const Queue&);
   void (*gather_keys)(const GatherKeysParams&, const Queue&);
-  void (*quantise_rows)(const QuantiseRowsParams&, const Queue&);
+  void (*quantize_rows)(const QuantizeRowsParams&, const Queue&);
 };
 
 const Kernels& kernels();

@@ -47,7 +47,7 @@ struct Swiglu {
       const float u = clamped(up.at[i], -p.gating.clamp, p.gating.clamp) + p.gating.activation.up_offset;
       return g / (1 + exp(-p.gating.activation.logit(g))) * u * weight;
     });
-    p.out ? store(p.out.at(at.row) + at.column, y, at.count) : quantise(p.quantised, p.width, at, y, padding);
+    p.out ? store(p.out.at(at.row) + at.column, y, at.count) : quantize(p.quantized, p.width, at, y, padding);
     if (p.clamp_counts) count_clamped(gate, up, clamped(count, 0, kOctet));
   }
 
@@ -103,7 +103,7 @@ struct SwigluBackward {
     const auto real = [&](const RawOctet& raw, int64_t column) {
       const bool scaled = p.x_scales && count > 0;
       return widen<kAnyDtype>(raw, p.gate.dtype) *
-             (scaled ? p.x_scales.get<float>(at.row, column >> shift_for(p.quantised.group)) : 1);
+             (scaled ? p.x_scales.get<float>(at.row, column >> shift_for(p.quantized.group)) : 1);
     };
     const Octet gate = real(raw_gate, at.column), up = real(raw_up, p.width + at.column);
 
@@ -120,7 +120,7 @@ struct SwigluBackward {
     }
     const auto finish = [&](const Octet& values, int64_t column) {
       store(p.x_grad.at(at.row) + column, values, at.count);
-      if (p.quantised.codes) quantise(p.quantised, 2 * p.width, {at.row, column, at.count}, values, padding);
+      if (p.quantized.codes) quantize(p.quantized, 2 * p.width, {at.row, column, at.count}, values, padding);
     };
     finish(gate_grad, at.column);
     finish(up_grad, p.width + at.column);

@@ -37,7 +37,7 @@ struct ExpandWeights {
       for (int piece = 0; piece < Step::kPieces; ++piece) {
         const GroupScale scale = Step::weight_scale(p, loaded, i, piece / Step::kRunPieces);
         Word word = Step::widened(loaded.words.rows[i], piece, scale);
-        if (Step::kQuantised && p.weight_group) word = round_to_word<T>(widen_word<T>(word) * Step::factor(scale));
+        if (Step::kQuantized && p.weight_group) word = round_to_word<T>(widen_word<T>(word) * Step::factor(scale));
         if (Step::octet(step, piece) < octets) row[Step::octet(step, piece)] = word;
       }
     }
@@ -66,10 +66,10 @@ inline void expand_inputs(const VendorGemmParams& chunk, const Queue& queue) {
 }
 
 // A warp for each row, which it reads twice.
-struct QuantiseRows {
+struct QuantizeRows {
   static constexpr int kThreads = kBlockThreads;
 
-  QuantiseRowsParams p;
+  QuantizeRowsParams p;
 
   FUSEDOPS_DEVICE void run(int64_t block) const {
     const int64_t row = grid_thread(block) / kLanes;
@@ -91,8 +91,8 @@ struct QuantiseRows {
   }
 };
 
-inline void quantise_rows(const QuantiseRowsParams& p, const Queue& queue) {
-  launch_threads(queue, QuantiseRows{p}, p.rows * kLanes);
+inline void quantize_rows(const QuantizeRowsParams& p, const Queue& queue) {
+  launch_threads(queue, QuantizeRows{p}, p.rows * kLanes);
 }
 
 // The epilogue on the vendor's sums, with the scales that cover a whole row of x or of the weight.

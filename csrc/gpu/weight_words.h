@@ -58,7 +58,7 @@ struct GroupScale {
 template <typename T, Weights Kind>
 struct WeightWords {
   static constexpr int kBits = traits_of(Kind).bits;
-  static constexpr bool kQuantised = kBits < 16, kHasZeroPoints = Kind == Weights::kUint4;
+  static constexpr bool kQuantized = kBits < 16, kHasZeroPoints = Kind == Weights::kUint4;
   static constexpr bool kMayHaveBf16Scales = traits_of(Kind).bf16_scales,
                         kMayHaveFp32Scales = traits_of(Kind).fp32_scales;
   static constexpr int kPieces = 16 / kBits;
@@ -92,7 +92,7 @@ struct WeightWords {
   }
 
   static FUSEDOPS_DEVICE float factor(GroupScale scale) {
-    return !kQuantised ? 1 : bit_cast<float>(kHasZeroPoints ? scale.bits & ~kZeroPointMask : scale.bits);
+    return !kQuantized ? 1 : bit_cast<float>(kHasZeroPoints ? scale.bits & ~kZeroPointMask : scale.bits);
   }
 
   // The weights, less any zero point, which only have to be multiplied by factor(scale).

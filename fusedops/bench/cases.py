@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import fusedops
-from fusedops.checker import FP8
+from fusedops.dtypes import FP8
 
 
 class Shape(NamedTuple):

@@ -9,7 +9,9 @@ import torch
 from fusedops.bench import cases, decode, ops
 from fusedops.bench.gpu import Gpu
 from fusedops.bench.timing import Machine
-from fusedops.models.checkpoints import hub, seeded
+from fusedops.checkpoints import hub
+from fusedops.models import seeded
+from fusedops.models.finding import resolve
 from fusedops.models.loading import usable_device
 
 SECTIONS = (*cases.TABLES, "model")
@@ -19,7 +21,7 @@ def run(args: argparse.Namespace) -> None:
     sections = args.only or [section for section in SECTIONS if section != "rows"]
     if "model" in sections:
         hub.require_models_extra()
-    folder = None if args.model is None else hub.resolve(args.model)
+    folder = None if args.model is None else resolve(args.model)
     torch.manual_seed(0)
     device = usable_device(args.device)
     if device.type not in ("cpu", "cuda"):

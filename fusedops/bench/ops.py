@@ -10,7 +10,7 @@ from torch import Tensor
 import fusedops
 from fusedops.bench.cases import Case
 from fusedops.bench.timing import Machine, Timings
-from fusedops.checker import ceil_div
+from fusedops.sizes import ceil_div
 
 _Inputs = tuple[Any, ...]
 

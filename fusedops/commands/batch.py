@@ -13,7 +13,7 @@ from fusedops.commands.lines import Line, read_lines
 from fusedops.commands.results import Results, Source
 from fusedops.commands.session import Session, nth_params, say
 from fusedops.commands.speed import Speedometer
-from fusedops.engine.llm import LLM
+from fusedops.engine.engine import Engine
 from fusedops.engine.params import SamplingParams
 from fusedops.engine.request import Request
 
@@ -48,7 +48,7 @@ def _source_of(index: int, line: Line | None) -> Source | None:
     return line and _parse(index, line).source
 
 
-def _request(session: Session, llm: LLM, job: _Job) -> Request:
+def _request(session: Session, engine: Engine, job: _Job) -> Request:
     fields = {name: value for name, value in job.fields.items() if value is not None}
     prompt, messages = fields.pop("prompt", None), fields.pop("messages", None)
     try:
@@ -64,8 +64,8 @@ def _request(session: Session, llm: LLM, job: _Job) -> Request:
     except ValueError as error:
         return Request.refused(str(error))
     if messages is None and not isinstance(prompt, str):
-        return llm._intake.prompt(prompt, params)  # Token ids.
-    return session.request(llm, prompt if messages is None else messages, params)
+        return engine.requests.prompt(prompt, params)  # Token ids.
+    return session.request(engine, prompt if messages is None else messages, params)
 
 
 def _count_lines(name: str) -> int:
@@ -106,15 +106,15 @@ def run(args: argparse.Namespace) -> int:
 def _answer(session: Session, feed: Feed, results: Results, settings: str, total: int | None) -> None:
     from tqdm import tqdm
 
-    llm = session.load(session.args.batch_size)
-    speedometer, indices = Speedometer(llm), itertools.count(results.lines)
+    engine = session.load(session.args.batch_size)
+    speedometer, indices = Speedometer(engine), itertools.count(results.lines)
 
     def job_for(line: Line) -> tuple[Source, Request]:
         job = _parse(next(indices), line)
-        return job.source, _request(session, llm, job)
+        return job.source, _request(session, engine, job)
 
-    answers = answered(llm, feed, job_for)
+    answers = answered(engine, feed, job_for)
     for source, request in tqdm(answers, initial=results.lines, total=total, unit="line"):
         speedometer.note_end(request)
-        results.write(source, llm._completion(request), settings)
+        results.write(source, engine.completion(request), settings)
     speedometer.report()

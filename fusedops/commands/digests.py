@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fusedops.models.checkpoints import files
+from fusedops.checkpoints import files
 
 _BLOCK_BYTES = 1 << 20
 

@@ -1,4 +1,4 @@
-"""Feeds the lines of a file or a pipe to an `LLM`, and pairs each with its answer."""
+"""Feeds the lines of a file or a pipe to the engine, and pairs each with its answer."""
 
 import collections
 import contextlib
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from fusedops.commands.lines import Line, read_lines
-from fusedops.engine.llm import LLM
+from fusedops.engine.engine import Engine
 from fusedops.engine.request import Request
 
 Job = TypeVar("Job")
@@ -64,7 +64,7 @@ class Feed(Iterator[Line]):
 
 
 def answered(
-    llm: LLM, feed: Feed, job_for: Callable[[Line], tuple[Job, Request]], taken: Iterable[Line] = ()
+    engine: Engine, feed: Feed, job_for: Callable[[Line], tuple[Job, Request]], taken: Iterable[Line] = ()
 ) -> Iterator[tuple[Job, Request]]:
     """Yields each line's job and its ended request, in order. Lines that were already `taken` come first."""
     waiting, held = collections.deque[tuple[Job, int]](), 0
@@ -80,7 +80,7 @@ def answered(
     def may_read_ahead() -> bool:
         return held < _MOST_HELD_CHARACTERS and feed.is_ready()
 
-    for request in llm._in_order(requests(), may_read_ahead):
+    for request in engine.in_order(requests(), may_read_ahead):
         job, size = waiting.popleft()
         held -= size
         yield job, request

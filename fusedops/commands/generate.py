@@ -12,7 +12,7 @@ from fusedops.commands.lines import Line
 from fusedops.commands.session import Session, nth_params, say
 from fusedops.commands.speed import Speedometer
 from fusedops.engine.assembly import MAX_BATCH
-from fusedops.engine.llm import LLM
+from fusedops.engine.engine import Engine
 from fusedops.engine.request import Request
 
 _DEFAULT_PROMPT = "In two sentences, why is the sky blue?"
@@ -30,8 +30,8 @@ def run(args: argparse.Namespace) -> int:
     if len(texts) == 1:
         return _answer_one(session, texts[0])
     batch = min(len(texts), args.batch_size, MAX_BATCH)
-    llm = session.load(batch, _tokens_needed(session, texts) * batch)
-    return _answer_all(session, llm, Feed(Line(number, text) for number, text in enumerate(texts, 1)))
+    engine = session.load(batch, _tokens_needed(session, texts) * batch)
+    return _answer_all(session, engine, Feed(Line(number, text) for number, text in enumerate(texts, 1)))
 
 
 def _answer_file(args: argparse.Namespace) -> int:
@@ -48,8 +48,8 @@ def _answer_file(args: argparse.Namespace) -> int:
 
 
 def _answer_one(session: Session, text: str) -> int:
-    llm = session.load(1, _tokens_needed(session, [text]))
-    _stream(llm, session.request(llm, text, session.params))
+    engine = session.load(1, _tokens_needed(session, [text]))
+    _stream(engine, session.request(engine, text, session.params))
     return 0
 
 
@@ -62,10 +62,10 @@ def _tokens_needed(session: Session, texts: list[str]) -> int:
     return min(max(lengths) + session.params.max_tokens, session.context)
 
 
-def _stream(llm: LLM, request: Request) -> str:
+def _stream(engine: Engine, request: Request) -> str:
     """Prints the answer as it comes, and then the speed."""
-    speedometer, pieces = Speedometer(llm), []
-    with contextlib.closing(llm._pieces(request)) as stream:
+    speedometer, pieces = Speedometer(engine), []
+    with contextlib.closing(engine.pieces(request)) as stream:
         for piece in stream:
             print(piece, end="", flush=True)
             pieces.append(piece)
@@ -75,20 +75,20 @@ def _stream(llm: LLM, request: Request) -> str:
     return "".join(pieces)
 
 
-def _answer_all(session: Session, llm: LLM, feed: Feed, taken: Sequence[Line] = ()) -> int:
+def _answer_all(session: Session, engine: Engine, feed: Feed, taken: Sequence[Line] = ()) -> int:
     """A prompt that fails gets a line on standard error, and the others are still answered."""
-    speedometer, indices, status = Speedometer(llm), itertools.count(), 0
+    speedometer, indices, status = Speedometer(engine), itertools.count(), 0
 
     def job_for(line: Line) -> tuple[str, Request]:
         params = nth_params(session.params, next(indices))
         if line.error is not None:
             return line.text, Request.refused(f"line {line.number}: {line.error}")
-        return line.text, session.request(llm, line.text, params)
+        return line.text, session.request(engine, line.text, params)
 
-    for number, (text, request) in enumerate(answered(llm, feed, job_for, taken), 1):
+    for number, (text, request) in enumerate(answered(engine, feed, job_for, taken), 1):
         speedometer.note_end(request)
         if request.error is None:
-            print(f"> {text}\n{llm._completion(request).text}\n", flush=True)
+            print(f"> {text}\n{engine.completion(request).text}\n", flush=True)
         else:
             say(f"error: prompt {number}: {request.error}")
             status = 1
@@ -104,7 +104,7 @@ def _chat(session: Session) -> int:
             import readline  # noqa: F401 (gives input() line editing and history)
 
     context = min(session.context, _CHAT_CONTEXT)
-    llm = session.load(1, context)
+    engine = session.load(1, context)
     messages: list[dict[str, str]] = []
     while True:
         try:
@@ -126,8 +126,8 @@ def _chat(session: Session) -> int:
                 print(f"[that would pass the {context}-token context; /reset starts over]", file=sys.stderr)
                 continue
             params = dataclasses.replace(session.params, max_tokens=min(session.params.max_tokens, room))
-            request = llm._intake.prompt(prompt, params, continues_text=False)
+            request = engine.requests.prompt(prompt, params, continues_text=False)
             try:
-                messages = [*asked, {"role": "assistant", "content": _stream(llm, request)}]
+                messages = [*asked, {"role": "assistant", "content": _stream(engine, request)}]
             except KeyboardInterrupt:
                 print("\n[interrupted; this turn is forgotten]", file=sys.stderr)

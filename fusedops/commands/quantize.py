@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from fusedops import models
+from fusedops.checkpoints.writing.staging import check_free
 from fusedops.commands.session import say
-from fusedops.models.checkpoints.staging import check_free
 
 
 def run(args: argparse.Namespace) -> None:

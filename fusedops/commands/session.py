@@ -1,4 +1,4 @@
-"""What `generate` and `batch` share: from the flags to a checkpoint, sampling settings and a loaded `LLM`."""
+"""What `generate` and `batch` share: from the flags to a checkpoint, sampling settings and a loaded engine."""
 
 import argparse
 import dataclasses
@@ -12,13 +12,12 @@ import torch
 from fusedops import models
 from fusedops.commands.digests import settings_digest
 from fusedops.engine.chat import Conversation
-from fusedops.engine.llm import LLM
+from fusedops.engine.engine import Engine
 from fusedops.engine.params import SamplingParams
 from fusedops.engine.request import Request
 from fusedops.engine.tokenizer import Tokenizer
-from fusedops.models.checkpoints import hub
-from fusedops.models.checkpoints.default import DEFAULT_MODEL
 from fusedops.models.config import read_config
+from fusedops.models.finding import DEFAULT_MODEL, resolve
 from fusedops.models.loading import usable_device
 from fusedops.models.sampling_settings import Settings
 
@@ -71,7 +70,7 @@ class Session:
         self._folder = (
             models.default_checkpoint()
             if args.model is None and may_substitute
-            else hub.resolve(args.model or DEFAULT_MODEL, args.revision, tokenizer=True)
+            else resolve(args.model or DEFAULT_MODEL, args.revision, tokenizer=True)
         )
         self.context = read_config(self._folder).context
         self.tokenizer = Tokenizer(self._folder, self.context)
@@ -90,13 +89,14 @@ class Session:
         flags = {name: getattr(self.args, name) for name in _DECIDING_FLAGS}
         return settings_digest(self._folder, flags)
 
-    def load(self, max_batch: int | None, cache_tokens: int | None = None) -> LLM:
+    def load(self, max_batch: int | None, cache_tokens: int | None = None) -> Engine:
         args = self.args
         is_greedy = args.temperature is None and not args.sample and not self.params._settings(Settings()).temperature
         if is_greedy and (args.think or args.seed is not None):
             say("decoding greedily; to sample, pass --sample for the checkpoint's settings, or --temperature")
-        return LLM(
+        return Engine(
             self._folder,
+            self.tokenizer,
             max_batch=max_batch,
             cache_tokens=cache_tokens,
             speculate=args.speculate,
@@ -106,7 +106,6 @@ class Session:
             quant=args.quant,
             cache_dtype=torch.float8_e4m3fn if args.fp8_cache else None,
             progress=True,
-            _tokenizer=self.tokenizer,
         )
 
     def encode(self, text: str) -> list[int]:
@@ -118,12 +117,12 @@ class Session:
     def encode_chat(self, messages: Conversation) -> list[int]:
         return self.tokenizer.encode_chat(self._with_system(messages), **self._template_options)
 
-    def request(self, llm: LLM, given: str | Conversation, params: SamplingParams) -> Request:
+    def request(self, engine: Engine, given: str | Conversation, params: SamplingParams) -> Request:
         """For a prompt, or for the messages of a conversation."""
         if isinstance(given, str) and not self.is_templated:
-            return llm._intake.prompt(given, params)
+            return engine.requests.prompt(given, params)
         messages = [{"role": "user", "content": given}] if isinstance(given, str) else given
-        return llm._intake.chat(self._with_system(messages), params, self._template_options)
+        return engine.requests.chat(self._with_system(messages), params, self._template_options)
 
     def _with_system(self, messages: Any) -> Any:
         """A conversation's own system message wins."""

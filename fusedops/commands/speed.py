@@ -2,7 +2,7 @@
 
 import sys
 
-from fusedops.engine.llm import LLM
+from fusedops.engine.engine import Engine
 from fusedops.engine.loop import StepReport
 from fusedops.engine.request import Request
 
@@ -10,8 +10,8 @@ from fusedops.engine.request import Request
 class Speedometer:
     """Counts from when it is made. A step with any prompt tokens counts as prefill."""
 
-    def __init__(self, llm: LLM) -> None:
-        self._model, llm._loop.on_step = llm.model, self._note_step
+    def __init__(self, engine: Engine) -> None:
+        self._model, engine.loop.on_step = engine.model, self._note_step
         self._prompt_tokens = self._cached_tokens = self._decoded_tokens = 0
         self._timed_tokens = self._read_bytes = 0  # Of the decode steps.
         self._prefill_seconds = self._decode_seconds = 0.0

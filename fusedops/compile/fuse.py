@@ -14,7 +14,7 @@ from fusedops.ops.registry import announce_fallback
 _PATTERNS: dict[str, Callable[[Node], Iterator[Rewrite] | Rewrite | None]] = {
     "attention": attention.match,
     "RoPE": rope.match,
-    "SwiGLU + FP8": swiglu.match_quantised,
+    "SwiGLU + FP8": swiglu.match_quantized,
     "SwiGLU": linear.match_swiglu,
     "RMSNorm": norm.match,
     "linear + residual": linear.match_residual,

@@ -9,7 +9,7 @@ from torch._subclasses import FakeTensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from fusedops.checker import FLOAT_DTYPES
+from fusedops.dtypes import FLOAT_DTYPES
 
 _SYNONYMS = {
     "truediv": "div", "divide": "div", "true_divide": "div", "multiply": "mul", "subtract": "sub", "negative": "neg",

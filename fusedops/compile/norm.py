@@ -54,9 +54,9 @@ def _is_mean_square(mean: Any, x: Node) -> bool:
     return bool(factors) and all(nodes.before_widening(factor) is nodes.before_widening(x) for factor in factors)
 
 
-def _with_weight(normalised: Node, x: Node, eps: Any) -> Rewrite:
+def _with_weight(normalized: Node, x: Node, eps: Any) -> Rewrite:
     """Takes in the multiplication by a weight, if that is all that happens to the result."""
-    root = nodes.after_casts(normalised)
+    root = nodes.after_casts(normalized)
     users = nodes.data_users(root)
     for own, weight in operands(users[0], "mul") if len(users) == 1 else []:
         if own is root and nodes.is_float(weight) and nodes.equal(example(weight).shape, example(x).shape[-1:]):

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from fusedops.checker import FP8
 from fusedops.compile import nodes
 from fusedops.compile.nodes import argument, example, name, operands
 from fusedops.compile.rewrite import Rewrite, require
+from fusedops.dtypes import FP8
 from fusedops.ops.fp8 import FP8_MAX, SMALLEST_PEAK
 from fusedops.ops.swiglu import swiglu, swiglu_fp8_quant
 
@@ -59,7 +59,7 @@ def match(node: Node) -> Rewrite | None:
     return Rewrite("swiglu", [root], swiglu, (inputs.x,), options)
 
 
-def match_quantised(node: Node) -> Rewrite | None:
+def match_quantized(node: Node) -> Rewrite | None:
     """`(groups * (448 / peak)).to(fp8)` or `(groups / (peak / 448)).to(fp8)`, with `peak / 448` as the scales."""
     if name(node) != "to" or not nodes.is_tensor(node) or example(node).dtype != FP8:
         return None
@@ -83,7 +83,7 @@ def match_quantised(node: Node) -> Rewrite | None:
         roots = [node, *_scales(peak)]
         require(all(example(root).dtype == torch.float32 for root in roots[1:]), "its scales are not fp32")
         shapes = [_shape_in_terms_of(root, product, group_size or 0) for root in roots]
-        return Rewrite("swiglu_fp8_quant", roots, quantise, (*inputs, group_size, shapes), differentiable=False)
+        return Rewrite("swiglu_fp8_quant", roots, quantize, (*inputs, group_size, shapes), differentiable=False)
     return None
 
 
@@ -136,7 +136,7 @@ def _named_sizes(y_shape: Any, group_size: int) -> dict[str, Any]:
     return {f"y{dim}": size for dim, size in enumerate(y_shape)} | sizes
 
 
-def quantise(
+def quantize(
     x: Tensor, up: Tensor | None, activation: str, group_size: int, shapes: list[list[int | str]]
 ) -> list[Tensor]:
     codes, scales = swiglu_fp8_quant(x, group_size, up=up, activation=activation)

@@ -8,8 +8,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from fusedops.checkpoints.files import one_line
 from fusedops.engine.params import SamplingParams
-from fusedops.models.checkpoints.files import one_line
 
 Conversation = Sequence[Mapping[str, Any]]
 

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fusedops.checkpoints.files import GENERATION_FILE, read_json
+from fusedops.checkpoints.settings import refuse_unknown
 from fusedops.engine.params import SamplingParams
-from fusedops.models.checkpoints.files import GENERATION_FILE, read_json
-from fusedops.models.checkpoints.settings import refuse_unknown
 from fusedops.models.sampling_settings import Settings
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")

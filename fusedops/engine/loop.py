@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from fusedops.engine.request import Request
 from fusedops.engine.scheduler import Scheduler, Sequence
-from fusedops.engine.speculation import Guesser, Pace
+from fusedops.engine.speculation import GuessBudget, Proposer
 from fusedops.models.runner import Choices, Chosen, Runner
 from fusedops.models.sampling import NOT_FINITE
 from fusedops.models.span import Span
@@ -30,13 +30,13 @@ class _Started:
 
 
 class Loop:
-    def __init__(self, runner: Runner, make_scheduler: Callable[[], Scheduler], guesser: Guesser | None) -> None:
-        self._runner, self._make_scheduler, self._guesser = runner, make_scheduler, guesser
+    def __init__(self, runner: Runner, make_scheduler: Callable[[], Scheduler], proposer: Proposer | None) -> None:
+        self._runner, self._make_scheduler, self._proposer = runner, make_scheduler, proposer
         self.scheduler = make_scheduler()
         self.on_step: Callable[[StepReport], None] | None = None
         self._requests: dict[Request, None] = {}  # Those that have not ended, oldest first.
         self._by_sequence: dict[Sequence, Request] = {}
-        self._paces: weakref.WeakKeyDictionary[Request, Pace] = weakref.WeakKeyDictionary()
+        self._budgets: weakref.WeakKeyDictionary[Request, GuessBudget] = weakref.WeakKeyDictionary()
         self._cancelled: collections.deque[Request] = collections.deque()
         self._started: _Started | None = None  # On a GPU: the step whose choices have not been read.
         # By id, the requests of `LLM.add` that have changed since `LLM.step` last returned them.
@@ -87,7 +87,7 @@ class Loop:
             self._cancelled.popleft()
         step = self._start_step()
         # A guess follows from the last token, so speculation has to wait for it.
-        if self._runner.runs_ahead and self._guesser is None:
+        if self._runner.runs_ahead and self._proposer is None:
             step, self._started = self._started, step
         if step is None:
             return
@@ -104,12 +104,12 @@ class Loop:
         spans = self.scheduler.schedule()
         if not spans:
             return None
-        if self._guesser is not None:
-            spans = self._with_guesses(spans, self._guesser)
+        if self._proposer is not None:
+            spans = self._with_guesses(spans, self._proposer)
         requests = [self._by_sequence[span.owner] for span in spans]
         return _Started(spans, requests, self._runner.start(spans, [request.sampler for request in requests]))
 
-    def _with_guesses(self, spans: list[Span], guesser: Guesser) -> list[Span]:
+    def _with_guesses(self, spans: list[Span], proposer: Proposer) -> list[Span]:
         """Guesses are nearly free only in a small decode step, whose time goes to reading the weights."""
         share = self._runner.cheap_tokens // len(spans) - 1
         if share < 1 or any(len(span.tokens) > 1 for span in spans):
@@ -118,10 +118,10 @@ class Loop:
         for span in spans:
             request = self._by_sequence[span.owner]
             if span.logits and not request.scores:
-                wanted = min(self._paces.setdefault(request, Pace()).allowance(), share)
+                wanted = min(self._budgets.setdefault(request, GuessBudget()).allowance(), share)
                 if count := self.scheduler.reserve_guesses(span.owner, wanted):
                     counts[span.owner] = count
-        guesses = guesser.guess(counts)
+        guesses = proposer.guess(counts)
         return [self.scheduler.with_guesses(span, own) if (own := guesses.get(span.owner)) else span for span in spans]
 
     def _deliver(self, span: Span, request: Request, chosen: Chosen, row: int) -> None:
@@ -153,7 +153,7 @@ class Loop:
             if request.finish_reason is not None or not (was_guessed or request.scores):
                 break
         if span.guesses:
-            self._paces[request].note(span.guesses, accepted)
+            self._budgets[request].note(span.guesses, accepted)
 
     def _remove(self, request: Request) -> None:
         if request in self._requests:

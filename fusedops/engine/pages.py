@@ -61,6 +61,9 @@ class PagePool:
     def is_held(self, page: int) -> bool:
         return page in self._holders
 
+    def is_published(self, page: int) -> bool:
+        return page in self._digests
+
     def find(self, digest: bytes) -> int | None:
         return self._by_digest.get(digest)
 

@@ -10,7 +10,8 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from fusedops.engine.pages import PagePool, digest_of
-from fusedops.engine.states import SequenceStates, StatePool
+from fusedops.engine.state_pool import StatePool
+from fusedops.models.snapshots import Snapshots
 from fusedops.models.span import Span
 
 _new_span = functools.partial(tuple.__new__, Span)  # It takes all the fields, at half the cost of Span(...).
@@ -28,7 +29,8 @@ class Sequence:
     cached_tokens: int | None = None  # What it found in the cache when it first ran.
     pages: "array[int]" = field(default_factory=lambda: array("i"))
     digests: list[bytes] = field(default_factory=list)  # Of its leading full pages.
-    states: SequenceStates | None = None  # While it runs, if the model is recurrent.
+    snapshots: Snapshots | None = None  # It has these while it runs, if the model is recurrent.
+    branch: int = 0  # Where it left the prefix of an earlier sequence. Others may well leave there too.
 
     @property
     def computable(self) -> int:
@@ -63,11 +65,9 @@ class Scheduler:
     def schedule(self) -> list[Span]:
         """The next step, which the caller must start. Its choices are numbered in the order of the spans."""
         if self.states is not None:
-            self.states.start_step()
             for sequence in self.running:
-                assert sequence.states is not None
-                if sequence.states.guesses:
-                    self.states.settle_guesses(sequence.states, sequence.computed)
+                if sequence.snapshots is not None and len(sequence.snapshots.saved) > 1:
+                    self.states.settle(sequence.snapshots, sequence.computed)
         spans = self._take_decoding_spans()
         tokens = logits = index = len(spans)
         preempted = False
@@ -100,10 +100,11 @@ class Scheduler:
 
     def with_guesses(self, span: Span, guesses: list[int]) -> Span:
         """Adds reserved guesses to a span of one token, or as many of them as there are slots for."""
-        states, saves = span.owner.states, span.saves
-        if self.states is not None and states is not None:
-            earlier = self.states.before_guesses(states, span.start + 1, len(guesses))
-            guesses, saves = guesses[: len(earlier)], [*earlier, (span.start + 1 + len(earlier), states.own)]
+        snapshots, saves = span.owner.snapshots, span.saves
+        if self.states is not None:
+            earlier = self.states.for_guesses(span.end, len(guesses))
+            guesses, saves = guesses[: len(earlier)], [*earlier, (span.end + len(earlier), snapshots.slot)]
+            snapshots.record(saves)
         return span._replace(tokens=span.tokens + guesses, logits=1 + len(guesses), guesses=len(guesses), saves=saves)
 
     def append(self, sequence: Sequence, token: int, was_guessed: bool) -> None:
@@ -128,11 +129,11 @@ class Scheduler:
         """
         spans, size = [], self.pool.page_size
         for row, sequence in enumerate(self.running):
-            start, known, states = sequence.computed, sequence.tokens, sequence.states
+            start, known, snapshots = sequence.computed, sequence.tokens, sequence.snapshots
             end = start + 1
             if not start == sequence.next_logits == len(known) + sequence.unread - 1 or end >= sequence.max_length:
                 break
-            if start < sequence.prompt_length or (states is not None and states.source != states.own):
+            if start < sequence.prompt_length:
                 break
             if start // size > len(sequence.digests):
                 self._publish_full_pages(sequence)
@@ -141,8 +142,11 @@ class Scheduler:
                     break
                 sequence.pages.append(self.pool.allocate())
             tokens = self._unread_tokens[sequence.chosen_row] if sequence.unread else [known[start]]
-            state, saves = (-1, ()) if states is None else (states.own, ((end, states.own),))
-            spans.append(_new_span((sequence, start, tokens, sequence.pages, 1, 0, state, saves, False)))
+            state, saves = -1, None
+            if snapshots is not None:
+                state = snapshots.saved[0][1]
+                saves = snapshots.saved = [(end, state)]
+            spans.append(_new_span((sequence, start, tokens, sequence.pages, 1, 0, state, saves or (), False)))
             sequence.computed = sequence.next_logits = end
             sequence.unread += 1
             sequence.chosen_row = row
@@ -161,13 +165,12 @@ class Scheduler:
         if len(tokens) > 1:
             self._publish_full_pages(sequence)
         span = Span(sequence, start, tokens, sequence.pages, logits, in_prompt=start < sequence.prompt_length)
-        if self.states is None or sequence.states is None:
+        if self.states is None or sequence.snapshots is None:
             return span
-        size = self.pool.page_size
-        lengths = [length for length in (sequence.states.branch, (end - 1) // size * size) if start < length < end]
-        snapshots = self.states.snapshots({length: sequence.digests[length // size - 1] for length in lengths})
-        source = self.states.take_source(sequence.states)
-        return span._replace(state=source, saves=[*snapshots, (end, sequence.states.own)])
+        size, own_slot = self.pool.page_size, self.states.own_slot(sequence.snapshots)
+        lengths = [length for length in (sequence.branch, (end - 1) // size * size) if start < length < end]
+        prefixes = self.states.for_prefixes({length: sequence.digests[length // size - 1] for length in lengths})
+        return sequence.snapshots.attach(span, [*prefixes, (end, own_slot)])
 
     def _admit_next(self) -> bool:
         """Starts the first waiting sequence, if all its tokens fit and leave a page for each running one."""
@@ -175,7 +178,7 @@ class Scheduler:
             return False
         sequence = next(iter(self.waiting))
         pages, digests, computed = self._cached_prefix(sequence)
-        branch = len(digests) * self.pool.page_size
+        sequence.branch = len(digests) * self.pool.page_size
         if self.states is not None:
             kept = self.states.usable_pages(digests)
             pages, digests, computed = pages[:kept], digests[:kept], kept * self.pool.page_size
@@ -183,8 +186,8 @@ class Scheduler:
         if needed + len(self.running) > self.pool.available:
             return False
         if self.states is not None:
-            sequence.states = self.states.admit(digests[-1] if digests else None, branch)
-            if sequence.states is None:
+            sequence.snapshots = self.states.admit(digests[-1] if digests else None, computed)
+            if sequence.snapshots is None:
                 return False
         for page in pages:
             self.pool.hold(page)
@@ -233,9 +236,9 @@ class Scheduler:
             self.pool.publish(sequence.pages[len(sequence.digests)], self._digest_after(sequence, known))
         for page in reversed(sequence.pages):  # A later page is of no use without the earlier ones, so it goes first.
             self.pool.release(page)
-        if self.states is not None and sequence.states is not None:
-            self.states.release(sequence.states)
-        sequence.pages, sequence.digests, sequence.computed, sequence.states = array("i"), [], 0, None
+        if self.states is not None and sequence.snapshots is not None:
+            self.states.release(sequence.snapshots.go_back_to(0))
+        sequence.pages, sequence.digests, sequence.computed, sequence.snapshots = array("i"), [], 0, None
 
     def _preempt_youngest(self) -> None:
         sequence = self.running.pop()

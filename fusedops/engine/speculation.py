@@ -12,6 +12,7 @@ from fusedops.engine.scheduler import Sequence
 from fusedops.models.runner import Runner
 from fusedops.models.sampling import Sampler
 from fusedops.models.sampling_settings import Settings
+from fusedops.models.snapshots import Snapshots
 from fusedops.models.span import Span
 
 _MOST_GUESSES = 7
@@ -21,15 +22,15 @@ _GREEDY = Sampler(Settings())
 
 
 @dataclass
-class Pace:
+class GuessBudget:
     """How much to guess for one sequence: more while guesses hold, and after misses nothing for ever longer."""
 
     guesses: int = 2
     rest: int = 0  # Steps to go without guessing.
-    misses: int = 0  # In a row.
+    misses: int = 0  # The steps in a row in which no guess was right.
 
     def allowance(self) -> int:
-        """Counts as a step."""
+        """Returns how many tokens to guess in this step, and counts the step."""
         self.rest -= 1
         return self.guesses if self.rest < 0 else 0
 
@@ -41,7 +42,7 @@ class Pace:
         self.rest = min(2**self.misses - 1, _LONGEST_REST)
 
 
-class Guesser(Protocol):
+class Proposer(Protocol):
     def guess(self, counts: dict[Sequence, int]) -> dict[Sequence, list[int]]:
         """Up to so many tokens to follow each sequence, which has the pages for them."""
 
@@ -81,9 +82,11 @@ class Draft:
         self._runner, self._vocab = runner, vocab
         # For each sequence: the pages that it had, how far the draft computed in them, and its guesses from there on.
         self._progress: weakref.WeakKeyDictionary[Sequence, tuple[object, int, list[int]]] = weakref.WeakKeyDictionary()
-        # For a recurrent draft: who has each pair of slots, least recently used first. The first of a pair holds the
-        # state after the sequence's own tokens, and the second the state after its guesses.
-        self._owners: dict[int, weakref.ref[Sequence] | None] = dict.fromkeys(range(0, runner.cheap_tokens, 2))
+        # A recurrent draft gives a sequence a pair of slots: for the state after its own tokens, and after its guesses.
+        # This has each pair's owner and states, least recently used first.
+        self._pairs: dict[int, tuple[weakref.ref[Sequence] | None, Snapshots]] = {
+            pair: (None, Snapshots()) for pair in range(runner.cheap_tokens // 2)
+        }
 
     def guess(self, counts: dict[Sequence, int]) -> dict[Sequence, list[int]]:
         guesses: dict[Sequence, list[int]] = {sequence: [] for sequence in counts}
@@ -93,47 +96,44 @@ class Draft:
             for sequence, token in zip(spans, (t for part in started for t in part.wait().tokens), strict=True):
                 guesses[sequence].append(self._shared_id(token))
             spans = {
-                sequence: self._after(span, guesses[sequence][-1])
+                sequence: self._span(sequence, span.end, guesses[sequence][-1:], len(guesses[sequence]) == 1)
                 for sequence, span in spans.items()
                 if len(guesses[sequence]) < counts[sequence]
             }
         for sequence, own in guesses.items():
-            self._progress[sequence] = (
-                sequence.pages,
-                len(sequence.tokens),
-                [] if self._runner.is_recurrent else own[:-1],
-            )
+            self._progress[sequence] = sequence.pages, len(sequence.tokens), own[:-1]
         return guesses
-
-    @staticmethod
-    def _after(span: Span, guess: int) -> Span:
-        following = Span(span.owner, span.end, [guess], span.pages)
-        if not span.saves:
-            return following
-        slot = span.saves[-1][1]
-        return following._replace(state=slot, saves=[(following.end, slot | 1)])
-
-    def _slot_of(self, sequence: Sequence) -> tuple[int, bool]:
-        """Also says whether the sequence had it already."""
-        own = next((slot for slot, owner in self._owners.items() if owner and owner() is sequence), None)
-        slot = next(iter(self._owners)) if own is None else own
-        del self._owners[slot]
-        self._owners[slot] = weakref.ref(sequence)
-        return slot, own is not None
-
-    def _shared_id(self, token: int) -> int:
-        """Models of one family pad their vocabularies differently. A wrong id can only spoil a guess."""
-        return token if 0 <= token < self._vocab else 0
 
     def _catch_up(self, sequence: Sequence) -> Span:
         """The tokens that the draft has not computed. A preempted sequence has new pages, and starts again."""
         pages, done, guesses = self._progress.get(sequence, (None, 0, []))
-        slot, had_slot = self._slot_of(sequence) if self._runner.is_recurrent else (-1, True)
-        if pages is not sequence.pages or not had_slot:
+        if pages is not sequence.pages:
             done, guesses = 0, []
         for guess in guesses:
             if done + 1 >= len(sequence.tokens) or sequence.tokens[done] != guess:
                 break
             done += 1
-        span = Span(sequence, done, [self._shared_id(token) for token in sequence.tokens[done:]], sequence.pages)
-        return span._replace(state=slot if done else -1, saves=[(span.end, slot)]) if slot >= 0 else span
+        if self._runner.is_recurrent:
+            _, snapshots = self._pair_of(sequence)
+            snapshots.go_back_to(done)
+            done = snapshots.length
+        return self._span(sequence, done, [self._shared_id(token) for token in sequence.tokens[done:]], False)
+
+    def _span(self, sequence: Sequence, start: int, tokens: list[int], is_first_guess: bool) -> Span:
+        span = Span(sequence, start, tokens, sequence.pages)
+        if not self._runner.is_recurrent:
+            return span
+        pair, snapshots = self._pair_of(sequence)
+        return snapshots.attach_in_pair(span, pair, keeps_start=is_first_guess)
+
+    def _pair_of(self, sequence: Sequence) -> tuple[int, Snapshots]:
+        """A sequence that has no pair takes the one that has been idle for longest."""
+        own = next((pair for pair, (owner, _) in self._pairs.items() if owner and owner() is sequence), None)
+        pair = next(iter(self._pairs)) if own is None else own
+        _, held = self._pairs.pop(pair)
+        self._pairs[pair] = weakref.ref(sequence), Snapshots() if own is None else held
+        return pair, self._pairs[pair][1]
+
+    def _shared_id(self, token: int) -> int:
+        """Models of one family pad their vocabularies differently. A wrong id can only spoil a guess."""
+        return token if 0 <= token < self._vocab else 0

@@ -14,10 +14,10 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
 from tqdm import tqdm
 
+from fusedops.checkpoints.settings import refuse_unknown
 from fusedops.engine.defaults import switched_on
-from fusedops.engine.llm import LLM
+from fusedops.engine.engine import Engine
 from fusedops.engine.params import Completion, SamplingParams
-from fusedops.models.checkpoints.settings import refuse_unknown
 
 _DEFAULT_NEW_TOKENS = 256  # The harness's own.
 _SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)} - {"stop", "max_tokens"}
@@ -36,7 +36,7 @@ _OFF_ARGUMENTS = {
 
 @register_model("fusedops")
 class FusedopsLM(TemplateLM):
-    """Gives the results of the harness's `hf` model, through `fusedops.LLM`.
+    """Gives the results of the harness's `hf` model, on the engine of `fusedops.LLM`.
 
     Args:
         pretrained: a folder, or the id of a model on the Hugging Face hub.
@@ -62,8 +62,8 @@ class FusedopsLM(TemplateLM):
         has_device = device is not None and (not device.startswith("cuda") or torch.cuda.is_available())
         options = {name: value for name, value in options.items() if not _is_harmless(name, value)}
         options |= {"adapter": peft} if peft else {}
-        self._llm = LLM(pretrained, device=device if has_device else "cpu", **options)
-        tokenizer, context = self._llm._intake.tokenizer_for("evaluation"), self._llm.model.context_length
+        self._engine = Engine(pretrained, device=device if has_device else "cpu", **options)
+        tokenizer, context = self._engine.requests.tokenizer_for("evaluation"), self._engine.model.context_length
         tokenizer.template.check_options(chat_template_args or {})
         self.tokenizer, self.max_length = tokenizer.hf, max_length or context
         if self.max_length > context:
@@ -101,7 +101,7 @@ class FusedopsLM(TemplateLM):
         if (longest := max((len(rest) for *_, rest in requests), default=0)) > self.max_length:
             raise ValueError(f"a continuation has {longest} tokens, and max_length is {self.max_length}")
         pairs = ((context[len(rest) - self.max_length - 1 :], rest) for _, context, rest in requests)
-        return list(tqdm(self._llm._scores(pairs), "log-likelihood", len(requests), disable=disable_tqdm))
+        return list(tqdm(self._engine.scores(pairs), "log-likelihood", len(requests), disable=disable_tqdm))
 
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
         windows = [
@@ -122,7 +122,8 @@ class FusedopsLM(TemplateLM):
             self.tok_encode(request.args[0])[own.max_tokens - self.max_length :]
             for request, own in zip(requests, params, strict=True)
         ]
-        return [self._answer(each) for each in self._llm.generate(prompts, params, progress=not disable_tqdm)]
+        started = map(self._engine.requests.prompt, prompts, params)
+        return [self._answer(each) for each in self._engine.completions(started, len(prompts), not disable_tqdm)]
 
     def _answer(self, completion: Completion) -> str:
         """Its text, less any thinking."""

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from fusedops.checker import ceil_div
 from fusedops.models.span import Span
+from fusedops.sizes import ceil_div
 
 
 class AttentionPart(NamedTuple):

@@ -4,6 +4,7 @@ import copy
 import operator
 from array import array
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,33 @@ from torch import Tensor
 
 from fusedops.models import state
 from fusedops.models.decoder import Decoder
-from fusedops.models.history import History
+from fusedops.models.snapshots import Snapshots
 from fusedops.models.span import Span
 from fusedops.weights import float8
+
+_SNAPSHOT_TOKENS = 256
+
+
+@dataclass
+class _RecurrentRow:
+    """A row that has gone back starts from its last snapshot, and computes the tokens since then again.
+
+    It leaves a snapshot before each prompt, after it, and then every so many decoded tokens.
+    """
+
+    tokens: list[int] = field(default_factory=list)
+    snapshots: Snapshots = field(default_factory=Snapshots)
+    follows_prompt: bool = False
+
+    def span_for(self, wanted: Span) -> Span:
+        """If the returned span fails, the row stays shorter than the state that it wrote, which is then forgotten."""
+        snapshots, is_prompt = self.snapshots, len(wanted.tokens) > 1
+        self.tokens[wanted.start :] = wanted.tokens
+        snapshots.go_back_to(wanted.start)
+        has_recent = len(snapshots.saved) > 1 and snapshots.length - snapshots.saved[0][0] < _SNAPSHOT_TOKENS
+        is_due, self.follows_prompt = is_prompt or self.follows_prompt or not has_recent, is_prompt
+        span = wanted._replace(start=snapshots.length, tokens=self.tokens[snapshots.length :])
+        return snapshots.attach_in_pair(span, wanted.owner, keeps_start=is_due)
 
 
 class KVCache:
@@ -27,17 +52,17 @@ class KVCache:
         for name, size in (("batch", batch), ("max_len", max_len)):
             if not isinstance(size, (int, np.integer)) or size < 1:
                 raise ValueError(f"{name} must be an integer of at least 1, got {size!r}")
-        self._room = state.Room(int(batch), int(max_len), 2 * int(batch))  # A page and two slots for each row.
+        self._capacity = state.Capacity(int(batch), int(max_len), 2 * int(batch))  # A page and two slots for each row.
         try:
-            self._layers = state.allocate(decoder.declarations(), self._room, decoder.device)
+            self._layers = state.allocate(decoder.declarations(), self._capacity, decoder.device)
         except MemoryError as error:
             raise ValueError(f"a cache of {batch} rows of {max_len} tokens does not fit in memory") from error
         self._lengths = [0] * batch
-        self._histories = [History([2 * row, 2 * row + 1]) for row in range(batch if decoder.is_recurrent else 0)]
+        self._recurrent_rows = [_RecurrentRow() for _ in range(batch if decoder.is_recurrent else 0)]
 
     @property
     def max_len(self) -> int:
-        return self._room.page_size
+        return self._capacity.page_size
 
     @property
     def lengths(self) -> Tensor:
@@ -62,7 +87,7 @@ class KVCache:
         """Copies. A multiprocessing queue moves what it is given to shared memory, even while a step is reading it."""
         return {
             "_layers": [[float8.as_bytes(float8.cloned(tensor)) for tensor in layer] for layer in self._layers],
-            **copy.deepcopy({name: getattr(self, name) for name in ("_room", "_lengths", "_histories")}),
+            **copy.deepcopy({name: getattr(self, name) for name in ("_capacity", "_lengths", "_recurrent_rows")}),
         }
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
@@ -80,12 +105,12 @@ class KVCache:
     def _span(self, row: int, start: int, tokens: list[int], logits: int = 1) -> Span:
         """What to run so that a row has those tokens from `start` on. A row is one page."""
         span = Span(row, start, tokens, array("i", [row]), logits, in_prompt=len(tokens) > 1)
-        return self._histories[row].span(span) if self._histories else span
+        return self._recurrent_rows[row].span_for(span) if self._recurrent_rows else span
 
     def _note_choice(self, row: int, position: int, token: int) -> None:
-        """For a token that the device took before the host knew it."""
-        if self._histories:
-            self._histories[row].note(position, [token])
+        """Notes a token that the device took before the host knew it."""
+        if self._recurrent_rows:
+            self._recurrent_rows[row].tokens[position:] = [token]
 
     def _check_room(self, row: int, tokens: int) -> None:
         if self._lengths[row] + tokens > self.max_len:

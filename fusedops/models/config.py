@@ -1,4 +1,4 @@
-"""What the decoder needs from a checkpoint's config. transformers reads the file's dialects."""
+"""Reads a checkpoint's config. transformers settles the file's dialects, and the family describes the model."""
 
 import copy
 import dataclasses
@@ -8,16 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from fusedops.models.checkpoints import stored
-from fusedops.models.checkpoints.fields import check_fields, eos_ids_of, size_of
-from fusedops.models.checkpoints.files import CONFIG_FILE, GENERATION_FILE, blaming, read_json
-from fusedops.models.checkpoints.settings import object_at, require
+from fusedops.checkpoints import stored
+from fusedops.checkpoints.files import CONFIG_FILE, GENERATION_FILE, blaming, read_json
+from fusedops.checkpoints.settings import object_at, require
+from fusedops.models.architecture import Architecture
 from fusedops.models.families import FAMILIES
-from fusedops.models.families.family import DeltaSizes
-from fusedops.models.rope import check_rope_fields, rope_of
-from fusedops.ops.attention import MAX_HEAD_DIM
+from fusedops.models.families.family import Family
+from fusedops.models.fields import check_fields, eos_ids_of, size_of
+from fusedops.models.rope_settings import LAYER_TYPES, check_rope_fields
 
 # Trainers and wrappers rename the class, so `architectures` is read only to refuse models that have another head.
 _OTHER_HEADS = re.compile("For(SequenceClassification|TokenClassification|QuestionAnswering)")
@@ -26,37 +25,16 @@ _OUTER_FIELDS = ("quantization_config", "tie_word_embeddings", "dtype", "torch_d
 
 @dataclass(frozen=True)
 class Config:
-    fields: dict[str, Any]  # As the file has them, or its text_config.
-    open_matrix: stored.Opener  # By the file's quantization_config.
-    vocab: int
-    hidden: int
-    intermediate: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    eps: float
-    tied: bool
+    fields: dict[str, Any]  # The file's own, or those of its text_config.
+    architecture: Architecture
+    open_matrix: stored.Opener  # The file's quantization_config chooses this reader.
     dtype: torch.dtype | None
     eos_ids: frozenset[int]
-    context: int  # The positions that the model was made for.
-    rope_frequencies: Tensor
-    rope_gain: float
-    # A family sets the fields from here on.
-    windows: tuple[int | None, ...]  # For each layer, its sliding window.
-    sparse: tuple[bool, ...]  # For each layer, whether it has experts in place of an MLP.
-    recurrent: tuple[bool, ...]  # For each layer, whether it has a gated delta net in place of attention.
-    qk_norm: bool = False
-    gated_attention: bool = False  # Each head of q_proj has its queries, and then a gate for its result.
-    zero_centred_norms: bool = False  # They multiply by 1 + weight.
-    partial_rope: bool = False  # Whether partial_rotary_factor applies.
-    biased: tuple[str, ...] = ()  # The projections that have a bias.
-    experts: int = 0
-    expert_intermediate: int = 0
-    top_k: int = 0
-    normalise_top_k: bool = False
-    shared_intermediate: int = 0  # Of an expert that every token takes.
-    delta: DeltaSizes = DeltaSizes()  # noqa: RUF009 (it is immutable)
-    delta_by_key_head: bool = False  # Whether its projections are stored joined, and grouped by key head.
+    context: int  # The number of positions that the model was made for.
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.fields["model_type"]]
 
 
 def read_config(folder: Path) -> Config:
@@ -74,43 +52,21 @@ def parse_config(fields: dict[str, Any]) -> Config:
 
     architectures, fields = fields.get("architectures"), _text_fields(fields)
     family = FAMILIES[fields["model_type"]]
-    require("architectures", architectures, not _OTHER_HEADS.search(str(architectures)), family.architecture)
-    check_fields(fields, () if fields.get("layer_types") else family.layer_pattern)
+    require("architectures", architectures, not _OTHER_HEADS.search(str(architectures)), family.class_name)
+    pattern = () if fields.get("layer_types") else family.layer_pattern
+    check_fields(fields, family.honoured + family.harmless, pattern)
     check_rope_fields(fields)
     open_matrix, eos_ids = stored.opener_for(object_at(fields, "quantization_config")), eos_ids_of(fields)
     hf = AutoConfig.for_model(**copy.deepcopy(fields))  # It changes the objects within.
 
-    heads, layers = hf.num_attention_heads, hf.num_hidden_layers
-    kv_heads, head_dim = hf.num_key_value_heads or heads, getattr(hf, "head_dim", None) or hf.hidden_size // heads
-    require("head_dim", head_dim, head_dim % 2 == 0 and 0 < head_dim <= MAX_HEAD_DIM, f"even, up to {MAX_HEAD_DIM}")
-    require("num_key_value_heads", kv_heads, heads % kv_heads == 0, f"a divisor of the {heads} attention heads")
-    own = {"windows": (None,) * layers, "sparse": (False,) * layers, "recurrent": (False,) * layers} | family.configure(
-        hf
-    )
-    require(
-        "layer_types",
-        "list",
-        len(own["windows"]) == len(own["recurrent"]) == layers,
-        f"one for each of {layers} layers",
-    )
-    rope = rope_of(hf, head_dim, own.get("partial_rope", False))
+    architecture = family.describe(hf)
     return Config(
         fields=fields,
+        architecture=architecture,
         open_matrix=open_matrix,
-        vocab=hf.vocab_size,
-        hidden=hf.hidden_size,
-        intermediate=0 if all(own["sparse"]) else size_of(hf, "intermediate_size"),
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
-        eps=hf.rms_norm_eps,
-        tied=hf.tie_word_embeddings,
         dtype=hf.dtype if isinstance(hf.dtype, torch.dtype) else None,
         eos_ids=eos_ids or frozenset(),
-        context=min(rope.context, _cached_tokens(hf, own["windows"]) or rope.context),
-        rope_frequencies=rope.frequencies,
-        rope_gain=rope.gain,
-        **own,
+        context=_context(hf, architecture),
     )
 
 
@@ -121,7 +77,7 @@ def _text_fields(fields: dict[str, Any]) -> dict[str, Any]:
     require("model_type", model_type, model_type in (*names, *FAMILIES), f"one of {', '.join(names)}")
     for name, family in FAMILIES.items():
         if model_type == family.nested_in:
-            check_fields(fields)
+            check_fields(fields, family.harmless)
             outer = {key: fields[key] for key in _OUTER_FIELDS if fields.get(key) is not None}
             text = {key: value for key, value in object_at(fields, "text_config").items() if value is not None}
             return (
@@ -133,11 +89,15 @@ def _text_fields(fields: dict[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def _cached_tokens(hf: Any, windows: tuple[int | None, ...]) -> int | None:
+def _context(hf: Any, architecture: Architecture) -> int:
     """transformers' cache obeys a sliding window even in a family whose attention does not, such as Llama. Its prefill
     and its decoding then disagree past that window, so the context ends there."""
-    kinds = getattr(hf, "layer_types", None) or ["sliding_attention"] * len(windows)
+    context = min((each.rope.context for each in architecture.attentions), default=hf.max_position_embeddings)
+    kinds = getattr(hf, "layer_types", None) or ["sliding_attention"] * len(architecture.blocks)
     for kind in kinds if not hasattr(type(hf), "layer_types") else ():
-        require("layer type", kind, kind in ("full_attention", "sliding_attention"), "full or sliding attention")
+        require("layer type", kind, kind in LAYER_TYPES, " or ".join(LAYER_TYPES))
+    windows = (getattr(block.attention, "window", None) for block in architecture.blocks)
     is_unmatched = any(kind == "sliding_attention" and not window for kind, window in zip(kinds, windows, strict=False))
-    return size_of(hf, "sliding_window") if is_unmatched and getattr(hf, "sliding_window", None) else None
+    return (
+        min(context, size_of(hf, "sliding_window")) if is_unmatched and getattr(hf, "sliding_window", None) else context
+    )

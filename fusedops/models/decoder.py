@@ -1,96 +1,86 @@
 """The forward pass, for prefill, decode and both at once. It does no work on the host, and knows no generation."""
 
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from fusedops.models.architecture import Architecture, Weights
 from fusedops.models.batch import Batch
-from fusedops.models.config import Config
-from fusedops.models.layers.attention import Attention, Rotations
-from fusedops.models.layers.delta_net import DeltaNet
-from fusedops.models.layers.experts import Experts
-from fusedops.models.layers.mlp import MLP
-from fusedops.models.layers.projection import Matrix, Projection
+from fusedops.models.devices import free_bytes, traits_of
 from fusedops.models.parallel import Ranks
+from fusedops.models.rope import Rotations
 from fusedops.models.state import Declarations, State, sequence_bytes, token_bytes
-from fusedops.ops.norm import rms_norm
-
-
-class Layer(NamedTuple):
-    attention_norm: Tensor
-    attention: Attention | DeltaNet
-    mlp_norm: Tensor
-    mlp: MLP | Experts
-
-    def weight_bytes(self, tokens: int | None = None) -> int:
-        """What a step of so many tokens reads, or with None all that the layer holds."""
-        return self.attention.weight_bytes() + self.mlp.weight_bytes(tokens)
+from fusedops.ops.routing import MAX_ROUTES
 
 
 class Embedded(NamedTuple):
     """What PyTorch's own ops make of a step's tokens and positions."""
 
     residual: Tensor
-    cos: Tensor
-    sin: Tensor
+    rotations: Rotations
+
+    def tensors(self) -> list[Tensor]:
+        return [self.residual, *itertools.chain.from_iterable(self.rotations.values())]
 
 
-@dataclass(eq=False)
 class Decoder:
-    config: Config  # Of this rank's share.
-    ranks: Ranks
-    dtype: torch.dtype
-    cache_dtype: torch.dtype
-    embedding: Matrix
-    rope_frequencies: Tensor  # For every pair of features: zero for those that do not rotate.
-    rope_gains: Tensor | None  # Factors on cos and sin.
-    layers: list[Layer]
-    final_norm: Tensor
-    head: Projection
-    chunk_tokens: int  # The most that one step should have.
-
-    @property
-    def device(self) -> torch.device:
-        return self.final_norm.device
-
-    @property
-    def is_recurrent(self) -> bool:
-        return any(self.config.recurrent)
+    def __init__(
+        self, architecture: Architecture, weights: Weights, ranks: Ranks, cache_dtype: torch.dtype, context: int
+    ) -> None:
+        self.embedding, self.blocks, self.final_norm, self.head = weights
+        self.ranks, self.cache_dtype, self.context, self.vocab = ranks, cache_dtype, context, architecture.vocab
+        self.dtype, self.device = self.final_norm.dtype, self.final_norm.weight.device
+        self.attention_heads = max((each.heads for each in architecture.attentions), default=0) // ranks.count
+        self.is_recurrent = sequence_bytes(self.declarations()) > 0
+        self.chunk_tokens = self._fitting_chunk_tokens()  # The most tokens that one step should have.
+        self._embedding_scale = architecture.embedding_scale
+        ropes = dict.fromkeys(each.rope for each in architecture.attentions)
+        self._rope_tables = {rope: rope.table_on(self.device) for rope in ropes}
 
     def declarations(self) -> Declarations:
-        return [layer.attention.state(self.cache_dtype) for layer in self.layers]
+        return [block.attention.state(self.cache_dtype) for block in self.blocks]
+
+    def weight_bytes(self, tokens: int | None = None) -> int:
+        """What a step of so many tokens reads of the blocks, or with None all that they hold."""
+        return sum(block.attention.weight_bytes() + block.mlp.weight_bytes(tokens) for block in self.blocks)
 
     def bytes_per_step(self, lengths: Sequence[int]) -> int:
-        total = self.head.weight.nbytes + sum(layer.weight_bytes(len(lengths)) for layer in self.layers)
-        for declared, window in zip(self.declarations(), self.config.windows, strict=True):
-            keys = sum(min(length, window or length) for length in lengths)
+        total = self.head.weight.nbytes + self.weight_bytes(len(lengths))
+        for block, declared in zip(self.blocks, self.declarations(), strict=True):
+            keys = sum(map(block.attention.keys_read, lengths))
             total += keys * token_bytes([declared]) + 2 * len(lengths) * sequence_bytes([declared])
         return total
 
     def forward(self, batch: Batch, state: State) -> Tensor:
         """Adds the batch's tokens to the state, and returns the fp32 logits of the wanted ones."""
-        return self.run_layers(self.embed(batch), batch, state)
+        return self.run_blocks(self.embed(batch), batch, state)
 
     def embed(self, batch: Batch) -> Embedded:
-        angles, gains = torch.outer(batch.positions, self.rope_frequencies), self.rope_gains
-        cos, sin = (angles.cos(), angles.sin()) if gains is None else (angles.cos() * gains, angles.sin() * gains)
-        return Embedded(self.embedding._look_up(batch.tokens), cos, sin)
+        residual = self.embedding._look_up(batch.tokens)
+        if self._embedding_scale != 1:
+            residual = residual * self._embedding_scale
+        return Embedded(residual, {rope: table.at(batch.positions) for rope, table in self._rope_tables.items()})
 
-    def run_layers(self, embedded: Embedded, batch: Batch, state: State) -> Tensor:
+    def run_blocks(self, embedded: Embedded, batch: Batch, state: State) -> Tensor:
         """For one rank, and with all tokens wanted, this uses only fused ops and views, so a CPU can record it."""
-        residual, rotations, ranks = embedded.residual, Rotations(embedded.cos, embedded.sin), self.ranks
-
-        def normalised(weight: Tensor) -> Tensor:
-            return rms_norm(residual, weight, eps=self.config.eps, out_dtype=self.dtype)
-
-        for layer, layer_state in zip(self.layers, state, strict=True):
-            x = normalised(layer.attention_norm)
-            residual = ranks.sum(layer.attention(x, ranks.addend(residual), batch, rotations, layer_state))
-            if batch.wanted is not None and layer is self.layers[-1]:
+        residual, rotations = embedded
+        for block, block_state in zip(self.blocks, state, strict=True):
+            residual = block.attend(residual, batch, rotations, block_state)
+            if batch.wanted is not None and block is self.blocks[-1]:
                 residual = residual[batch.wanted]  # The other tokens feed nothing more.
-            x = normalised(layer.mlp_norm)
-            residual = ranks.sum(layer.mlp(x, ranks.addend(residual)))
-        return self.head(normalised(self.final_norm))
+            residual = block.feed_forward(residual)
+        return self.head(self.final_norm(residual))
+
+    def _fitting_chunk_tokens(self) -> int:
+        """A chunk is as long as the device profits from, if its activations fit in an eighth of the free memory."""
+        least, most = traits_of(self.device).chunk_tokens
+        if least == most:
+            return least
+        # The widest moment of a layer holds about four fp32 copies of a token's largest activation.
+        widest = max(layer.widest_activation for block in self.blocks for layer in (block.attention, block.mlp))
+        routes = max(1, *(block.mlp.routes_per_token for block in self.blocks))
+        fitting = min(free_bytes(self.device) // 8 // (16 * widest), MAX_ROUTES // routes)
+        return self.ranks.least(min(max(fitting, least), most), self.device)

@@ -2,28 +2,30 @@
 
 import importlib
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch.nn.functional import pad
 
 from fusedops import native
-from fusedops.checker import FLOAT_DTYPES, FP8, Checker
-from fusedops.models.checkpoints.adapter import apply_adapter
-from fusedops.models.checkpoints.checkpoint import Checkpoint
-from fusedops.models.checkpoints.files import ADAPTER_CONFIG_FILE, GENERATION_FILE, read_json
-from fusedops.models.checkpoints.hub import local_folder, resolve, resolve_adapter
-from fusedops.models.checkpoints.names import EMBEDDING, FINAL_NORM, HEAD
-from fusedops.models.checkpoints.origin import Origin
-from fusedops.models.checkpoints.packing import Packer
-from fusedops.models.checkpoints.reader import Reader
-from fusedops.models.checkpoints.tokenizer_files import has_tokenizer
+from fusedops.checker import Checker
+from fusedops.checkpoints.adapter import apply_adapter
+from fusedops.checkpoints.checkpoint import Checkpoint
+from fusedops.checkpoints.files import ADAPTER_CONFIG_FILE, GENERATION_FILE, read_json
+from fusedops.checkpoints.hub import local_folder, resolve_adapter
+from fusedops.checkpoints.packing import Packer
+from fusedops.dtypes import FLOAT_DTYPES, FP8
+from fusedops.models.architecture import FINAL_NORM
+from fusedops.models.checkpoint_source import CheckpointSource
 from fusedops.models.config import Config, read_config
 from fusedops.models.decoder import Decoder
-from fusedops.models.devices import free_bytes, traits_of
+from fusedops.models.devices import traits_of
+from fusedops.models.finding import resolve
+from fusedops.models.inventory import Inventory
 from fusedops.models.model import Model
 from fusedops.models.parallel import Ranks
-from fusedops.ops.routing import MAX_ROUTES
+from fusedops.models.saving import Origin
+from fusedops.models.tokenizer_files import has_tokenizer
 from fusedops.weights.formats import check_quant
 from fusedops.weights.huge_pages import release_freed_memory
 
@@ -50,8 +52,7 @@ def load(
     adapter: str | os.PathLike[str] | None = None,
     optimize: str = "latency",
 ) -> Model:
-    """Loads a checkpoint of Qwen3, Qwen3.5, Qwen3-Next, Qwen2, Llama or Mistral, dense or a mixture:
-    in float, FP8, AWQ, GPTQ or compressed-tensors.
+    """Loads a checkpoint of a family in docs/models.md, in float, FP8, AWQ, GPTQ, MXFP4 or compressed-tensors.
 
     Args:
         source: a folder, or the id of a model on the Hugging Face hub.
@@ -84,11 +85,10 @@ def load(
     device = usable_device(device)
     ranks, folder = Ranks(process_group), resolve(source, revision=revision)
     config = read_config(folder)
-    own_config = ranks.share_of(config)
-    checkpoint = Checkpoint(folder, config)
+    checkpoint = _checked_checkpoint(folder, config, ranks)
     if adapter is not None or (folder / ADAPTER_CONFIG_FILE).exists():
         apply_adapter(checkpoint, folder if adapter is None else resolve_adapter(adapter))
-    candidates = (dtype, config.dtype, checkpoint.tensors.dtype(FINAL_NORM), torch.float32)
+    candidates = (dtype, config.dtype, checkpoint.tensors.dtype(f"{FINAL_NORM}.weight"), torch.float32)
     dtype = next(candidate for candidate in candidates if candidate in FLOAT_DTYPES and candidate is not None)
     cache_dtype = check.dtype("cache_dtype", cache_dtype or dtype, [dtype, FP8])
     native.why_no_kernels(device.type)  # A first-use build belongs here, not in the first prompt's time.
@@ -96,42 +96,36 @@ def load(
     from tqdm import tqdm
 
     keeps_rows = optimize == "throughput" and traits_of(device).is_gpu and dtype.itemsize == 2
-    reader = Reader(checkpoint, config, ranks, Packer(device, dtype, keeps_rows, int(group_size)), quant)
-    head_quant = quant and "int8"  # An fp8 or 4-bit head costs far more accuracy than it saves time.
-    with tqdm(total=len(config.windows) + 1, desc="loading", leave=False, disable=not progress) as bar:
-        embedding = reader.whole(EMBEDDING, head_quant)
-        check.that(embedding.order is None, "an embedding in activation order (desc_act) is not supported")
-        tied = config.tied and checkpoint.head_is_embedding()
-        head = embedding if tied else reader.whole(HEAD, head_quant)
-        bar.update()
-        layers = []
-        for index in range(len(config.windows)):
-            layers.append(reader.layer(index))
+    packer = Packer(device, dtype, keeps_rows, int(group_size))
+    reader, architecture = CheckpointSource(checkpoint, ranks, dtype, packer, quant), config.architecture
+    with tqdm(total=len(architecture.blocks), desc="loading", leave=False, disable=not progress) as bar:
+
+        def after_each_block() -> None:
             release_freed_memory()
             bar.update()
-    if cache_dtype == FP8 and not config.qk_norm:
+
+        weights = architecture.load(reader, after_each_block)
+    if cache_dtype == FP8 and not all(attention.qk_norm for attention in architecture.attentions):
         _refuse_large_key_biases(reader.vectors)
-    frequencies, unrotated = config.rope_frequencies, (0, config.head_dim // 2 - len(config.rope_frequencies))
-    gains = pad(torch.full_like(frequencies, config.rope_gain), unrotated, value=1).to(device)
-    decoder = Decoder(
-        config=own_config,
-        ranks=ranks,
-        dtype=dtype,
-        cache_dtype=cache_dtype,
-        embedding=embedding.weight,
-        rope_frequencies=pad(frequencies, unrotated).to(device),
-        rope_gains=None if config.rope_gain == 1 else gains,
-        layers=layers,
-        final_norm=reader.norm(FINAL_NORM),
-        head=head,
-        chunk_tokens=_chunk_tokens(own_config, ranks, device),
-    )
-    generation = read_json(folder / GENERATION_FILE) if (folder / GENERATION_FILE).exists() else None
-    repository = None if local_folder(source) else str(source)
     origin = Origin(
-        folder.absolute(), has_tokenizer(folder), repository, generation, reader.packer.places, reader.vectors
+        config=config,
+        generation_config=read_json(folder / GENERATION_FILE) if (folder / GENERATION_FILE).exists() else None,
+        folder=folder.absolute(),
+        had_tokenizer=has_tokenizer(folder),
+        repository=None if local_folder(source) else str(source),
+        places=packer.places,
+        stacks=reader.stacks,
+        vectors=reader.vectors,
     )
-    return Model(decoder, origin)
+    return Model(Decoder(architecture, weights, ranks, cache_dtype, config.context), origin)
+
+
+def _checked_checkpoint(folder: Path, config: Config, ranks: Ranks) -> Checkpoint:
+    """Raises for a tensor that is missing, malformed or unexpected, before any weight is read."""
+    checkpoint = Checkpoint(folder, config.family.renames, config.open_matrix)
+    config.architecture.load(Inventory(checkpoint.claim, ranks, checkpoint.tensors))
+    checkpoint.refuse_unclaimed()
+    return checkpoint
 
 
 def _refuse_large_key_biases(vectors: dict[str, torch.Tensor]) -> None:
@@ -147,19 +141,6 @@ def _named_dtype(given: Any) -> Any:
     if not isinstance(given, str):
         return given
     return None if given == "auto" else _DTYPE_NAMES.get(given.removeprefix("torch."), given)
-
-
-def _chunk_tokens(config: Config, ranks: Ranks, device: torch.device) -> int:
-    """As many as the device profits from, if their activations take no more than an eighth of its free memory."""
-    least, most = traits_of(device).chunk_tokens
-    if least == most:
-        return least
-    # The widest moment of a layer holds about four fp32 copies of a token's largest activation.
-    routed = config.top_k * max(2 * config.expert_intermediate, config.hidden)
-    mixed = max((config.heads + 2 * config.kv_heads) * config.head_dim, config.delta.channels)
-    token_bytes = 16 * max(2 * config.intermediate, mixed, routed)
-    fitting = min(free_bytes(device) // 8 // token_bytes, MAX_ROUTES // max(config.top_k, 1))
-    return ranks.least(min(max(fitting, least), most), device)
 
 
 def usable_device(name: str | torch.device) -> torch.device:

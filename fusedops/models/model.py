@@ -9,11 +9,8 @@ from typing import Any, Literal, overload
 
 from torch import Tensor
 
-from fusedops.checker import round_up
-from fusedops.models import sampling, state
+from fusedops.models import sampling, saving, state
 from fusedops.models.cache import KVCache
-from fusedops.models.checkpoints import saving
-from fusedops.models.checkpoints.origin import Origin
 from fusedops.models.decoder import Decoder
 from fusedops.models.devices import free_bytes, traits_of
 from fusedops.models.prompts import Prompts, checked_prompts, refuse_unordered
@@ -21,6 +18,7 @@ from fusedops.models.runner import Choices, Runner
 from fusedops.models.sampling import Sampler
 from fusedops.models.sampling_settings import Settings, checked_setting, fresh_seed, settled
 from fusedops.models.span import Span
+from fusedops.sizes import round_up
 
 _ROW_SEED_STEP = 0xD1B54A32D192ED03  # Odd and large, so that the rows of nearby seeds do not share their samples.
 
@@ -31,15 +29,15 @@ class Model:
     A call that raises leaves its cache as it was.
     """
 
-    def __init__(self, decoder: Decoder, origin: Origin) -> None:
+    def __init__(self, decoder: Decoder, origin: saving.Origin) -> None:
         self._decoder, self._origin = decoder, origin
         self._runners: weakref.WeakKeyDictionary[KVCache, Runner] = weakref.WeakKeyDictionary()
         self._spare_caches: list[KVCache] = []  # At most one.
         self.dtype = decoder.dtype
         self.device = decoder.device
-        self.vocab_size = decoder.config.vocab
-        self.context_length = decoder.config.context
-        self.eos_token_ids = decoder.config.eos_ids
+        self.vocab_size = decoder.vocab
+        self.context_length = decoder.context
+        self.eos_token_ids = origin.config.eos_ids
 
     def __getstate__(self) -> dict[str, Any]:
         """A runner's recordings point into this model's memory, so a copy makes its own."""
@@ -196,7 +194,7 @@ class Model:
     def _runner(self, cache: KVCache) -> Runner:
         if cache not in self._runners:
             limits = {"max_rows": len(cache._lengths), "max_keys": cache.max_len}
-            self._runners[cache] = Runner(self._decoder, cache._layers, cache._room, **limits)
+            self._runners[cache] = Runner(self._decoder, cache._layers, cache._capacity, **limits)
         return self._runners[cache]
 
     def _span(self, cache: KVCache, row: int, tokens: list[int], logits: int = 1) -> Span:
@@ -210,7 +208,7 @@ class Model:
         if (
             cache is not None
             and cache not in self._runners
-            and not state.matches(cache._layers, self._decoder.declarations(), cache._room, self.device)
+            and not state.matches(cache._layers, self._decoder.declarations(), cache._capacity, self.device)
         ):
             raise ValueError("the cache was made by a model of another shape, dtype or device")
         if cache is not None and len(checked) != len(cache._lengths):

@@ -1,12 +1,9 @@
 """Tensor parallelism: each rank holds a share of every layer's heads and MLP columns."""
 
-import dataclasses
 from typing import Any
 
 import torch
 from torch import Tensor, distributed
-
-from fusedops.models.config import Config
 
 
 class Ranks:
@@ -18,24 +15,11 @@ class Ranks:
         self._group = group
         self.rank, self.count = (0, 1) if group is None else (group.rank(), group.size())
 
-    def share_of(self, config: Config) -> Config:
-        sizes = {"heads": "attention heads", "kv_heads": "KV heads"}
-        if not all(config.sparse):
-            sizes["intermediate"] = "MLP columns"
-        if any(config.sparse):
-            sizes["expert_intermediate"] = "columns of each expert"
-        if config.shared_intermediate:
-            sizes["shared_intermediate"] = "columns of the shared expert"
-
-        def share(count: int, name: str) -> int:
-            if count % self.count:
-                raise ValueError(f"load: the model's {count} {name} do not divide among {self.count} ranks")
-            return count // self.count
-
-        shares: dict[str, Any] = {field: share(getattr(config, field), name) for field, name in sizes.items()}
-        key_heads = share(config.delta.key_heads, "key heads of a delta net")
-        delta = config.delta._replace(key_heads=key_heads, heads=config.delta.heads // self.count)
-        return dataclasses.replace(config, delta=delta, **shares)
+    def share(self, count: int, what: str) -> range:
+        """This rank's part of so many heads or columns, which must divide evenly."""
+        if count % self.count:
+            raise ValueError(f"load: the model's {count} {what} do not divide among {self.count} ranks")
+        return self.part(count)
 
     def part(self, size: int, offset: int = 0) -> range:
         return range(offset + size * self.rank // self.count, offset + size * (self.rank + 1) // self.count)
@@ -54,7 +38,7 @@ class Ranks:
         return partial
 
     def agree_on(self, tokens: Tensor) -> Tensor:
-        """Rank 0's choice. The others have their own random numbers, and perhaps their own rounding."""
+        """Returns rank 0's tokens. The other ranks have their own random numbers, and perhaps their own rounding."""
         if self.count > 1:
             distributed.broadcast(tokens, group=self._group, group_src=0)
         return tokens

@@ -1,86 +1,55 @@
-"""From a config's RoPE settings to the angles and the context that they give. transformers does the scaling."""
+"""The angles by which RoPE turns a head's features."""
 
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-
-from fusedops.models.checkpoints.fields import MAX_CONTEXT, checked_size
-from fusedops.models.checkpoints.settings import is_number, object_at, refuse_unknown, require
-
-_SCALED = ("factor", "original_max_position_embeddings")
-_KEYS_OF_TYPE = {
-    "default": (),
-    "linear": _SCALED,
-    "dynamic": _SCALED,
-    "llama3": (*_SCALED, "low_freq_factor", "high_freq_factor"),
-    "yarn": (
-        *_SCALED, "attention_factor", "attn_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate",
-    ),
-}  # fmt: skip
-_COMMON_KEYS = ("rope_type", "type", "rope_theta", "partial_rotary_factor")
-# Multimodal RoPE gives text the same position on all its axes. `finetuned` matters only to dynamic YaRN.
-_HARMLESS_KEYS = ("mrope_section", "mrope_interleaved", "finetuned")
-_NEUTRAL = {"factor": 1, "extrapolation_factor": 1}
-_POSITIVE_NUMBERS = (
-    "rope_theta",
-    "partial_rotary_factor",
-    "factor",
-    "low_freq_factor",
-    "high_freq_factor",
-    "attn_factor",
-)
+from torch.nn.functional import pad
 
 
-class Rope(NamedTuple):
+class RopeTable(NamedTuple):
+    """Has an entry for every pair of a head's features, and lies on the model's device."""
+
+    frequencies: Tensor
+    gains: Tensor | None
+
+    def at(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns cos and sin, with a row for each position."""
+        angles, gains = torch.outer(positions, self.frequencies), self.gains
+        return (angles.cos(), angles.sin()) if gains is None else (angles.cos() * gains, angles.sin() * gains)
+
+
+@dataclass(frozen=True, eq=False)
+class Rope:
+    """Layers that have the same object share a step's cos and sin."""
+
+    head_dim: int
     frequencies: Tensor  # The angle per position of each pair of features that rotates.
     gain: float  # A factor on cos and sin.
-    context: int  # The positions that the model was made for.
+    context: int  # The number of positions for which these angles are the model's own.
+
+    def switched_off(self) -> "Rope":
+        """For a layer that uses no positions."""
+        return Rope(self.head_dim, torch.zeros_like(self.frequencies), 1.0, self.context)
+
+    def feature_order(self) -> list[range]:
+        """The order in which q and k must hold a head's features.
+
+        The kernels rotate feature `i` with feature `i + D/2`. Where RoPE covers only some features, this puts their two
+        halves at those places, and the other pairs get a frequency of zero. A dot product does not mind an order that q
+        and k share.
+        """
+        dim, half = self.head_dim, len(self.frequencies)
+        if 2 * half == dim:
+            return [range(dim)]
+        return [range(half), range(2 * half, dim // 2 + half), range(half, 2 * half), range(dim // 2 + half, dim)]
+
+    def table_on(self, device: torch.device) -> RopeTable:
+        unrotated = 0, self.head_dim // 2 - len(self.frequencies)
+        gains = pad(torch.full_like(self.frequencies, self.gain), unrotated, value=1)
+        return RopeTable(pad(self.frequencies, unrotated).to(device), None if self.gain == 1 else gains.to(device))
 
 
-def check_rope_fields(fields: dict[str, Any]) -> None:
-    """Takes the file's own fields, in either of transformers' dialects."""
-    older, newer = object_at(fields, "rope_scaling"), object_at(fields, "rope_parameters")
-    rope = older or newer
-    # transformers lets the older block replace the whole of the newer, and would lose a theta that only that one has.
-    for key, value in newer.items():
-        is_kept = rope.get(key, fields.get(key)) == value or key in _HARMLESS_KEYS or value in ("default", None)
-        require(f"rope_parameters' {key}", value, is_kept, "the same in rope_scaling, or keep only one of the two")
-
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    require("rope_type", kind, kind in tuple(_KEYS_OF_TYPE), f"one of {', '.join(_KEYS_OF_TYPE)}")
-    require(
-        "RoPE type", rope.get("type"), rope.get("type") in (None, kind, "mrope", "default"), f"{kind}, as rope_type is"
-    )
-    asked = {key: value for key, value in rope.items() if value != _NEUTRAL.get(key)}
-    refuse_unknown(f"{kind} RoPE", asked, (*_COMMON_KEYS, *_KEYS_OF_TYPE[kind], *_HARMLESS_KEYS))
-
-    outside = {name: fields.get(name) for name in ("rope_theta", "partial_rotary_factor")}
-    for name, value in (*outside.items(), *rope.items()):
-        if name in _POSITIVE_NUMBERS and value is not None:
-            require(name, value, is_number(value) and value > 0, "a positive number")
-    for level in (fields, rope) if kind != "default" else ():
-        if (original := level.get("original_max_position_embeddings")) is not None:
-            checked_size("original_max_position_embeddings", original)
-
-
-def rope_of(hf: Any, head_dim: int, may_be_partial: bool) -> Rope:
-    """Takes transformers' config."""
-    settings, context = hf.rope_parameters, hf.max_position_embeddings
-    partial = settings.get("partial_rotary_factor")
-    require("partial_rotary_factor", partial, partial in (None, 1) or may_be_partial, "1")
-    width = int(head_dim * (partial or 1))
-    require("partial_rotary_factor", partial, 0 < width <= head_dim and width % 2 == 0, "an even share of a head")
-    if settings["rope_type"] in ("linear", "yarn"):
-        original = settings.get("original_max_position_embeddings") or context
-        context = min(max(context, int(original * (settings.get("factor") or 1))), MAX_CONTEXT)
-
-    if settings["rope_type"] == "default":
-        frequencies, gain = 1.0 / float(settings["rope_theta"]) ** (torch.arange(0, width, 2).float() / width), 1.0
-    else:
-        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-        frequencies, gain = ROPE_INIT_FUNCTIONS[settings["rope_type"]](hf)
-    gain *= settings.get("attn_factor") or 1  # YaRN's authors define this key, and transformers does not read it.
-    require("rope_parameters", settings, (frequencies * gain).isfinite().all(), "such as give finite angles")
-    return Rope(frequencies, float(gain), context)
+Rotations = Mapping[Rope, tuple[Tensor, Tensor]]  # A step's cos and sin, for each RoPE of the model.

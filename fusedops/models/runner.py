@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from fusedops import native
-from fusedops.checker import ceil_div
 from fusedops.models import sampling
 from fusedops.models.batch import AttentionPart, Batch, BatchShape, Step
 from fusedops.models.decoder import Decoder
 from fusedops.models.devices import traits_of
 from fusedops.models.sampling import Plan, Sampled, Sampler
 from fusedops.models.span import Span, in_chunks
-from fusedops.models.state import Room, State
+from fusedops.models.state import Capacity, State
 from fusedops.models.transfers import Download, Upload
 from fusedops.native import recording
 from fusedops.ops.autocast import without_autocast
+from fusedops.sizes import ceil_div
 
 # A recording serves rows up to this long, or 4, 16, ... times as long. A GPU picks its attention kernel by that.
 _LEAST_MAX_KEYS = 1024
@@ -45,10 +45,10 @@ class Choices:
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, state: State, room: Room, *, max_rows: int, max_keys: int) -> None:
+    def __init__(self, decoder: Decoder, state: State, capacity: Capacity, *, max_rows: int, max_keys: int) -> None:
         """No step has more than `max_rows` sequences, and no sequence more than `max_keys` tokens."""
         self._decoder, self._state, self._traits = decoder, state, traits_of(decoder.device)
-        self._page_size, self._max_rows, self._max_keys = room.page_size, max_rows, max_keys
+        self._page_size, self._max_rows, self._max_keys = capacity.page_size, max_rows, max_keys
         self._can_record = decoder.ranks.can_be_recorded(decoder.device) and not native.why_no_kernels(
             decoder.device.type
         )
@@ -75,7 +75,7 @@ class Runner:
     def logits(self, spans: Sequence[Span]) -> Tensor:
         """Runs spans of any length, and returns their wanted logits as a new tensor."""
         wanted = sum(span.logits for span in spans)
-        logits = torch.empty(wanted, self._decoder.config.vocab, dtype=torch.float32, device=self._decoder.device)
+        logits = torch.empty(wanted, self._decoder.vocab, dtype=torch.float32, device=self._decoder.device)
         done = 0
         for step in map(Step, in_chunks(spans, self._decoder.chunk_tokens)):
             with torch.inference_mode():
@@ -103,19 +103,19 @@ class Runner:
     @without_autocast
     def _step(self, step: Step, samplers: Sequence[Sampler] | None) -> Any:
         """Returns the logits, or with samplers what they chose. Either may be padded, and lasts until the next step."""
-        config, (shape, records) = self._decoder.config, self._shape_of(step)
+        decoder, (shape, records) = self._decoder, self._shape_of(step)
         parts = step.parts_by_kind() if self._traits.is_gpu and not records else _one_part(shape)
         if self._traits.repeats_exactly and step.has_lone_prompt_token:
             shape = BatchShape(len(step.tokens), len(step.spans), int(step.ends.max()), decodes=False)
             parts, records = step.parts_by_arithmetic(), False
-        arrays, plan = step.arrays(shape, parts, self._page_size, config.heads), None
+        arrays, plan = step.arrays(shape, parts, self._page_size, decoder.attention_heads), None
         if self.runs_ahead:
             given = arrays["tokens"]
             arrays["tokens"] = np.maximum(given, 0)
             arrays["chosen_rows"] = arrays["tokens"] - given
         if samplers is not None:
             rows = shape.tokens if records else len(step.wanted)
-            plan, sampler_arrays = sampling.sampler_arrays(step, samplers, rows, shape.max_keys, config.vocab)
+            plan, sampler_arrays = sampling.sampler_arrays(step, samplers, rows, shape.max_keys, decoder.vocab)
             arrays |= sampler_arrays
         if records and self._traits.is_gpu:
             return self._replay_graph(arrays, shape, plan)
@@ -183,14 +183,14 @@ class Runner:
         arrays |= dict.fromkeys(("slots", "state_reads", "state_writes")[: 3 if self.is_recurrent else 1], nowhere)
         return arrays | {
             "block_table": np.zeros((shape.rows, ceil_div(shape.max_keys, self._page_size)), np.int32),
-            "arrivals": np.zeros(shape.rows * self._decoder.config.heads, np.int32),
+            "arrivals": np.zeros(shape.rows * self._decoder.attention_heads, np.int32),
             "filters": np.zeros((shape.rows, 5), np.float32),
         }
 
     def _replay_layers(self, shape: BatchShape, batch: Batch, state: State) -> Tensor:
         """A CPU's recording holds only the layers and the head, since the embedding is PyTorch's work."""
         embedded = self._decoder.embed(batch)
-        inputs = [*embedded, *(field for field in batch if isinstance(field, Tensor))]
+        inputs = [*embedded.tensors(), *(field for field in batch if isinstance(field, Tensor))]
         if shape in self._recordings:
             buffers, layers = self._recordings[shape]
             for buffer, values in zip(buffers, inputs, strict=True):
@@ -198,7 +198,7 @@ class Runner:
             if layers.replay():
                 return layers.result
         earlier = next((layers for _, layers in self._recordings.values()), None)
-        layers = recording.Recording(functools.partial(self._decoder.run_layers, embedded, batch, state), earlier)
+        layers = recording.Recording(functools.partial(self._decoder.run_blocks, embedded, batch, state), earlier)
         self._recordings[shape] = inputs, layers
         return layers.result
 

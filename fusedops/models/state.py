@@ -11,7 +11,7 @@ LayerState = tuple[Tensor, ...]
 State = list[LayerState]
 
 
-class Room(NamedTuple):
+class Capacity(NamedTuple):
     """How much a state holds."""
 
     pages: int
@@ -30,8 +30,8 @@ class PerToken(NamedTuple):
     def token_bytes(self) -> int:
         return self.heads * self.width * self.dtype.itemsize
 
-    def shape(self, room: Room) -> tuple[int, ...]:
-        return room.pages, self.heads, room.page_size, self.width
+    def shape(self, capacity: Capacity) -> tuple[int, ...]:
+        return capacity.pages, self.heads, capacity.page_size, self.width
 
 
 class PerSequence(NamedTuple):
@@ -43,8 +43,8 @@ class PerSequence(NamedTuple):
     def dtype(self) -> torch.dtype:
         return torch.float32
 
-    def shape(self, room: Room) -> tuple[int, ...]:
-        return room.slots, *self.sizes
+    def shape(self, capacity: Capacity) -> tuple[int, ...]:
+        return capacity.slots, *self.sizes
 
 
 Declarations = Sequence[Sequence[PerToken | PerSequence]]  # For each layer.
@@ -60,12 +60,13 @@ def sequence_bytes(declarations: Declarations) -> int:
     )
 
 
-def allocate(declarations: Declarations, room: Room, device: torch.device) -> State:
+def allocate(declarations: Declarations, capacity: Capacity, device: torch.device) -> State:
     """Uninitialised, so on the CPU a page takes memory only once it is written. Raises MemoryError."""
     try:
         # An allocation each: torch.compile mishandles writes to views of a shared one.
         return [
-            tuple(_untouched(tensor.shape(room), tensor.dtype, device) for tensor in layer) for layer in declarations
+            tuple(_untouched(tensor.shape(capacity), tensor.dtype, device) for tensor in layer)
+            for layer in declarations
         ]
     except (RuntimeError, TypeError, ValueError) as error:  # The last two are for a size past 64 bits.
         raise MemoryError from error
@@ -79,6 +80,6 @@ def _untouched(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device)
     return torch.empty(0, dtype=torch.uint8, device=device).set_(storage).view(dtype).view(shape)
 
 
-def matches(state: State, declarations: Declarations, room: Room, device: torch.device) -> bool:
+def matches(state: State, declarations: Declarations, capacity: Capacity, device: torch.device) -> bool:
     held = [[(tensor.shape, tensor.dtype, tensor.device) for tensor in layer] for layer in state]
-    return held == [[(tensor.shape(room), tensor.dtype, device) for tensor in layer] for layer in declarations]
+    return held == [[(tensor.shape(capacity), tensor.dtype, device) for tensor in layer] for layer in declarations]

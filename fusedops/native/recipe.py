@@ -47,7 +47,7 @@ class Recipe(NamedTuple):
 
     def instruction_set_sources(self) -> list[str]:
         """The host sources that hold the CPU's kernels. They need no torch, and take most of the build's time."""
-        return [path for path in self.host_sources() if path.startswith("csrc/cpu/isa_")]
+        return [path for path in self.host_sources() if Path(path).parent.name == "isa"]
 
     def host_flags(self) -> list[str]:
         return [*FLAGS] if self.backend == "cpu" else [*FLAGS, "-DFUSEDOPS_GPU", "-DUSE_CUDA"]

@@ -15,7 +15,7 @@ SCRATCH_BYTES = 128 << 20
 _LEAST_ROWS_TO_EXPAND = 257  # As in csrc/bindings/gpu/vendor.cpp.
 
 _ops = torch.library.Library("fusedops_vendor", "DEF")
-_ops.define("quantise_rows(Tensor x) -> (Tensor, Tensor)")  # The bindings implement this one.
+_ops.define("quantize_rows(Tensor x) -> (Tensor, Tensor)")  # The bindings implement this one.
 
 # With these, cuBLAS may add partial sums in 16 bits. The first two are on by default.
 _ROUNDING_FLAGS = (

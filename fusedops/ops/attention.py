@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.checker import FLOAT_DTYPES, FP8, INDEX_DTYPES, Checker
+from fusedops.checker import Checker
+from fusedops.dtypes import FLOAT_DTYPES, FP8, INDEX_DTYPES
 from fusedops.ops import autocast
 from fusedops.ops.autograd import refuse_gradients
 from fusedops.ops.kv_cache import CacheArguments, real_values, scale_argument

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.checker import FLOAT_DTYPES
+from fusedops.dtypes import FLOAT_DTYPES
 from fusedops.weights.packed_weight import PackedWeight
 
 

@@ -5,14 +5,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedops.checker import FLOAT_DTYPES, FP8, INDEX_DTYPES, Checker
+from fusedops.checker import Checker
+from fusedops.dtypes import FLOAT_DTYPES, FP8, INDEX_DTYPES
 from fusedops.ops.autograd import refuse_gradients
 from fusedops.ops.fp8 import to_fp8
+from fusedops.ops.in_place import is_view_under_compile, mark_written
 from fusedops.ops.kv_cache import CacheArguments, scale_argument
-from fusedops.ops.norm import normalised
+from fusedops.ops.norm import normalized
 from fusedops.ops.registry import define
 from fusedops.ops.rotary import check_rotary, rotated
-from fusedops.ops.writes import is_view_under_compile, mark_written
 
 
 def qk_norm_rope_cache(
@@ -126,7 +127,7 @@ def _reference(q_out: Tensor, *args: Any) -> None:
     cos, sin = (table.flatten(0, -2)[rows, None] for table in (new.cos, new.sin))
 
     def prepared(heads: Tensor, weight: Tensor | None) -> Tensor:
-        heads = heads if weight is None else normalised(heads, weight, new.eps)
+        heads = heads if weight is None else normalized(heads, weight, new.eps)
         return rotated(heads, cos, sin, new.rotary_dim, new.interleaved)
 
     q_out.copy_(prepared(new.q, new.q_weight))

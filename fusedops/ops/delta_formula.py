@@ -24,8 +24,8 @@ def inverse_length(x: Tensor) -> Tensor:
     return (x.square().sum(-1, keepdim=True) + L2_NORM_EPS).rsqrt()
 
 
-def prepared(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, normalises: bool) -> Tokens:
-    q, k = (x.float() * inverse_length(x.float()) if normalises else x.float() for x in (q, k))
+def prepared(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, normalizes: bool) -> Tokens:
+    q, k = (x.float() * inverse_length(x.float()) if normalizes else x.float() for x in (q, k))
     q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q, k))
     return Tokens(q, k, v.float(), g.float(), beta.float())
 
@@ -75,7 +75,7 @@ def backward(state: Tensor, state_grad: Tensor, tokens: Tokens, out_grads: Tenso
     return state_grad
 
 
-def store_gradients(results: Sequence[Tensor], grads: Tokens, q: Tensor, k: Tensor, normalises: bool) -> None:
+def store_gradients(results: Sequence[Tensor], grads: Tokens, q: Tensor, k: Tensor, normalizes: bool) -> None:
     """Takes the gradients back through `prepared`."""
 
     def of_keys(grad: Tensor, x: Tensor) -> Tensor:
@@ -84,7 +84,7 @@ def store_gradients(results: Sequence[Tensor], grads: Tokens, q: Tensor, k: Tens
         unit = x * inverse_length(x)
         through_norm = (grad - unit * (grad * unit).sum(-1, keepdim=True)) * inverse_length(x)
         # Padding has no gradient, and may hold NaN.
-        return through_norm.where(grad.ne(0).any(-1, keepdim=True), 0) if normalises else grad
+        return through_norm.where(grad.ne(0).any(-1, keepdim=True), 0) if normalizes else grad
 
     for result, grad in zip(results, (of_keys(grads.q, q), of_keys(grads.k, k), *grads[2:]), strict=True):
         result.copy_(grad.view(result.shape))

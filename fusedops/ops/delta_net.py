@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import silu, softplus
 
 from fusedops.ops import delta_formula as formula
-from fusedops.ops.norm import normalised
+from fusedops.ops.norm import normalized
 from fusedops.ops.registry import define
 
 
@@ -79,7 +79,7 @@ class DeltaNetArguments(NamedTuple):
         return q, k, v, -self.a_log.exp() * softplus(self.a + self.dt_bias), self.b.sigmoid()
 
     def gated_norm(self, outputs: Tensor) -> Tensor:
-        return (normalised(outputs, self.norm_weight, self.eps).flatten(1) * silu(self.z)).to(self.out_dtype)
+        return (normalized(outputs, self.norm_weight, self.eps).flatten(1) * silu(self.z)).to(self.out_dtype)
 
 
 def delta_net(
@@ -92,7 +92,7 @@ def delta_net(
 
 def _net_reference(*args: Any) -> Tensor:
     net = DeltaNetArguments(*args)
-    inputs = formula.prepared(*net.rule_inputs(), normalises=True)
+    inputs = formula.prepared(*net.rule_inputs(), normalizes=True)
     outputs = torch.zeros_like(inputs.v)
     for state, tokens in Recurrence(net.q_starts, net.reads, net.writes).rows(net.state):
         for token, slot in tokens:
@@ -108,16 +108,4 @@ _delta_net = define(
     f" Tensor norm_weight, {_RECURRENCE}, float eps, ScalarType out_dtype) -> Tensor",
     lambda state, qkv, z, *rest: z.new_empty(z.shape, dtype=rest[-1]),
     _net_reference,
-)
-
-
-def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
-    """`x * sigmoid(gate)`, for `[T, H]` in any float dtype. `gate` is `[T, H]` or `[T, 1]`."""
-    return _sigmoid_gate(x, gate)
-
-
-_sigmoid_gate = define(
-    "sigmoid_gate(Tensor x, Tensor gate) -> Tensor",
-    lambda x, gate: x.new_empty(x.shape),
-    lambda x, gate: x.new_empty(x.shape).copy_(x * gate.sigmoid()),
 )

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedops.checker import FLOAT_DTYPES, INDEX_DTYPES, Checker
+from fusedops.checker import Checker
+from fusedops.dtypes import FLOAT_DTYPES, INDEX_DTYPES
 from fusedops.ops import delta_formula as formula
 from fusedops.ops.autograd import with_gradient, without_second_derivative
 from fusedops.ops.registry import define
@@ -59,7 +60,7 @@ class DeltaArguments(NamedTuple):
     initial_state: Tensor | None
     cu_seqlens: Tensor | None
     scale: float | None
-    normalises: bool
+    normalizes: bool
 
     @property
     def state_shape(self) -> tuple[int, ...]:
@@ -95,7 +96,7 @@ class DeltaArguments(NamedTuple):
     def tokens(self) -> formula.Tokens:
         """In fp32, with the sequences end to end, and q and k as the recurrence takes them."""
         q, k, v, g, beta = (tensor.flatten(0, 1) for tensor in self[:5])
-        return formula.prepared(q, k, v, g, beta, self.normalises)
+        return formula.prepared(q, k, v, g, beta, self.normalizes)
 
     def sequences(self, check: Checker) -> list[range]:
         batch, length = self.q.shape[:2]
@@ -152,13 +153,13 @@ def _backward_reference(*args: Any) -> tuple[Tensor, ...]:
         state_grad = formula.backward(state, state_grad, tokens, out_grads, own, grads)
         if given.initial_state is not None:
             results[5][row] = state_grad
-    formula.store_gradients(results[:5], grads, given.q, given.k, given.normalises)
+    formula.store_gradients(results[:5], grads, given.q, given.k, given.normalizes)
     return results
 
 
 _ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state, Tensor? cu_seqlens, float? scale,"
-    " bool normalises"
+    " bool normalizes"
 )
 _forward = define(f"gated_delta_rule({_ARGUMENTS}, bool wants_final_state) -> (Tensor, Tensor)", _fake, _reference)
 _backward_op = define(
@@ -171,11 +172,11 @@ _backward_op = define(
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     """Only the inputs. The backward pass finds one state for each chunk again, and frees them when it is done."""
     ctx.save_for_backward(*inputs[:7])
-    ctx.scale, ctx.normalises, ctx.has_final_state = inputs[7:]
+    ctx.scale, ctx.normalizes, ctx.has_final_state = inputs[7:]
 
 
 def _backward(ctx: Any, out_grad: Tensor, final_grad: Tensor) -> tuple[Tensor | None, ...]:
-    given = DeltaArguments._make((*ctx.saved_tensors, ctx.scale, ctx.normalises))
+    given = DeltaArguments._make((*ctx.saved_tensors, ctx.scale, ctx.normalizes))
     *grads, initial_grad = _backward_op(*given, out_grad, final_grad if ctx.has_final_state else None)
     return *grads, None if given.initial_state is None else initial_grad, None, None, None, None
 

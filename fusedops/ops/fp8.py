@@ -6,14 +6,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fusedops.checker import FLOAT_DTYPES, FP8, FP8_MAX, Checker, ceil_div, round_up
+from fusedops.checker import Checker
+from fusedops.dtypes import FLOAT_DTYPES, FP8, FP8_MAX
 from fusedops.ops.autograd import refuse_gradients
 from fusedops.ops.registry import define
+from fusedops.sizes import ceil_div, round_up
 
 SMALLEST_PEAK = 1e-4
 
 
-class Fp8Quantised(NamedTuple):
+class Fp8Quantized(NamedTuple):
     y_fp8: Tensor
     scales: Tensor
 
@@ -25,7 +27,7 @@ def fp8_quant(
     round_scale: bool = False,
     column_major_scales: bool = False,
     packed_ue8m0: bool = False,
-) -> Fp8Quantised:
+) -> Fp8Quantized:
     """Quantises `[..., H]` to e4m3fn in groups of 32 or 128, the last of which may be short.
 
     A group has `a = max(max|x|, 1e-4)`, the scale `a / 448` and the codes `e4m3fn(x * (448 / a))`. The scales
@@ -37,7 +39,7 @@ def fp8_quant(
         packed_ue8m0: with `round_scale`, give the scales as int32 words of four biased exponents, lowest first.
     """
     refuse_gradients("fp8_quant", x)
-    return Fp8Quantised(*_fp8_quant(x, group_size, round_scale, column_major_scales, packed_ue8m0))
+    return Fp8Quantized(*_fp8_quant(x, group_size, round_scale, column_major_scales, packed_ue8m0))
 
 
 def to_fp8(values: Tensor) -> Tensor:

@@ -5,16 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.checker import FLOAT_DTYPES, Checker
+from fusedops.checker import Checker
+from fusedops.dtypes import FLOAT_DTYPES
 from fusedops.ops import autocast
 from fusedops.ops.activations import activation_index, check_gating
 from fusedops.ops.autograd import refuse_gradients, with_gradient
 from fusedops.ops.gemm_operands import WEIGHT_OPERANDS, Operands, Weight, weight_operands
+from fusedops.ops.in_place import is_view_under_compile, mark_written
 from fusedops.ops.input_grad import input_grad
 from fusedops.ops.registry import define
 from fusedops.ops.swiglu_backward import backward_op
 from fusedops.ops.swiglu_formula import gate_and_up, gating_alone
-from fusedops.ops.writes import is_view_under_compile, mark_written
 
 
 def preshuffle_gemm(

@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedops.checker import FLOAT_DTYPES, FP8, Checker, ceil_div
+from fusedops.checker import Checker
+from fusedops.dtypes import FLOAT_DTYPES, FP8
 from fusedops.ops.autograd import is_under_torch_func
+from fusedops.sizes import ceil_div
 from fusedops.weights import float8, layout
 from fusedops.weights.formats import FORMATS, WeightFormat, scaled
 from fusedops.weights.frozen_rows import FrozenRows

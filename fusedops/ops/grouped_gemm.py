@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.checker import FLOAT_DTYPES, INDEX_DTYPES, Checker
+from fusedops.checker import Checker
+from fusedops.dtypes import FLOAT_DTYPES, INDEX_DTYPES
 from fusedops.ops import autocast
 from fusedops.ops.autograd import with_gradient
 from fusedops.ops.gemm_operands import WEIGHT_OPERANDS, Operands, Weight, weight_operands

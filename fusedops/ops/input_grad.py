@@ -32,9 +32,13 @@ def input_grad(
     return _input_grad(grad, group_sizes, group_offset, *weight)
 
 
+def _has_kernel(device: torch.device) -> bool:
+    return device.type == "cpu" and native.why_no_kernels("cpu") is None
+
+
 def _of_one_matrix(grad: Tensor, panels: Tensor, scale_bits: Tensor | None, *description: int) -> Tensor:
     weight_format, n, k, group = description
-    if layout.is_for_cpu(grad.device) and native.why_no_kernels("cpu") is None:
+    if _has_kernel(grad.device):
         return torch.ops.fusedops_runtime.input_grad(grad, panels, scale_bits, *description)
     packed = layout.Packed(layout.for_device(weight_format, grad.device), panels, scale_bits, n, k, group)
     total, step = grad.new_zeros(len(grad), k, dtype=torch.float32), max(_BLOCK_ELEMENTS // max(k, 1), 1)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fusedops.checker import FP8, Checker
+from fusedops.checker import Checker
+from fusedops.dtypes import FP8
 
 
 class CacheArguments(NamedTuple):

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.checker import FLOAT_DTYPES, Checker
+from fusedops.checker import Checker
+from fusedops.dtypes import FLOAT_DTYPES
 from fusedops.ops.autograd import with_gradient
 from fusedops.ops.registry import define
 
@@ -30,7 +31,7 @@ def _inverse_rms(x: Tensor, eps: float) -> Tensor:
     return (x.square().mean(-1, keepdim=True) + eps).rsqrt()
 
 
-def normalised(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+def normalized(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     """The formula, in fp32."""
     y = x.float() * _inverse_rms(x.float(), eps)
     return y if weight is None else y * weight.float()
@@ -51,7 +52,7 @@ def _fake(
 def _reference(
     x: Tensor, weight: Tensor | None, residual: Tensor | None, eps: float, out_dtype: torch.dtype | None
 ) -> Tensor:
-    y = normalised(x, weight, eps)
+    y = normalized(x, weight, eps)
     return _fake(x, weight, residual, eps, out_dtype).copy_(y if residual is None else y + residual)
 
 

@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from fusedops.checker import FLOAT_DTYPES, Checker
+from fusedops.checker import Checker
+from fusedops.dtypes import FLOAT_DTYPES
 from fusedops.ops import autocast
 from fusedops.ops.autograd import refuse_gradients, with_gradient, without_second_derivative
 from fusedops.ops.registry import define

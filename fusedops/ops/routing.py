@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fusedops.checker import FLOAT_DTYPES, Checker
+from fusedops.checker import Checker
+from fusedops.dtypes import FLOAT_DTYPES
 from fusedops.ops import autocast
 from fusedops.ops.autograd import refuse_gradients
 from fusedops.ops.registry import define
@@ -49,7 +50,7 @@ def combine_routes(residual: Tensor, rows: Tensor, places: Tensor, *, weights: T
     return _combine_routes(residual, rows, places, weights)
 
 
-def _route_fake(x: Tensor, logits: Tensor, top_k: int, normalise: bool) -> _Routed:
+def _route_fake(x: Tensor, logits: Tensor, top_k: int, normalize: bool) -> _Routed:
     check = Checker("route_tokens")
     check.rank("x", x, 2, "[T, H]")
     check.dtype("x", x.dtype, FLOAT_DTYPES)
@@ -66,16 +67,16 @@ def _route_fake(x: Tensor, logits: Tensor, top_k: int, normalise: bool) -> _Rout
     )
 
 
-def _route_reference(x: Tensor, logits: Tensor, top_k: int, normalise: bool) -> _Routed:
+def _route_reference(x: Tensor, logits: Tensor, top_k: int, normalize: bool) -> _Routed:
     chosen = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
-    weights = logits.gather(1, chosen).softmax(1) if normalise else logits.softmax(1).gather(1, chosen)
+    weights = logits.gather(1, chosen).softmax(1) if normalize else logits.softmax(1).gather(1, chosen)
     order = chosen.flatten().argsort(stable=True)
     sizes = (chosen.reshape(-1, 1) == torch.arange(logits.shape[1], device=x.device)).sum(0, dtype=torch.int32)
     return x[order // top_k].contiguous(), weights.flatten()[order], sizes, order.argsort().int().view(chosen.shape)
 
 
 _route_tokens = define(
-    "route_tokens(Tensor x, Tensor logits, int top_k, bool normalise) -> (Tensor, Tensor, Tensor, Tensor)",
+    "route_tokens(Tensor x, Tensor logits, int top_k, bool normalize) -> (Tensor, Tensor, Tensor, Tensor)",
     _route_fake,
     _route_reference,
 )

@@ -7,8 +7,9 @@ top-k or top-p that runs from the likeliest token down, and otherwise through th
 import torch
 from torch import Tensor
 
-from fusedops.checker import Checker, ceil_div
+from fusedops.checker import Checker
 from fusedops.ops.registry import define
+from fusedops.sizes import ceil_div
 
 _MAX_VOCAB = 1 << 22
 _PEAK_WEIGHT = 2.0**40  # Weights are integers out of this, so that their sums do not depend on the order of adding.

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.checker import FLOAT_DTYPES, Checker
+from fusedops.checker import Checker
+from fusedops.dtypes import FLOAT_DTYPES
 from fusedops.ops import autocast
 from fusedops.ops.autograd import is_under_torch_func, refuse_gradients, with_gradient
-from fusedops.ops.fp8 import FP8_OPTIONS, Fp8Options, Fp8Quantised
+from fusedops.ops.fp8 import FP8_OPTIONS, Fp8Options, Fp8Quantized
 from fusedops.ops.registry import define
 from fusedops.ops.swiglu_backward import backward_op
 from fusedops.ops.swiglu_formula import SWIGLU_OPTIONS, SwigluOptions, gate_and_up, swiglu_options
@@ -64,7 +65,7 @@ def swiglu_fp8_quant(
     round_scale: bool = False,
     column_major_scales: bool = False,
     packed_ue8m0: bool = False,
-) -> Fp8Quantised:
+) -> Fp8Quantized:
     """`fp8_quant` of the fp32 result of `swiglu`, in one pass. Padding rows get zero codes and zero scales."""
     refuse_gradients("swiglu_fp8_quant", x, up, weights)
     (x, up), weights = autocast.promoted(x, up), autocast.in_fp32(weights)
@@ -77,7 +78,7 @@ def swiglu_fp8_quant(
     )
     if clamp_counts is not None:
         clamp_counts += counts
-    return Fp8Quantised(y_fp8, scales)
+    return Fp8Quantized(y_fp8, scales)
 
 
 def _wants_counts(op: str, x: Tensor, clamp: float | None, clamp_counts: Tensor | None) -> bool:

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedops.checker import FLOAT_DTYPES, FP8, Checker
+from fusedops.checker import Checker
+from fusedops.dtypes import FLOAT_DTYPES, FP8
 from fusedops.ops.autograd import refuse_gradients, without_second_derivative
 from fusedops.ops.fp8 import FP8_OPTIONS, Fp8Options
 from fusedops.ops.registry import define

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedops.checker import INDEX_DTYPES, Checker
+from fusedops.checker import Checker
+from fusedops.dtypes import INDEX_DTYPES
 from fusedops.ops import autocast
 from fusedops.ops.attention import attend, check_block_table, check_query_and_cache, check_sinks, with_sinks
 from fusedops.ops.autograd import refuse_gradients

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fusedops.checker import FLOAT_DTYPES, FP8, Checker, ceil_div, round_up
+from fusedops.checker import Checker
+from fusedops.dtypes import FLOAT_DTYPES, FP8
+from fusedops.sizes import ceil_div, round_up
 
 _WORD_BYTES = 16
 _LAYOUTS = ((16, 16), (16, 32), (32, 16), (32, 32))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fusedops.checker import FP8
+from fusedops.dtypes import FP8
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

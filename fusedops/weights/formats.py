@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedops.checker import FP8, Checker
+from fusedops.checker import Checker
+from fusedops.dtypes import FP8
 from fusedops.weights import float8
 
 SCALE_BLOCK = 128  # The inputs, and in a square block also the outputs, that share an 8-bit weight's scale.

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fusedops import native
 from fusedops.weights.formats import FLOAT_FORMATS, WeightFormat, WeightRows
+from fusedops.weights.packed_weight import PackedWeight
 
 _CHUNK_ELEMENTS = 1 << 24
 
@@ -54,3 +55,6 @@ class FrozenRows:
     def _operands(self) -> tuple[Any, ...]:
         """The arguments that describe this weight to a GEMM op."""
         return self._values, None, int(WeightFormat.PLAIN), 0, 0, 0, True
+
+
+FrozenWeight = PackedWeight | FrozenRows  # A decoder holds each of its weights as one of these.

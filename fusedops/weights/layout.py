@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fusedops.checker import ceil_div, round_up
+from fusedops.sizes import ceil_div, round_up
 from fusedops.weights.formats import FORMATS, Format, WeightFormat, WeightRows
 
 PANEL_WIDTH = 16
@@ -120,11 +120,6 @@ class Layout(NamedTuple):
             # A matrix instruction takes eight inputs from each of four words, and those 32 must share a scale.
             return values.unflatten(-1, (-1, 4, 4, 8)).transpose(-3, -2).flatten(-4)
         return values
-
-
-def is_for_cpu(device: torch.device) -> bool:
-    """Whether weights there have the layout that the CPU's kernels read."""
-    return device.type == "cpu" and device.type not in TARGETS
 
 
 def for_device(weight_format: int, device: torch.device) -> Layout:

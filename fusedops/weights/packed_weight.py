@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from fusedops import native
-from fusedops.checker import FLOAT_DTYPES, INDEX_DTYPES, Checker, ceil_div, round_up
+from fusedops.checker import Checker
+from fusedops.dtypes import FLOAT_DTYPES, INDEX_DTYPES
+from fusedops.sizes import ceil_div, round_up
 from fusedops.weights import aiter, float8, layout
 from fusedops.weights.formats import FORMATS, QUANT_FORMATS, WHOLE_ROW, WeightFormat, WeightRows, check_quant
-from fusedops.weights.given import as_given, given_rows
 from fusedops.weights.huge_pages import allocate_bytes
 from fusedops.weights.layout import PANEL_WIDTH
-from fusedops.weights.quantise import quantise
+from fusedops.weights.prequantized import as_given, given_rows
+from fusedops.weights.quantizers import quantize
 
 ReadRows = Callable[[int, int], WeightRows]
 
@@ -288,7 +290,7 @@ def pack(
     check.that(values.element_size() > 1, "scale must be given for a weight of ", values.dtype, ", got None")
     check.dtype("weight", values.dtype, FLOAT_DTYPES)
     rows = values.flatten(0, -2)
-    return PackedWeight(values.shape[:-1], lambda i, j: quantise(rows[i:j], quant, int(group_size), check, "weight"))
+    return PackedWeight(values.shape[:-1], lambda i, j: quantize(rows[i:j], quant, int(group_size), check, "weight"))
 
 
 def _slicer(whole: WeightRows) -> ReadRows:

@@ -6,10 +6,10 @@ import re
 from typing import NamedTuple
 from unittest import mock
 
-import backends
 import pytest
 import torch
-from inputs import BF16, FP8, FP16, FP32
+from support import backends
+from support.inputs import BF16, FP8, FP16, FP32
 
 import fusedops
 import kernels_ascend
@@ -110,7 +110,7 @@ def test_projections(compiled, kind, rows):
         residual = empty(rows, hidden, dtype=FP32)
         ops.preshuffle_gemm(FP32, *dense((heads + 2 * kv_heads) * head_dim, hidden))
         ops.out_proj_residual(residual, None, *dense(hidden, heads * head_dim))
-        ops.swiglu_gemm(None, *dense(2 * mlp, hidden))
+        ops.swiglu_gemm(0, None, None, *dense(2 * mlp, hidden))
         ops.down_proj_writeback(residual, None, *dense(hidden, mlp))
         ops.preshuffle_gemm(FP32, *dense(vocab, hidden))
     assert len(compiled) == 5 * len(MODELS)
@@ -131,15 +131,15 @@ def test_bf16_operands_go_straight_to_the_cube_unit(compiled, rows):
 def test_experts(compiled, kind, tokens):
     for n, k in ((2 * EXPERT_MLP, EXPERT_HIDDEN), (EXPERT_HIDDEN, EXPERT_MLP)):
         x, weight = operands(kind, ROUTED * tokens, n, k, EXPERTS)
-        ops.grouped_gemm(empty(EXPERTS, dtype=torch.int64), 0, None, *x, *weight)
+        ops.grouped_gemm(empty(EXPERTS, dtype=torch.int64), 0, None, *x, None, *weight)
     assert len(compiled) == 2
 
 
-@pytest.mark.parametrize("normalise", [False, True])
-def test_routing(compiled, normalise):
+@pytest.mark.parametrize("normalize", [False, True])
+def test_routing(compiled, normalize):
     x, logits = empty(PREFILL, EXPERT_HIDDEN), empty(PREFILL, EXPERTS, dtype=FP32)
-    rows, _, _, places = ops.route_tokens(x, logits, ROUTED, normalise)
-    ops.combine_routes(empty(*x.shape, dtype=FP32), empty(*rows.shape, dtype=FP32), places)
+    rows, weights, _, places = ops.route_tokens(x, logits, ROUTED, normalize)
+    ops.combine_routes(empty(*x.shape, dtype=FP32), empty(*rows.shape, dtype=FP32), places, weights)
     assert len(compiled) == 3
 
 
@@ -191,6 +191,24 @@ def test_gated_delta_rule(compiled, dim):
         ops.gated_delta_rule(q, q, v, g, g, state, None, None, True, True)
     ops.gated_delta_rule_backward(q, q, v, g, g, state, None, None, True, v, state)
     assert len(compiled) == 6
+
+
+def test_the_options_of_gemma_and_gpt_oss(compiled):
+    tokens, hidden, experts = PREFILL, 2880, 32
+    x, weight = operands("bf16", tokens, 2 * 6912, 1152)
+    ops.swiglu_gemm(1, None, None, *x, None, *weight)
+    fusedops.rms_norm(
+        empty(tokens, 1152, dtype=FP32), empty(1152, dtype=FP32), residual=empty(tokens, 1152, dtype=FP32)
+    )
+    x, weight = operands("mxfp4", 4 * tokens, 2 * hidden, hidden, experts)
+    sizes, bias = empty(experts, dtype=torch.int32), empty(experts, 2 * hidden, dtype=FP32)
+    gate_up = ops.grouped_gemm(sizes, 0, FP32, *x, bias, *weight)
+    y = fusedops.swiglu(gate_up, activation="gpt_oss", clamp=7.0, out_dtype=BF16)
+    fusedops.swiglu_backward(gate_up, y, activation="gelu_tanh")
+    pages, rows = empty(128, 8, 128, 64), (empty(5, dtype=torch.int32), empty(4, dtype=torch.int32))
+    table, sinks = empty(4, 32, dtype=torch.int32), empty(64, dtype=FP32)
+    fusedops.flash_varlen_attention(empty(tokens, 64, 64), pages, pages, *rows, block_table=table, sinks=sinks)
+    assert len(compiled) == 7
 
 
 def test_norms(compiled):

@@ -4,8 +4,8 @@ import copy
 
 import pytest
 import torch
-from checkpoints import make_model
-from inputs import FP8
+from support.checkpoints import make_model
+from support.inputs import FP8
 
 import fusedops
 import kernels_ascend

@@ -8,13 +8,12 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-import cases
-import inputs
 import pytest
 import torch
-from cases import case
-from inputs import BF16, FP8, FP32, far_apart, randn
-from oracles import check_routing, verify
+from support import cases, inputs
+from support.cases import case
+from support.inputs import BF16, FP8, FP32, far_apart, randn
+from support.oracles import check_routing, verify
 
 import fusedops
 import kernels_ascend

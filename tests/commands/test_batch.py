@@ -12,7 +12,7 @@ import time
 
 import pytest
 import torch
-from checkpoints import edit_tensors
+from support.checkpoints import edit_tensors
 
 from fusedops import LLM, SamplingParams
 from fusedops.commands import lines

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from checkpoints import LETTERS, SMOLLM2, edit_json, make_model
+from support.checkpoints import LETTERS, SMOLLM2, edit_json, make_model
 
 from fusedops import cli, models
 from fusedops.bench import cases, engines, ops, timing

@@ -6,13 +6,13 @@ import re
 import subprocess
 import sys
 
-import gpt_fast_style
 import pytest
 import torch
 import transformers
-from checkpoints import make_model
-from compiling import assert_agree, ops_run_by, without_inductor
-from inputs import BF16, randn
+from support import gpt_fast_style
+from support.checkpoints import make_model
+from support.compiling import assert_agree, ops_run_by, without_inductor
+from support.inputs import BF16, randn
 from torch._inductor.utils import run_and_get_code
 
 import fusedops

@@ -4,8 +4,8 @@ import math
 
 import pytest
 import torch
-from compiling import assert_agree, fresh, ops_run_by, without_inductor
-from inputs import BF16, FP8, FP32, randn
+from support.compiling import assert_agree, fresh, ops_run_by, without_inductor
+from support.inputs import BF16, FP8, FP32, randn
 from torch.nn import functional as F
 
 import fusedops
@@ -117,13 +117,13 @@ def joined(x, *_):
     return F.silu(gate) * up
 
 
-def quantise(y, size=128, floor=1e-4):
+def quantize(y, size=128, floor=1e-4):
     groups = y.unflatten(-1, (-1, size))
     peak = groups.abs().amax(-1, keepdim=True).clamp_min(floor)
     return (groups * (448 / peak)).to(FP8).flatten(-2), peak.squeeze(-1) / 448
 
 
-def quantise_by_division(x, u, _):
+def quantize_by_division(x, u, _):
     groups = (F.silu(x.float()) * u.float()).view(-1, 32)
     scale = torch.clamp(groups.abs().amax(dim=1), min=1e-4) / 448.0
     return (groups / scale.unsqueeze(1)).clamp(-448, 448).to(FP8).view(x.shape), scale
@@ -151,11 +151,11 @@ ROWS = {
     "broadcast up": (lambda x, _, w: F.silu(x) * w, {}),
     "silu in place": (lambda x, u, _: F.silu(x, inplace=True) * u, {}),
     "silu has another user": (lambda x, u, _: ((s := F.silu(x)) * u, s), {}),
-    "quantised": (lambda x, *_: quantise(joined(x)), QUANT),
-    "quantised by division": (quantise_by_division, QUANT),
-    "groups of 64": (lambda x, *_: quantise(joined(x), size=64), SWIGLU),
-    "another floor": (lambda x, *_: quantise(joined(x), floor=1.0), SWIGLU),
-    "y has another user": (lambda x, *_: (quantise(y := joined(x)), y), SWIGLU),
+    "quantised": (lambda x, *_: quantize(joined(x)), QUANT),
+    "quantised by division": (quantize_by_division, QUANT),
+    "groups of 64": (lambda x, *_: quantize(joined(x), size=64), SWIGLU),
+    "another floor": (lambda x, *_: quantize(joined(x), floor=1.0), SWIGLU),
+    "y has another user": (lambda x, *_: (quantize(y := joined(x)), y), SWIGLU),
 }  # fmt: skip
 
 

@@ -7,7 +7,7 @@ using Ints = int32x4_t;
 using Words = uint32x4_t;
 using Vec = float32x4_t;
 
-#include "cpu/arm_instructions.h"
+#include "cpu/isa/arm_instructions.h"
 
 long use_each(Ints& ints, Vec& floats, Words a, Words b) {
   ints = NeonI8mm::add_byte_matrices(NeonDot::add_byte_dots(ints, a, b), a, b);

@@ -40,9 +40,9 @@ def compiled(family, source):
 
 def server(family, detects=False):
     """Unless it `detects` the processor's features, it assumes them all."""
-    sources = [KERNELS / "isa_portable.cpp", KERNELS / "dispatch.cpp", HOST / "server.cpp"]
+    sources = [KERNELS / "isa/portable.cpp", KERNELS / "dispatch.cpp", HOST / "server.cpp"]
     sources += [KERNELS / "processor.cpp" if detects else HOST / "any_processor.cpp"]
-    sources += [HOST / "isa_avx512.cpp", KERNELS / "isa_avx2.cpp"] if family == "x86" else []
+    sources += [HOST / "isa_avx512.cpp", KERNELS / "isa/avx2.cpp"] if family == "x86" else []
 
     def link(target):
         with ThreadPoolExecutor() as pool:

@@ -6,8 +6,8 @@
 using namespace fusedops;
 
 constexpr int kLanes = FUSEDOPS_VECTOR_BITS / 32;
-#include "cpu/simd_types.h"
-#include "cpu/x86_instructions.h"
+#include "cpu/isa/simd_types.h"
+#include "cpu/isa/x86_instructions.h"
 
 #define PAIR(name, Result, parameters, ours, theirs)                \
   extern "C" Result ours_##name parameters { return (Result)ours; } \

@@ -5,16 +5,12 @@ import re
 import signal
 from unittest import mock
 
-import backends
-import cases
-import extensions
-import inputs
-import oracles
 import pytest
-from cases import case
 from gpu.toolchains import run
-from inputs import BF16, FP16, FP32
-from oracles import verify
+from support import backends, cases, extensions, inputs, oracles
+from support.cases import case
+from support.inputs import BF16, FP16, FP32
+from support.oracles import verify
 
 from fusedops import native
 from fusedops.native import recipe
@@ -156,7 +152,7 @@ def test_the_libraries_hold_the_instructions():
     assert all(
         f"\t{name}" in x86 for name in ("ldtilecfg", "tileloadd", "tdpbf16ps", "tdpbsud", "tilestored", "tilerelease")
     )
-    arm = disassembly("aarch64-linux-gnu-objdump", builds.compiled("arm", builds.KERNELS / "isa_portable.cpp"))
+    arm = disassembly("aarch64-linux-gnu-objdump", builds.compiled("arm", builds.KERNELS / "isa/portable.cpp"))
     assert all(f"\t{name}\t" in arm for name in ("sdot", "smmla", "bfdot"))
 
 

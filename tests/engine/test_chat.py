@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import tokenizers
-from checkpoints import edit_json
+from support.checkpoints import edit_json
 
 from fusedops import LLM, SamplingParams
 
@@ -133,4 +133,4 @@ def test_the_same_chat_gives_the_same_ids(tiny, tmp_path):
     edit_json(folder / "tokenizer_config.json", added_tokens_decoder=...)
     llm, messages = LLM(folder), [said("a: b")]
     expected = llm.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    assert [llm._intake.tokenizer.encode_chat(messages) for _ in range(2)] == [expected] * 2
+    assert [llm._engine.requests.tokenizer.encode_chat(messages) for _ in range(2)] == [expected] * 2

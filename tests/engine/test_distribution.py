@@ -6,8 +6,8 @@ import random
 
 import pytest
 import torch
-from checkpoints import make_model
-from distributions import assert_follows, filtered
+from support.checkpoints import make_model
+from support.distributions import assert_follows, filtered
 
 from fusedops import LLM, SamplingParams
 
@@ -30,7 +30,7 @@ def test_chi_squared(tmp_path, speculate):
         for rows, answer in zip(logits, answers, strict=True)
     ]
     llm, steps = LLM(tmp_path, max_batch=2, speculate=tmp_path / "draft" if speculate == "draft" else speculate), []
-    llm._loop.on_step = steps.append
+    llm._engine.loop.on_step = steps.append
     completions = llm.generate([PROMPT] * 1000, SamplingParams(**SETTINGS, max_tokens=LENGTH))
     counts = collections.Counter(tuple(completion.token_ids) for completion in completions)
     assert_follows(torch.tensor([counts[answer] for answer in answers]), torch.stack(expected))

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from checkpoints import HYBRID, MOE, edit_json, make_model, random_prompt
+from support.checkpoints import HYBRID, MOE, edit_json, make_model, random_prompt
 
 from fusedops import LLM, SamplingParams, models
 from fusedops.engine import speculation
@@ -68,9 +68,9 @@ def assert_same(completions, expected):
 
 def assert_no_page_is_held(llm):
     assert llm.step() == {}
-    pool = llm._loop.scheduler.pool
+    pool = llm._engine.loop.scheduler.pool
     assert pool.available == pool.count
-    assert (states := llm._loop.scheduler.states) is None or states.slots.available == states.slots.count
+    assert (states := llm._engine.loop.scheduler.states) is None or states.slots.available == states.slots.count
 
 
 def spy_on(owner, name):
@@ -101,7 +101,7 @@ def informed_lookup(alone, monkeypatch):
 
 def check_scheduling(folder, draft, alone, speculate, **options):
     llm = LLM(folder, speculate=draft if speculate == "draft" else speculate, **options)
-    with spy_on(Scheduler, "_preempt_youngest") as preempt, spy_on(speculation.Pace, "note") as guessed:
+    with spy_on(Scheduler, "_preempt_youngest") as preempt, spy_on(speculation.GuessBudget, "note") as guessed:
         assert_same(llm.generate(PROMPTS, PARAMS), alone)
         again = llm.generate(PROMPTS[::-1], PARAMS[::-1])
     assert_same(again, alone[::-1])
@@ -166,7 +166,7 @@ def test_an_interrupted_step_loses_no_request(cpu_or_gpu, folder, alone):
     for step in range(120):
         if step in (1, 12):
             with (
-                mock.patch.object(llm._loop._runner, "start", side_effect=KeyboardInterrupt),
+                mock.patch.object(llm._engine.loop._runner, "start", side_effect=KeyboardInterrupt),
                 pytest.raises(KeyboardInterrupt),
             ):
                 llm.step()
@@ -213,14 +213,14 @@ def test_a_cpu_records_each_size_of_step_once(folder):
     completions = llm.generate(prompts, params)
     assert_same(completions, one_at_a_time(folder, prompts, [params] * 3))
     assert_same(llm.generate(prompts[::-1], params), completions[::-1])
-    assert len(llm._loop._runner._recordings) == 1
+    assert len(llm._engine.loop._runner._recordings) == 1
 
 
 def test_a_gpu_starts_each_step_before_it_reads_the_last(gpu, folder):
     events, llm = [], LLM(folder, device=gpu)
-    start, wait = llm._loop._runner.start, models.runner.Choices.wait
+    start, wait = llm._engine.loop._runner.start, models.runner.Choices.wait
     with (
-        mock.patch.object(llm._loop._runner, "start", lambda *args: (events.append("start"), start(*args))[1]),
+        mock.patch.object(llm._engine.loop._runner, "start", lambda *args: (events.append("start"), start(*args))[1]),
         mock.patch.object(models.runner.Choices, "wait", lambda self: (events.append("wait"), wait(self))[1]),
     ):
         llm.generate([PROMPTS[1]], SamplingParams(max_tokens=3))
@@ -247,10 +247,10 @@ def test_lookup_saves_most_steps_of_an_answer_that_repeats_itself(folder):
 
 def test_speculation_backs_off_while_guesses_miss(folder):
     llm = LLM(folder, speculate="lookup")
-    llm._loop._guesser = guesser = mock.Mock()
-    guesser.guess.side_effect = lambda counts: {sequence: [299] * count for sequence, count in counts.items()}
+    llm._engine.loop._proposer = proposer = mock.Mock()
+    proposer.guess.side_effect = lambda counts: {sequence: [299] * count for sequence, count in counts.items()}
     llm.generate([PROMPTS[1]], SamplingParams(max_tokens=200))
-    assert 5 <= sum(bool(call.args[0]) for call in guesser.guess.call_args_list) <= 12
+    assert 5 <= sum(bool(call.args[0]) for call in proposer.guess.call_args_list) <= 12
 
 
 def test_a_draft_that_is_always_right_saves_most_steps(folder):
@@ -344,9 +344,9 @@ def test_bad_arguments(folder, call, message):
 def test_the_pool_is_sized_from_free_memory(folder, monkeypatch):
     token_bytes = 3 * 2 * 2 * 32 * 4
     monkeypatch.setattr("fusedops.engine.assembly.free_bytes", lambda device: 2 * 640 * token_bytes)
-    assert LLM(folder)._intake.cache_tokens == 640
+    assert LLM(folder)._engine.requests.cache_tokens == 640
     monkeypatch.undo()
-    assert LLM(folder, max_batch=2)._intake.cache_tokens == 2 * 1024
+    assert LLM(folder, max_batch=2)._engine.requests.cache_tokens == 2 * 1024
 
 
 @pytest.mark.parametrize(

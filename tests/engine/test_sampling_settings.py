@@ -4,7 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
-from checkpoints import edit_json
+from support.checkpoints import edit_json
 
 from fusedops import LLM, SamplingParams
 

@@ -9,7 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from fusedops.engine.pages import PagePool
 from fusedops.engine.scheduler import Scheduler, Sequence
-from fusedops.engine.states import StatePool
+from fusedops.engine.state_pool import StatePool
 
 
 def next_token(prefix):

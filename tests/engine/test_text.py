@@ -7,14 +7,14 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from checkpoints import LETTERS, SMOLLM2, edit_json
 from hypothesis import example, given
 from hypothesis import strategies as st
+from support.checkpoints import LETTERS, SMOLLM2, edit_json
 
 from fusedops import LLM, SamplingParams
 from fusedops.engine.text import TextStream, Vocabulary
 from fusedops.engine.tokenizer import Tokenizer
-from fusedops.models.checkpoints import hub
+from fusedops.models.finding import resolve
 
 QUESTIONS = [
     "What is the capital of France?",
@@ -72,7 +72,7 @@ def test_closing_a_stream_cancels_its_request(llm):
     assert next(stream) == " four"
     stream.close()
     assert llm.step() == {}
-    assert llm._loop.scheduler.running == []
+    assert llm._engine.loop.scheduler.running == []
 
 
 def test_a_stop_string_that_is_a_special_token(llm):
@@ -160,7 +160,7 @@ def test_a_long_run_takes_linear_time(llm, run):
 
 
 def test_a_text_with_far_too_many_tokens_is_never_tokenised_whole():
-    tokenizer = Tokenizer(hub.resolve(SMOLLM2, tokenizer=True), 262_144)
+    tokenizer = Tokenizer(resolve(SMOLLM2, tokenizer=True), 262_144)
     with (
         mock.patch.object(tokenizer.hf, "encode", wraps=tokenizer.hf.encode) as encode,
         pytest.raises(ValueError, match="more tokens than the model's context"),

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from checkpoints import HYBRID, make_model, random_prompt
+from support.checkpoints import HYBRID, make_model, random_prompt
 
 from fusedops import LLM, SamplingParams, models
 from fusedops.native.recording import Graph

@@ -1,13 +1,11 @@
 """Grids at a real chip's size, which decides how work is split."""
 
-import backends
-import cases
-import inputs
 import pytest
 import torch
-from cases import case
-from inputs import FP8, FP32, WEIGHT_KINDS
-from oracles import verify
+from support import backends, cases, inputs
+from support.cases import case
+from support.inputs import FP8, FP32, WEIGHT_KINDS
+from support.oracles import verify
 
 import fusedops
 

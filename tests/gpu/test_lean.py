@@ -3,14 +3,13 @@
 import itertools
 import re
 
-import cases
-import inputs
 import pytest
 import torch
-from cases import case
-from delta_oracles import check_conv, check_gate, check_net
-from inputs import BF16, FP8, FP16, FP32, WEIGHT_KINDS
-from oracles import verify
+from support import cases, inputs
+from support.cases import case
+from support.delta_oracles import check_conv, check_gate, check_net
+from support.inputs import BF16, FP8, FP16, FP32, WEIGHT_KINDS
+from support.oracles import verify
 from torch.utils._pytree import tree_map_only
 
 import fusedops

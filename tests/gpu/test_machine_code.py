@@ -23,7 +23,7 @@ ROW_KERNELS = (
     "PlaceRoutes",
     "Combine",
     "SampleTokens",
-    "QuantiseRows",
+    "QuantizeRows",
 )
 LEAN_ROW_KERNELS = (
     "LeanAttention",
@@ -99,7 +99,7 @@ from fusedops import native
 from fusedops.ops.registry import OPS
 
 print(native.load("cuda"))
-for name in [*(f"fusedops::{name}" for name in OPS), "fusedops_vendor::quantise_rows"]:
+for name in [*(f"fusedops::{name}" for name in OPS), "fusedops_vendor::quantize_rows"]:
     assert torch._C._dispatch_has_kernel_for_dispatch_key(name, "CUDA"), name
 """
 

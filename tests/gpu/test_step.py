@@ -1,11 +1,11 @@
 """A whole model's steps: which kernels they launch, and that those may overlap each other."""
 
 import pytest
-from checkpoints import MOE, make_model, our_logits, random_prompt, relative_error
-from inputs import BF16, FP8, FP16, QUANTS
+from support.checkpoints import MOE, make_model, our_logits, random_prompt, relative_error
+from support.inputs import BF16, FP8, FP16, QUANTS
 
 from fusedops import LLM, SamplingParams, models
-from fusedops.models.checkpoints import seeded
+from fusedops.models import seeded
 
 from . import stand_ins
 
@@ -136,6 +136,6 @@ def test_prefill_chunks_grow_with_free_memory(backend, tmp_path, monkeypatch):
     make_model().save_pretrained(tmp_path)
     chunks = []
     for free in (0, 8 * 16 * 1280 * 3000, 1 << 40):
-        monkeypatch.setattr(models.loading, "free_bytes", lambda device, free=free: free)
+        monkeypatch.setattr(models.decoder, "free_bytes", lambda device, free=free: free)
         chunks.append(models.load(tmp_path, device="cuda")._decoder.chunk_tokens)
     assert chunks == [2048, 3000, 8192]

@@ -1,9 +1,9 @@
 """How many bytes the kernels load, which bounds their time on any GPU. Only CUDA's emulator traces loads."""
 
-import inputs
 import pytest
 import torch
-from inputs import QUANTS
+from support import inputs
+from support.inputs import QUANTS
 
 import fusedops
 from fusedops.ops.sampling import sample_tokens
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.vendor("cuda")
 
 @pytest.mark.parametrize("quant", QUANTS)
 @pytest.mark.parametrize(("rows", "passes"), [(17, 1), (64, 1), (128, 1), (256, 2)])
-def test_a_decode_step_reads_a_quantised_weight_once_for_each_128_rows(backend, launches, quant, rows, passes):
+def test_a_decode_step_reads_a_quantized_weight_once_for_each_128_rows(backend, launches, quant, rows, passes):
     arguments = inputs.gemm((rows,), 128, 256, quant)
     panels = arguments["weight"]._operands()[0]
     assert bytes_read(backend, panels, lambda: fusedops.preshuffle_gemm(**arguments)) == passes * panels.nbytes

@@ -2,13 +2,12 @@
 
 import collections
 
-import cases
-import inputs
 import pytest
 import torch
-from cases import case
-from inputs import BF16, FP8, FP16, FP32, WEIGHT_KINDS
-from oracles import verify
+from support import cases, inputs
+from support.cases import case
+from support.inputs import BF16, FP8, FP16, FP32, WEIGHT_KINDS
+from support.oracles import verify
 
 import fusedops
 from fusedops.native import vendor as libraries

@@ -7,7 +7,7 @@ import sys
 import types
 
 import pytest
-from checkpoints import SMOLLM2, edit_json
+from support.checkpoints import SMOLLM2, edit_json
 
 pytestmark = pytest.mark.slow
 

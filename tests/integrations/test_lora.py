@@ -7,7 +7,8 @@ from pathlib import Path
 import peft
 import pytest
 import torch
-from checkpoints import (
+from safetensors.torch import save_file
+from support.checkpoints import (
     HYBRID_MOE,
     SMOLLM2,
     edit_json,
@@ -18,7 +19,6 @@ from checkpoints import (
     relative_error,
     their_logits,
 )
-from safetensors.torch import save_file
 
 import fusedops
 from fusedops import models

@@ -8,8 +8,8 @@ import weakref
 import pytest
 import torch
 import transformers
-from checkpoints import HYBRID, HYBRID_MOE, MOE, make_model, random_prompt, relative_error, their_logits
-from compiling import ops_run_by
+from support.checkpoints import HYBRID, HYBRID_MOE, MOE, make_model, random_prompt, relative_error, their_logits
+from support.compiling import ops_run_by
 
 import fusedops
 

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from checkpoints import (
+from safetensors.torch import load_file
+from support.checkpoints import (
     MOE,
     edit_json,
     edit_tensors,
@@ -14,7 +15,6 @@ from checkpoints import (
     save_stacked,
     their_logits,
 )
-from safetensors.torch import load_file
 
 from fusedops import models
 
@@ -34,7 +34,7 @@ def test_both_layouts_give_the_same_logits(published, tmp_path, quant):
     save_stacked(make_model(**MOE), tmp_path / "stacked")
     separate, stacked = (models.load(folder, quant=quant) for folder in (published, tmp_path / "stacked"))
     assert torch.equal(our_logits(separate, IDS, 20), our_logits(stacked, IDS, 20))
-    experts = stacked._decoder.layers[0].mlp
+    experts = stacked._decoder.blocks[0].mlp
     assert [part.weight.quant for part in (*experts.router.parts, *experts.gate_up, experts.down)] == [
         None,
         quant,
@@ -55,7 +55,7 @@ def test_fp8_experts_keep_their_values_and_scales(tmp_path, stacked):
     theirs = make_model(**MOE | {"moe_intermediate_size": 256}, hidden_size=192, initializer_range=0.05)
     save_as_fp8(theirs, tmp_path, stacked)
     model = models.load(tmp_path)
-    assert model._decoder.layers[0].mlp.down.weight.quant == "fp8"
+    assert model._decoder.blocks[0].mlp.down.weight.quant == "fp8"
     assert relative_error(our_logits(model, IDS, 20), their_logits(theirs, IDS, 20)) < 1e-4
 
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from checkpoints import HYBRID_MOE, MOE, make_model, save_as_fp8
-from low_bit_checkpoints import save_as_awq, save_as_compressed_tensors, save_as_gptq
 from safetensors.torch import load_file, save_file
+from support.checkpoints import HYBRID_MOE, MOE, make_model, save_as_fp8
+from support.low_bit_checkpoints import save_as_awq, save_as_compressed_tensors, save_as_gptq
 
 from fusedops import models
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from checkpoints import (
+from support.checkpoints import (
     edit_json,
     edit_tensors,
     formats_of_projections,
@@ -15,7 +15,7 @@ from checkpoints import (
     save_as_fp8,
     their_logits,
 )
-from inputs import QUANTS
+from support.inputs import QUANTS
 
 from fusedops import models
 
@@ -146,7 +146,7 @@ def test_cut_off_file(folder, kept):
         ({"hidden_size": "96"}, "unsupported hidden_size '96'"),
         ({"num_key_value_heads": 4}, "unsupported num_key_value_heads 4"),
         ({"head_dim": 512}, "unsupported head_dim 512"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "unsupported rope_type 'longrope'"),
+        ({"rope_parameters": {"rope_type": "proportional"}}, "unsupported rope_type 'proportional'"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "factor"),
         ({"partial_rotary_factor": 0.5}, "unsupported partial_rotary_factor 0.5"),
         ({"quantization_config": {"quant_method": "hqq"}}, "unsupported quant_method 'hqq'"),

@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 import transformers
-from checkpoints import (
+from support.checkpoints import (
     MOE,
     edit_json,
     edit_tensors,
@@ -19,7 +19,7 @@ from checkpoints import (
     relative_error,
     their_logits,
 )
-from low_bit_checkpoints import save_as_awq, save_as_compressed_tensors, save_as_gptq
+from support.low_bit_checkpoints import save_as_awq, save_as_compressed_tensors, save_as_gptq
 
 from fusedops import models
 
@@ -97,7 +97,7 @@ def test_activation_order_and_mixed_formats_on_every_backend(device, folder, kin
     assert median_error(our_logits(ours, IDS[:12], 8), their_logits(theirs, IDS[:12], 8)) < 2e-2
 
 
-def test_quant_requantises_only_what_is_in_another_format(folder):
+def test_quant_requantizes_only_what_is_in_another_format(folder):
     real, _ = write(folder, awq(skip=("o_proj",)), SIZES)
     held = held_weights(model := models.load(folder, quant="uint4"))
     assert formats_of_projections(model) == {"uint4"}
@@ -184,14 +184,14 @@ def test_gguf_is_refused_by_name(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("stored_as", "marked_as"), [("gptq_v2", ...), ("gptq", "gptq_v2")])
 def test_symmetric_gptq_whichever_zero_point_is_stored(folder, bits, stored_as, marked_as):
     real, _ = write(folder, gptq(version=stored_as, bits=bits, group_size=128), SIZES)
-    edit_quantisation(folder, checkpoint_format=marked_as)
+    edit_quantization(folder, checkpoint_format=marked_as)
     held = held_weights(models.load(folder))
     assert all(torch.equal(held[layer], weight) for layer, weight in real.items())
 
 
 def test_compressed_tensors_that_are_marked_frozen(folder):
     real, _ = write(folder, compressed("W8A8"), SIZES)
-    edit_quantisation(folder, quantization_status="frozen")
+    edit_quantization(folder, quantization_status="frozen")
     held = held_weights(models.load(folder))
     assert all(torch.equal(held[layer], weight) for layer, weight in real.items())
     edit_tensors(folder, real)  # Before compression, the same status stands for float weights that are still unrounded.
@@ -199,6 +199,6 @@ def test_compressed_tensors_that_are_marked_frozen(folder):
         models.load(folder)
 
 
-def edit_quantisation(folder, **changes):
+def edit_quantization(folder, **changes):
     settings = json.loads((folder / "config.json").read_text())["quantization_config"] | changes
     edit_json(folder / "config.json", quantization_config={k: v for k, v in settings.items() if v is not ...})

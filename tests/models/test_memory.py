@@ -44,7 +44,7 @@ def test_deterministic_algorithms_commit_none_of_the_cache():
     before = psutil.Process().memory_info().rss
     torch.use_deterministic_algorithms(True)
     try:
-        held = state.allocate([[state.PerToken(8, 128, torch.float32)]], state.Room(8192, 32), torch.device("cpu"))
+        held = state.allocate([[state.PerToken(8, 128, torch.float32)]], state.Capacity(8192, 32), torch.device("cpu"))
     finally:
         torch.use_deterministic_algorithms(False)
     assert held[0][0].nbytes == GIB > 4 * (psutil.Process().memory_info().rss - before)

@@ -9,7 +9,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from checkpoints import edit_json, make_model, random_prompt
+from support.checkpoints import edit_json, make_model, random_prompt
 
 from fusedops import models
 from fusedops.models import devices
@@ -134,7 +134,7 @@ def test_sampling_is_seeded(model):
 
 @pytest.mark.parametrize("settings", [{}, {"temperature": 1}, {"temperature": 1, "top_k": 2, "top_p": 0.5}])
 def test_nan_logits_are_an_error(model, settings):
-    model._decoder.final_norm[0] = torch.nan
+    model._decoder.final_norm.weight[0] = torch.nan
     with pytest.raises(ValueError, match="the logits hold NaN"):
         model.generate([[1]], 2, **settings)
 

@@ -6,8 +6,16 @@ from unittest import mock
 import huggingface_hub
 import pytest
 import torch
-from checkpoints import edit_json, edit_tensors, make_model, our_logits, random_prompt, relative_error, their_logits
 from safetensors.torch import load_file, save_file
+from support.checkpoints import (
+    edit_json,
+    edit_tensors,
+    make_model,
+    our_logits,
+    random_prompt,
+    relative_error,
+    their_logits,
+)
 
 from fusedops import models
 

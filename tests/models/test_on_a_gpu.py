@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from checkpoints import HYBRID, HYBRID_MOE, MOE, make_model, random_prompt
+from support.checkpoints import GEMMA, GPT_OSS, HYBRID, HYBRID_MOE, MOE, make_model, random_prompt
 
 from fusedops import LLM, SamplingParams, models
 
@@ -17,6 +17,8 @@ FAMILIES = {
     "qwen3_5": HYBRID,
     "qwen3_5_moe": HYBRID_MOE,
     "qwen3_next": HYBRID_MOE | {"model_type": "qwen3_next"},
+    "gemma3": GEMMA,
+    "gpt_oss": GPT_OSS,
 }
 PROMPTS = [random_prompt(length, seed=length) for length in (3, 20, 1, 9, 18)]
 

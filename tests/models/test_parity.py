@@ -3,7 +3,8 @@
 import pytest
 import torch
 import transformers
-from checkpoints import (
+from support.checkpoints import (
+    BEYOND_LLAMA,
     HYBRID,
     HYBRID_MOE,
     MOE,
@@ -45,6 +46,7 @@ VARIANTS = {
     "llama with llama3 scaling": {"rope_parameters": LLAMA3},
     "llama with linear scaling": {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}},
     "llama with dynamic scaling": {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
+    **BEYOND_LLAMA,
 }  # fmt: skip
 
 
@@ -77,7 +79,8 @@ def check_parity(source, prompt, error=relative_error):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_seeded_checkpoint(tmp_path, variant):
     make_model(**{"model_type": variant.split()[0]} | VARIANTS[variant]).save_pretrained(tmp_path)
-    check_parity(tmp_path, random_prompt(23), median_error if "moe" in variant else relative_error)
+    is_mixture = "num_experts" in VARIANTS[variant] or "num_local_experts" in VARIANTS[variant]
+    check_parity(tmp_path, random_prompt(23), median_error if is_mixture else relative_error)
 
 
 @pytest.mark.slow

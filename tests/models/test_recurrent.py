@@ -6,7 +6,10 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from checkpoints import (
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+from support.checkpoints import (
     HYBRID,
     HYBRID_MOE,
     edit_json,
@@ -17,10 +20,7 @@ from checkpoints import (
     relative_error,
     their_logits,
 )
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from low_bit_checkpoints import save_as_gptq
-from safetensors.torch import load_file
+from support.low_bit_checkpoints import save_as_gptq
 
 from fusedops import models
 from fusedops.models.runner import Runner
@@ -82,7 +82,7 @@ def test_a_multimodal_checkpoint_loads_as_it_is(tmp_path, family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(("quant", "bound"), [(None, 1e-4), ("int8", 0.15), ("fp8", 0.3), ("uint4", 0.6)])
-def test_quantised_and_saved(tmp_path, family, quant, bound):
+def test_quantized_and_saved(tmp_path, family, quant, bound):
     theirs = make_model(**FAMILIES[family] | {"initializer_range": 0.04, "intermediate_size": 128})
     theirs.save_pretrained(tmp_path / "source")
     ours = models.load(tmp_path / "source", quant=quant)

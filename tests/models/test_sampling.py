@@ -5,7 +5,7 @@ from array import array
 import numpy as np
 import pytest
 import torch
-from distributions import assert_follows, filtered
+from support.distributions import assert_follows, filtered
 
 from fusedops.models import sampling
 from fusedops.models.batch import Step

@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 import transformers
-from checkpoints import (
+from support.checkpoints import (
     MOE,
     formats_of_projections,
     held_weights,
@@ -21,11 +21,12 @@ from checkpoints import (
     save_stacked,
     their_logits,
 )
-from inputs import QUANTS
-from low_bit_checkpoints import save_as_awq, save_as_gptq
+from support.inputs import QUANTS
+from support.low_bit_checkpoints import save_as_awq, save_as_gptq
 
 from fusedops import LLM, cli, models
-from fusedops.models.checkpoints import saving
+from fusedops.checkpoints.writing import shards
+from fusedops.models import saving
 
 IDS = random_prompt(24)
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 32, "num_hidden_layers": 2}
@@ -61,7 +62,7 @@ def check_round_trip(model, folder, in_transformers=True):
 
 @pytest.mark.parametrize("kind", MODELS)
 @pytest.mark.parametrize("quant", [None, *QUANTS])
-def test_a_quantised_model_comes_back_and_loads_in_transformers(tmp_path, quant, kind):
+def test_a_quantized_model_comes_back_and_loads_in_transformers(tmp_path, quant, kind):
     (tmp_path / "source").mkdir()
     (save_stacked if kind == "mixture" else type(make_model()).save_pretrained)(
         make_model(**MODELS[kind], initializer_range=0.05), tmp_path / "source"
@@ -74,7 +75,7 @@ def test_a_quantised_model_comes_back_and_loads_in_transformers(tmp_path, quant,
 
 @pytest.mark.parametrize("source", ["fp8 blocks", "awq", "mixed gptq"])
 def test_a_low_bit_checkpoint_is_converted_exactly(tmp_path, source, monkeypatch):
-    monkeypatch.setattr(saving, "_SHARD_BYTES", 200_000)
+    monkeypatch.setattr(shards, "_SHARD_BYTES", 200_000)
     model = make_model(**SIZES | {"num_key_value_heads": 4}, initializer_range=0.05)
     model.save_pretrained(tmp_path)
     {
@@ -101,7 +102,7 @@ def test_an_interrupted_save_leaves_nothing(tiny, tmp_path, monkeypatch, exists)
     if exists:
         (tmp_path / "saved").mkdir()
     before = list(tmp_path.rglob("*"))
-    monkeypatch.setattr(saving, "_write_json", interrupt)
+    monkeypatch.setattr(saving, "write_json", interrupt)
     with pytest.raises(KeyboardInterrupt):
         models.load(tiny).save(tmp_path / "saved")
     assert list(tmp_path.rglob("*")) == before
@@ -152,6 +153,7 @@ SIGNALLED = """
 import os, sys, safetensors.torch
 number, save_file = int(sys.argv.pop()), safetensors.torch.save_file
 safetensors.torch.save_file = lambda *args: (save_file(*args), os.kill(os.getpid(), number))
+from fusedops.models import saving
 from fusedops import cli
 cli.main()
 """
@@ -173,7 +175,7 @@ def test_a_retry_after_a_signal_works_and_leaves_nothing(tiny, tmp_path, monkeyp
 def test_long_groups(tiny, tmp_path, quant, group_size):
     cli.main(["quantize", f"--model={tiny}", f"--quant={quant}", f"--group-size={group_size}", f"--output={tmp_path}"])
     model = models.load(tiny, quant=quant, group_size=group_size)
-    down = model._decoder.layers[0].mlp.down.weight
+    down = model._decoder.blocks[0].mlp.down.weight
     assert down.unpack()[1].shape[1] == -(-down.shape[1] // group_size)
     ids = [token % model.vocab_size for token in IDS]
     assert torch.equal(our_logits(models.load(tmp_path, quant=quant), ids, 20), our_logits(model, ids, 20))

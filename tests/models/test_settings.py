@@ -7,7 +7,8 @@ import math
 import pytest
 import torch
 import transformers
-from checkpoints import (
+from support.checkpoints import (
+    BEYOND_LLAMA,
     HYBRID,
     HYBRID_MOE,
     MOE,
@@ -20,7 +21,7 @@ from checkpoints import (
 )
 
 from fusedops import models
-from fusedops.models.checkpoints import fields
+from fusedops.models import fields
 from fusedops.models.config import parse_config
 from fusedops.models.families import FAMILIES
 
@@ -29,9 +30,10 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 UNKNOWN = {"frobnicate": 2}
 GPTQ, TENSORS = {"quant_method": "gptq", "bits": 4}, {"quant_method": "compressed-tensors"}
 SIZES = {"qwen3_moe": MOE, "qwen3_5_text": HYBRID, "qwen3_5_moe_text": HYBRID_MOE, "qwen3_next": HYBRID_MOE}
+SIZES |= BEYOND_LLAMA
 
 
-def quantised(settings):
+def quantized(settings):
     return {"quantization_config": settings}
 
 
@@ -47,20 +49,20 @@ def config_of(model_type="qwen3", **changes):
             for changes in (
                 {"rope_parameters": UNKNOWN},
                 {"rope_scaling": YARN | UNKNOWN},
-                quantised(GPTQ | UNKNOWN),
-                quantised(GPTQ | {"dynamic": {"+:.*mlp.*": UNKNOWN}}),
-                quantised({"quant_method": "awq"} | UNKNOWN),
-                quantised({"quant_method": "fp8"} | UNKNOWN),
-                quantised(TENSORS | UNKNOWN),
-                quantised(TENSORS | {"sparsity_config": UNKNOWN}),
-                quantised(TENSORS | {"transform_config": UNKNOWN}),
-                quantised(TENSORS | {"config_groups": {"group_0": UNKNOWN}}),
-                quantised(TENSORS | {"config_groups": {"group_0": {"weights": UNKNOWN}}}),
+                quantized(GPTQ | UNKNOWN),
+                quantized(GPTQ | {"dynamic": {"+:.*mlp.*": UNKNOWN}}),
+                quantized({"quant_method": "awq"} | UNKNOWN),
+                quantized({"quant_method": "fp8"} | UNKNOWN),
+                quantized(TENSORS | UNKNOWN),
+                quantized(TENSORS | {"sparsity_config": UNKNOWN}),
+                quantized(TENSORS | {"transform_config": UNKNOWN}),
+                quantized(TENSORS | {"config_groups": {"group_0": UNKNOWN}}),
+                quantized(TENSORS | {"config_groups": {"group_0": {"weights": UNKNOWN}}}),
             )
         ),
-        (quantised(GPTQ | {"rotation": "hadamard"}), "rotation"),
-        (quantised({"quant_method": "fp8", "fmt": "e5m2"}), "fmt"),
-        (quantised({"quant_method": "fp8", "weight_scale_semantics": "inverse"}), "weight_scale_semantics"),
+        (quantized(GPTQ | {"rotation": "hadamard"}), "rotation"),
+        (quantized({"quant_method": "fp8", "fmt": "e5m2"}), "fmt"),
+        (quantized({"quant_method": "fp8", "weight_scale_semantics": "inverse"}), "weight_scale_semantics"),
         ({"is_causal": False}, "is_causal"),
         ({"model_type": "qwen3_5", "is_causal": False, "text_config": {}}, "is_causal"),
         ({"model_type": "qwen3_5", "text_config": {"is_causal": False}}, "is_causal"),
@@ -72,6 +74,27 @@ def config_of(model_type="qwen3", **changes):
         ({"rope_parameters": {"rope_type": "default", "type": "yarn"}}, "yarn"),
         ({"rope_parameters": {"rope_theta": 1e6}, "rope_scaling": {"type": "linear", "factor": 2.0}}, "rope_theta"),
         ({"model_type": "qwen3_next", "full_attention_interval": 0}, "full_attention_interval"),
+        (quantized({"quant_method": "mxfp4"} | UNKNOWN), "frobnicate"),
+        *(
+            ({"model_type": model_type, name: value}, name)
+            for model_type, name, value in (
+                ("gemma3_text", "final_logit_softcapping", 30.0),
+                ("gemma3_text", "attn_logit_softcapping", 50.0),
+                ("gemma3_text", "use_bidirectional_attention", True),
+                ("gemma3_text", "hidden_activation", "gelu"),
+                ("gemma3_text", "sliding_window_pattern", 0),
+                ("gemma3_text", "query_pre_attn_scalar", 0),
+                ("gemma3_text", "rope_parameters", {"rope_type": "linear", "factor": 2.0}),
+                ("qwen3", "rope_parameters", {"full_attention": {"rope_type": "default"}}),
+                ("gpt_oss", "swiglu_alpha", 1.0),
+                ("granite", "residual_multiplier", 0),
+                ("smollm3", "no_rope_layer_interval", 0),
+                ("mixtral", "num_local_experts", 0),
+            )
+        ),
+        ({"model_type": "gemma3_text", "rope_parameters": {"sliding_attention": UNKNOWN}}, "frobnicate"),
+        ({"model_type": "gemma3", "text_config": {"rope_scaling": {"rope_type": "proportional"}}}, "proportional"),
+        ({"model_type": "phi3", "rope_scaling": {"type": "longrope", "long_mscale": 1.2}}, "long_mscale"),
         (MOE | {"moe_intermediate_size": 0}, "moe_intermediate_size"),
     ],
     ids=str,
@@ -102,7 +125,13 @@ def test_every_field_that_transformers_reads_is_accounted_for(monkeypatch, model
     declared = {field.name for field in dataclasses.fields(model.config)}
     asked = {name for name in read if not name.startswith("_") and not hasattr(type(model.config), name)}
     assert {"is_causal", "hidden_size"} <= asked | declared
-    assert " ".join((asked | declared) - {*fields.HONOURED, *fields.HARMLESS, *fields.FIXED}) == ""
+    family = FAMILIES[model_type]
+    known = {*fields.HONOURED, *fields.HARMLESS, *fields.FIXED, *family.honoured, *family.harmless}
+    refused_unless_default = {
+        "gemma3_text": {"final_logit_softcapping", "attn_logit_softcapping", "use_bidirectional_attention"},
+        "gpt_oss": {"swiglu_alpha"},
+    }
+    assert (asked | declared) - known == refused_unless_default.get(model_type, set())
 
 
 @pytest.mark.parametrize(
@@ -114,10 +143,10 @@ def test_every_field_that_transformers_reads_is_accounted_for(monkeypatch, model
         MOE | {"shared_expert_intermediate_size": 0, "qkv_bias": False, "use_qk_norm": True, "intermediate_size": 0},
         {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}, "rope_scaling": YARN | {"finetuned": True}},
         {"model_type": "qwen3_5_text", "rope_parameters": {"mrope_section": [11, 11, 10], "mrope_interleaved": True}},
-        quantised(transformers.GPTQConfig(4).to_dict()),
-        quantised(transformers.AwqConfig().to_dict()),
-        quantised(transformers.FineGrainedFP8Config().to_dict()),
-        quantised(GPTQ | {"rotation": None, "pack_dtype": "int32", "meta": UNKNOWN, "dynamic": {"-:.*attn.*": {}}}),
+        quantized(transformers.GPTQConfig(4).to_dict()),
+        quantized(transformers.AwqConfig().to_dict()),
+        quantized(transformers.FineGrainedFP8Config().to_dict()),
+        quantized(GPTQ | {"rotation": None, "pack_dtype": "int32", "meta": UNKNOWN, "dynamic": {"-:.*attn.*": {}}}),
     ],
     ids=lambda changes: str(changes)[:70],
 )

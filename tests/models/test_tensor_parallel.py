@@ -8,13 +8,23 @@ from pathlib import Path
 
 import pytest
 import torch
-from checkpoints import HYBRID, HYBRID_MOE, MOE, make_model, our_logits, random_prompt, save_as_fp8, save_stacked
-from low_bit_checkpoints import save_as_awq, save_as_compressed_tensors, save_as_gptq
+from support.checkpoints import (
+    BEYOND_LLAMA,
+    HYBRID,
+    HYBRID_MOE,
+    MOE,
+    make_model,
+    our_logits,
+    random_prompt,
+    save_as_fp8,
+    save_stacked,
+)
+from support.low_bit_checkpoints import save_as_awq, save_as_compressed_tensors, save_as_gptq
 from torch import distributed, multiprocessing
 
 from fusedops import LLM, SamplingParams, models
+from fusedops.checkpoints.tensors import Tensors
 from fusedops.engine import assembly
-from fusedops.models.checkpoints.tensors import Tensors
 
 IDS = random_prompt(210)  # Two chunks, the first with no token that reaches the head.
 PROMPTS = [IDS, IDS[:100], IDS[5:9]]
@@ -24,6 +34,7 @@ WIDE = {"head_dim": 128, "num_attention_heads": 2, "intermediate_size": 256, "in
 
 # How to save each checkpoint, and the config of its model.
 CHECKPOINTS = {
+    **{name: (None, fields) for name, fields in BEYOND_LLAMA.items()},
     "dense": (None, {"head_dim": 32, "tie_word_embeddings": True}),
     "biased": (None, {"model_type": "llama", "attention_bias": True, "mlp_bias": True}),
     "experts": (None, MOE | {"mlp_only_layers": [1]}),
@@ -82,7 +93,7 @@ def run_rank(rank, root):
     found["sampled"] = model.generate([IDS, IDS[:5]], 12, temperature=2.0)
     llm = LLM(root / "experts", cache_tokens=256, speculate=root / "dense", process_group=group)
     found["llm"] = [completion.token_ids for completion in llm.generate(PROMPTS, PARAMS)]
-    found["pool"] = LLM(root / "dense", process_group=group)._intake.cache_tokens
+    found["pool"] = LLM(root / "dense", process_group=group)._engine.requests.cache_tokens
     found["int8"] = our_logits(models.load(root / "experts", quant="int8", process_group=group), IDS, 200)
     for name in LOW_BIT:
         found[name] = our_logits(models.load(root / name, process_group=group), IDS, 200)

@@ -3,10 +3,10 @@
 import pytest
 import tokenizers
 import transformers
-from checkpoints import edit_json, make_model, make_multimodal_model, write_letter_tokenizer
+from support.checkpoints import edit_json, make_model, make_multimodal_model, write_letter_tokenizer
 
 from fusedops import LLM, models
-from fusedops.models.checkpoints.tokenizer_files import load_tokenizer
+from fusedops.models.tokenizer_files import load_tokenizer
 
 HINDI = "नमस्ते दुनिया"
 

@@ -1,14 +1,11 @@
 """What only real accelerators can show. Through the `backend` fixture they also run the table of cases."""
 
-import backends
-import cases
-import inputs
-import oracles
 import pytest
 import torch
-from backends import DEVICES
-from checkpoints import make_model, our_logits, random_prompt, relative_error
-from oracles import same_bits, verify
+from support import backends, cases, inputs, oracles
+from support.backends import DEVICES
+from support.checkpoints import make_model, our_logits, random_prompt, relative_error
+from support.oracles import same_bits, verify
 from torch.utils._pytree import tree_leaves
 
 import fusedops

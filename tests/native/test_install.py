@@ -8,7 +8,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from checkpoints import SMOLLM2
+from support.checkpoints import SMOLLM2
 
 pytestmark = pytest.mark.slow
 
@@ -47,7 +47,12 @@ def test_a_wheel_built_with_torch_needs_no_compiler(source, tmp_path):
     (wheel,) = tmp_path.glob("fusedops-*-abi3-*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.split("/")[0] for name in names if ".dist-info/" not in name} == {"fusedops"}
-    sources = ("csrc/cpu/simd.h", "kernels_cuda/kernels.cu", "kernels_hip/kernels.hip", "kernels_ascend/__init__.py")
+    sources = (
+        "csrc/cpu/isa/simd.h",
+        "kernels_cuda/kernels.cu",
+        "kernels_hip/kernels.hip",
+        "kernels_ascend/__init__.py",
+    )
     assert {f"fusedops/{source}" for source in sources} <= set(names)
     pip("install", "--target", tmp_path / "site", wheel)
     assert "Paris" in generate(tmp_path / "site", CXX="absent")[0]

@@ -1,12 +1,11 @@
 """What an accelerator, real or emulated, owes beyond the table of cases."""
 
-import backends
-import inputs
 import pytest
 import torch
-from checkpoints import MOE, make_model, our_logits, random_prompt, relative_error
-from inputs import BF16, FP16, FP32
-from oracles import verify
+from support import backends, inputs
+from support.checkpoints import MOE, make_model, our_logits, random_prompt, relative_error
+from support.inputs import BF16, FP16, FP32
+from support.oracles import verify
 
 import fusedops
 from fusedops import models

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from checkpoints import relative_error
-from inputs import BF16, FP16, randn
+from support.checkpoints import relative_error
+from support.inputs import BF16, FP16, randn
 from torch.nn import functional as F
 
 import fusedops

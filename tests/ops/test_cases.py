@@ -1,7 +1,7 @@
-import cases
 import pytest
 import torch
-from oracles import verify
+from support import cases
+from support.oracles import verify
 
 import fusedops
 

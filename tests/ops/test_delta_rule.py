@@ -2,19 +2,19 @@
 
 import math
 
-import backends
-import delta_oracles as oracle
 import pytest
 import torch
-from delta_oracles import assert_near, check_conv, check_gate, check_net, rule_inputs
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from inputs import BF16, FLOATS, FP16, FP32, randn
-from oracles import same_bits, verify
+from support import backends
+from support import delta_oracles as oracle
+from support.delta_oracles import assert_near, check_conv, check_gate, check_net, rule_inputs
+from support.inputs import BF16, FLOATS, FP16, FP32, randn
+from support.oracles import same_bits, verify
 
 import fusedops
 
-NORMALISED = {"use_qk_l2norm_in_kernel": True}
+NORMALIZED = {"use_qk_l2norm_in_kernel": True}
 
 
 def check_gradients(arguments):
@@ -37,10 +37,10 @@ def check_gradients(arguments):
     ("sizes", "options"),
     [
         (([77, 77], 2, 4, 24, 40, FP32), {"state": True, "scale": 0.7}),
-        (([70, 0, 1, 33], 1, 2, 20, 9, FP32), {"state": True, "packed": True, "padding": 3, **NORMALISED}),
-        (([45], 1, 1, 128, 128, BF16), NORMALISED),
+        (([70, 0, 1, 33], 1, 2, 20, 9, FP32), {"state": True, "packed": True, "padding": 3, **NORMALIZED}),
+        (([45], 1, 1, 128, 128, BF16), NORMALIZED),
         (([35], 1, 1, 256, 256, FP32), {"state": True, "decay": 1e-3}),
-        (([100], 2, 2, 16, 16, FP32), {"state": True, "decay": 30, **NORMALISED}),
+        (([100], 2, 2, 16, 16, FP32), {"state": True, "decay": 30, **NORMALIZED}),
         (([1, 1], 1, 3, 3, 1, FP16), {"state": True}),
         (([0], 1, 1, 8, 8, FP32), {"state": True}),
     ],
@@ -58,18 +58,18 @@ def test_gradients_match_float64(backend, sizes, options):
 @given(
     seed=st.integers(0, 999), lengths=st.lists(st.integers(0, 70), min_size=1, max_size=3), key_heads=st.integers(1, 2),
     group=st.integers(1, 3), key_dim=st.integers(2, 32), value_dim=st.integers(2, 40), state=st.booleans(),
-    normalises=st.booleans(),
+    normalizes=st.booleans(),
 )  # fmt: skip
-def test_gradients_at_any_size(backend, seed, lengths, key_heads, group, key_dim, value_dim, state, normalises):
+def test_gradients_at_any_size(backend, seed, lengths, key_heads, group, key_dim, value_dim, state, normalizes):
     torch.manual_seed(seed)
     sizes = [*lengths, 4], key_heads, key_heads * group, key_dim, value_dim, FP32
-    check_gradients(rule_inputs(*sizes, packed=True, state=state, use_qk_l2norm_in_kernel=normalises))
+    check_gradients(rule_inputs(*sizes, packed=True, state=state, use_qk_l2norm_in_kernel=normalizes))
 
 
 def test_a_decay_of_zero_and_repeated_keys(backend):
     """A huge g must not swamp the small ones after it, and equal keys make the chunk's system as coupled as it can
     be."""
-    arguments = rule_inputs([70], 1, 2, 16, 16, FP32, state=True, decay=0.01, **NORMALISED)
+    arguments = rule_inputs([70], 1, 2, 16, 16, FP32, state=True, decay=0.01, **NORMALIZED)
     arguments["g"][0, 3], arguments["g"][0, 40, 0] = -1e30, -math.inf
     arguments["k"][0, 10:] = arguments["k"][0, 9] + 0.05 * arguments["k"][0, 10:]
     arguments["beta"][0, 20:] = 1

@@ -1,13 +1,12 @@
 """Each bad argument gets the same message from the C++ check and the Python one, and nothing is written."""
 
-import backends
-import cases
 import pytest
 import torch
-from backends import is_accelerator
-from cases import case
-from inputs import BF16, FP8, FP16, FP32
-from oracles import same_bits
+from support import backends, cases
+from support.backends import is_accelerator
+from support.cases import case
+from support.inputs import BF16, FP8, FP16, FP32
+from support.oracles import same_bits
 
 import fusedops
 

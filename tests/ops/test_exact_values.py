@@ -2,12 +2,12 @@
 
 import math
 
-import inputs
 import pytest
 import torch
-from backends import DEVICES, EMULATED_ISAS, flushes_bf16
-from inputs import BF16, FLOATS, FP8, FP16, FP32, far_apart, randn
-from oracles import assert_close, same_bits, verify
+from support import inputs
+from support.backends import DEVICES, EMULATED_ISAS, flushes_bf16
+from support.inputs import BF16, FLOATS, FP8, FP16, FP32, far_apart, randn
+from support.oracles import assert_close, same_bits, verify
 
 import fusedops
 

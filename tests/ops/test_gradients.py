@@ -1,13 +1,10 @@
 """An input that requires grad gets its gradient, or a clear error."""
 
-import cases
-import delta_oracles
-import inputs
-import oracles
 import pytest
 import torch
-from cases import case
-from inputs import BF16, FP8, FP32
+from support import cases, delta_oracles, inputs, oracles
+from support.cases import case
+from support.inputs import BF16, FP8, FP32
 
 import fusedops
 from fusedops.ops import input_grad
@@ -61,7 +58,7 @@ FORMULAS = {
     "rope_repeat": rope,
     "swiglu": swiglu,
     "rms_norm": lambda x, weight, residual=0, **_: (
-        residual + oracles.normalise(x, torch.ones(1) if weight is None else weight, 1e-6)
+        residual + oracles.normalize(x, torch.ones(1) if weight is None else weight, 1e-6)
     ),
 }
 
@@ -167,7 +164,7 @@ def test_that_gradient_for_many_rows_in_blocks_and_differentiated_again(monkeypa
     grad, real = inputs.randn(530, 45).requires_grad_(), weight.dequantize()
     monkeypatch.setattr(input_grad, "_BLOCK_ELEMENTS", 500)
     for has_kernel in (True, False):
-        monkeypatch.setattr(layout, "is_for_cpu", lambda device, has_kernel=has_kernel: has_kernel)
+        monkeypatch.setattr(input_grad, "_has_kernel", lambda device, has_kernel=has_kernel: has_kernel)
         (x_grad,) = torch.autograd.grad(fusedops.preshuffle_gemm(x, weight), x, grad, create_graph=True)
         torch.testing.assert_close(x_grad, grad @ real)
         torch.testing.assert_close(torch.autograd.grad(x_grad, grad, x.detach())[0], x @ real.T)

@@ -3,14 +3,14 @@
 import math
 import random
 
-import inputs
 import pytest
 import torch
-from delta_oracles import rule_inputs
 from hypothesis import given
 from hypothesis import strategies as st
-from inputs import FLOATS, FP8, WEIGHT_KINDS
-from oracles import same_bits, verify
+from support import inputs
+from support.delta_oracles import rule_inputs
+from support.inputs import FLOATS, FP8, WEIGHT_KINDS
+from support.oracles import same_bits, verify
 
 import fusedops
 

@@ -6,22 +6,22 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from inputs import FLOATS, randn
-from oracles import check_routing
+from support.inputs import FLOATS, randn
+from support.oracles import check_routing
 
 from fusedops import combine_routes, route_tokens
 
 
 @given(
     seed=st.integers(0, 999), tokens=st.integers(0, 20), width=st.integers(0, 70), top_k=st.integers(1, 10),
-    others=st.integers(0, 140), dtype=st.sampled_from(FLOATS), normalise=st.booleans(), strided=st.booleans(),
+    others=st.integers(0, 140), dtype=st.sampled_from(FLOATS), normalize=st.booleans(), strided=st.booleans(),
 )  # fmt: skip
-def test_routing(backend, seed, tokens, width, top_k, others, dtype, normalise, strided):
+def test_routing(backend, seed, tokens, width, top_k, others, dtype, normalize, strided):
     torch.manual_seed(seed)
     x, logits = randn(tokens, width, dtype=dtype), (randn(tokens, top_k + others) * 4).round() / 4  # With many ties.
     if strided:
         x, logits = (tensor.T.contiguous().T for tensor in (x, logits))
-    check_routing(x, logits, top_k, normalise)
+    check_routing(x, logits, top_k, normalize)
 
 
 @pytest.mark.parametrize(("tokens", "width", "experts", "top_k"), [(70, 2048, 128, 8), (2, 8, 80, 70)])

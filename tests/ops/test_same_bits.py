@@ -2,10 +2,10 @@
 
 import itertools
 
-import inputs
 import pytest
 import torch
-from inputs import BF16, FP16, FP32, randn
+from support import inputs
+from support.inputs import BF16, FP16, FP32, randn
 
 import fusedops
 

@@ -2,12 +2,11 @@
 
 import re
 
-import cases
-import inputs
 import pytest
 import torch
-from inputs import FP8, FP32, randn
-from oracles import verify
+from support import cases, inputs
+from support.inputs import FP8, FP32, randn
+from support.oracles import verify
 from torch._inductor.utils import run_and_get_code
 from torch.fx.experimental import _config as shape_config
 from torch.utils._python_dispatch import TorchDispatchMode

@@ -3,13 +3,13 @@ import io
 import pickle
 from pathlib import Path
 
-import backends
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from inputs import BF16, FLOATS, FP8, QUANTS, WEIGHT_KINDS, make_weight, positive, randn
-from oracles import same_bits
+from support import backends
+from support.inputs import BF16, FLOATS, FP8, QUANTS, WEIGHT_KINDS, make_weight, positive, randn
+from support.oracles import same_bits
 
 import fusedops
 from fusedops import PackedWeight, preshuffle
@@ -26,7 +26,7 @@ def assert_same_weight(a, b):
 
 
 @given(n=st.integers(0, 70), k=st.integers(0, 200), dtype=st.sampled_from(FLOATS))
-def test_unquantised_values_come_back_exactly(n, k, dtype):
+def test_unquantized_values_come_back_exactly(n, k, dtype):
     weight = randn(k, n, dtype=dtype).T
     packed = preshuffle(weight)
     assert (packed.shape, packed.dtype, packed.unpack()[1]) == (weight.shape, dtype, None)
@@ -80,7 +80,7 @@ def test_every_mxfp4_code_and_scale():
 
 
 @given(quant=st.sampled_from(QUANTS), k=st.integers(0, 70), size=st.sampled_from([0, 1e-42, 1e-30, 1, 1e37]))
-def test_any_finite_weight_quantises_to_a_finite_one_and_can_be_copied(quant, k, size):
+def test_any_finite_weight_quantizes_to_a_finite_one_and_can_be_copied(quant, k, size):
     weight = torch.cat([randn(3, k), torch.ones(1, k), -torch.rand(1, k)]) * size
     packed = preshuffle(weight, quant=quant)
     assert ((packed.dequantize() - weight).abs() <= 0.8 * size + 1e-37).all()
@@ -91,7 +91,7 @@ def test_any_finite_weight_quantises_to_a_finite_one_and_can_be_copied(quant, k,
     ("quant", "error", "bits"),
     [("fp8", 0.028, 8.1), ("int8", 0.009, 8.1), ("int4", 0.083, 4.5), ("uint4", 0.078, 5), ("mxfp4", 0.113, 4.5)],
 )
-def test_quantisation_error_and_size(quant, error, bits):
+def test_quantization_error_and_size(quant, error, bits):
     # Rounding int4 to nearest with the plain absmax scale gives 0.097.
     weight = randn(256, 1024) * 10 ** (8 * torch.rand(256, 1) - 4)
     packed = preshuffle(weight, quant=quant)

@@ -162,18 +162,18 @@ OptionalTensor attend(const AttentionParams& p, const Tensor& q, const OptionalT
 
 namespace {
 
-std::tuple<Tensor, Tensor> quantise_rows(const Tensor& x) {
-  const Checker check("quantise_rows", "x", x);
+std::tuple<Tensor, Tensor> quantize_rows(const Tensor& x) {
+  const Checker check("quantize_rows", "x", x);
   check.rank("x", x, 2, "[M, K]");
   check.dtype("x", x, kFloatDtypes);
   const Tensor codes = allocate(x, shape_of(x), Dtype::kFloat8), scales = allocate(x, {x.size(0), 1}, Dtype::kFloat32);
   Inputs inputs;
-  launch(kernels().quantise_rows, {x.size(0), x.size(1), inputs.vectors(x), view_of(codes), view_of(scales)}, x);
+  launch(kernels().quantize_rows, {x.size(0), x.size(1), inputs.vectors(x), view_of(codes), view_of(scales)}, x);
   return {codes, scales};
 }
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(fusedops_vendor, CUDA, m) { m.impl("quantise_rows", TORCH_BOX(&quantise_rows)); }
+STABLE_TORCH_LIBRARY_IMPL(fusedops_vendor, CUDA, m) { m.impl("quantize_rows", TORCH_BOX(&quantize_rows)); }
 
 }  // namespace fusedops::vendor

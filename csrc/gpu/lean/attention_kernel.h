@@ -87,8 +87,8 @@ struct LeanAttention {
     const Stored<Cache> new_value = rounded<Cache>(v.load(octet(), row, kv_head));
     const Octet cosines = cos.at(octet() % (kTeamLanes / 2), row), sines = sin.at(octet() % (kTeamLanes / 2), row);
     // The query and the new key are rounded as they would be on their way through memory.
-    const Octet query = widened<T>(rounded<T>(rotated(normalised(raw_query, q_weight), cosines, sines))) * scale;
-    const Stored<Cache> new_key = rounded<Cache>(rotated(normalised(raw_key, k_weight), cosines, sines));
+    const Octet query = widened<T>(rounded<T>(rotated(normalized(raw_query, q_weight), cosines, sines))) * scale;
+    const Stored<Cache> new_key = rounded<Cache>(rotated(normalized(raw_key, k_weight), cosines, sines));
     const float new_score = dot_heads(query, widened<Cache>(new_key));
     Running running;
     if (split == 0 && team() == 0) {
@@ -125,7 +125,7 @@ struct LeanAttention {
     return loaded;
   }
 
-  FUSEDOPS_DEVICE Octet normalised(const Octet& head, const TypedRows<float>& weight) const {
+  FUSEDOPS_DEVICE Octet normalized(const Octet& head, const TypedRows<float>& weight) const {
     if (!weight.data) return head;
     return head * fast_rsqrt(dot_heads(head, head) * (1.0f / HeadDim) + eps) * weight.load(octet());
   }

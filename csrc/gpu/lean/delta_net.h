@@ -131,10 +131,10 @@ struct LeanDeltaStep {
       state.at(column, target, head, band * kOctet + i) = rows[i] * gates.decay + update * (keys.at[i] * key_factor);
     }
     const Octet output = (shared.sums[0][column] * gates.decay + update * overlap) * (query_factor * scale);
-    const Octet normalised =
+    const Octet normalized =
         output * fast_rsqrt(sum_lanes(dot(output, output), kOctets) / kLeanDeltaDim + eps) * weights;
     if (band == 0)
-      out.at(column, row, head) = rounded<T>(normalised * octet_of([&](int i) { return fast_silu(gate.at[i]); }));
+      out.at(column, row, head) = rounded<T>(normalized * octet_of([&](int i) { return fast_silu(gate.at[i]); }));
   }
 };
 

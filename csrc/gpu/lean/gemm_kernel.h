@@ -240,7 +240,7 @@ struct LeanGemm : LeanGemmArguments {
         float sum = 0;
         FUSEDOPS_UNROLL
         for (const auto& part : sums) sum += part[r][within_tile];
-        if (Words::kQuantised && !ScalesAlongK && rows.weight >= 0)
+        if (Words::kQuantized && !ScalesAlongK && rows.weight >= 0)
           sum *= bit_cast<float>(matrix.scales[row_of_weight]);
         return bias.data && rows.weight >= 0 ? sum + bias.load<T>(rows.weight, row_of_weight) : sum;
       };

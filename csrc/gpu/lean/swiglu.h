@@ -44,7 +44,7 @@ struct LeanSwiglu {
 };
 
 inline bool try_lean_swiglu(const SwigluParams& p, const Queue& queue) {
-  const View &out = p.out ? p.out : p.quantised.codes, &scales = p.quantised.scales;
+  const View &out = p.out ? p.out : p.quantized.codes, &scales = p.quantized.scales;
   const Dtype dtype = sole_16_bit_dtype({p.gate, out});
   if (!out || dtype == Dtype::kOther || p.clamp_counts || p.experts >= 0 || p.rows > kMaxGridHeight ||
       p.width > kMaxBlocks || (scales && scales.dtype != Dtype::kFloat32) ||
@@ -66,8 +66,8 @@ inline bool try_lean_swiglu(const SwigluParams& p, const Queue& queue) {
             .scales = reinterpret_cast<float*>(scales.data),
             .scale_row_stride = static_cast<uint32_t>(scales.byte_strides[0] / sizeof(float)),
             .scale_group_stride = static_cast<uint32_t>(scales.byte_strides[1] / sizeof(float)),
-            .group_shift = shift_for(p.quantised.group) - 3,
-            .round_scale = p.quantised.round_scale,
+            .group_shift = shift_for(p.quantized.group) - 3,
+            .round_scale = p.quantized.round_scale,
         };
         launch_lean(queue, kernel, ceil_div(kernel.octets, kernel.kThreads), p.rows);
       };

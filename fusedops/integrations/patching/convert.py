@@ -9,21 +9,24 @@ from typing import Any, TypeVar
 
 import torch
 
-from fusedops.checker import FLOAT_DTYPES, Checker
+from fusedops.checker import Checker
+from fusedops.checkpoints.hub import require_models_extra
+from fusedops.dtypes import FLOAT_DTYPES
 from fusedops.integrations.patching import attention, delta_net, modules
-from fusedops.models.checkpoints.hub import require_models_extra
-from fusedops.models.families import FAMILIES
 from fusedops.ops.attention import MAX_HEAD_DIM
 from fusedops.weights.formats import check_quant
 
 Patched = TypeVar("Patched", bound=torch.nn.Module)
 
+# The modules here are known to compute the same as those of these model types. That `load` takes a family says nothing
+# about that: Gemma's embedding, for one, has a scale that ours lacks.
+_MODEL_TYPES = ("qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "qwen2", "llama", "mistral")
 # The projections that are packed together. A delta net's decay and beta stay in float, since they are small.
 _JOINED = (("q_proj", "k_proj", "v_proj"), ("o_proj",), ("in_proj_qkv", "in_proj_z"), ("in_proj_qkvz",), ("out_proj",))
 
 
 def patch(hf_model: Patched, *, quant: str | None = None) -> Patched:
-    """Makes a transformers model of any family that `fusedops.models.load` takes run on the fused ops, and returns it.
+    """Makes a transformers model of the Qwen, Llama or Mistral families run on the fused ops, and returns it.
 
     Its weights are packed in place of the originals, and frozen; PEFT can train adapters over them. `state_dict` and
     `save_pretrained` still give the original names and values, or with `quant` the dequantised ones. Anything
@@ -57,9 +60,9 @@ def patch(hf_model: Patched, *, quant: str | None = None) -> Patched:
 def _decoder_of(check: Checker, model: Any) -> Any:
     """The stack of text layers, under whatever head."""
     for module in model.modules() if type(model).__module__.startswith("transformers.models.") else ():
-        if getattr(getattr(module, "config", None), "model_type", None) in FAMILIES and hasattr(module, "layers"):
+        if getattr(getattr(module, "config", None), "model_type", None) in _MODEL_TYPES and hasattr(module, "layers"):
             return module
-    check.fail(f"the model must be transformers' own, of type {', '.join(FAMILIES)}, got ", type(model).__name__)
+    check.fail(f"the model must be transformers' own, of type {', '.join(_MODEL_TYPES)}, got ", type(model).__name__)
 
 
 def _check_supported(check: Checker, model: Any, decoder: Any, quant: str | None) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.integrations.patching.matrix import Matrix, Part
+from fusedops.integrations.patching.shared_weight import Part, SharedWeight
 from fusedops.ops.gemm import preshuffle_gemm, swiglu_gemm
 from fusedops.ops.grouped_gemm import grouped_gemm
 from fusedops.ops.norm import rms_norm
@@ -32,7 +32,7 @@ class Packed(torch.nn.Module):
 
 
 class _Siblings:
-    """Layers that share a Matrix. The first to be called multiplies by all of it, and leaves the others their results.
+    """Layers of one weight. The first to be called multiplies by all of it, and leaves the others their results.
 
     They stay modules of their own, so that adapters and hooks can wrap each one.
     """
@@ -77,7 +77,7 @@ class Linear(Packed, torch.nn.Linear):
 def join_linears(parent: torch.nn.Module, names: Sequence[str], quant: str | None) -> None:
     """Replaces those children of `parent`, which all take the same input."""
     layers = [getattr(parent, name) for name in names]
-    matrix, siblings = Matrix([layer.weight for layer in layers], quant), _Siblings() if len(names) > 1 else None
+    matrix, siblings = SharedWeight([layer.weight for layer in layers], quant), _Siblings() if len(names) > 1 else None
     replacements = [Linear(Part(matrix, index), layer.bias, siblings) for index, layer in enumerate(layers)]
     replacements[0].matrix = matrix  # One of them must hold it as a submodule, so that it moves with the model.
     for name, layer in zip(names, replacements, strict=True):
@@ -92,7 +92,7 @@ class Embedding(Packed, torch.nn.Embedding):
     def __init__(self, original: torch.nn.Embedding, quant: str | None) -> None:
         torch.nn.Module.__init__(self)
         vars(self).update({name: getattr(original, name) for name in original.__constants__})
-        self.matrix = Matrix([original.weight], quant)
+        self.matrix = SharedWeight([original.weight], quant)
         self.weight = Part(self.matrix)
 
     def forward(self, ids: Tensor) -> Tensor:
@@ -139,7 +139,10 @@ class Experts(Packed):
 
     def __init__(self, original: Any, quant: str | None) -> None:
         super().__init__()
-        self.gate_up, self.down = Matrix([original.gate_up_proj], quant), Matrix([original.down_proj], quant)
+        self.gate_up, self.down = (
+            SharedWeight([original.gate_up_proj], quant),
+            SharedWeight([original.down_proj], quant),
+        )
         self.gate_up_proj, self.down_proj = Part(self.gate_up), Part(self.down)
 
     def forward(self, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

@@ -1,5 +1,9 @@
-"""The families of models that load, by transformers' `model_type`."""
+"""The families of models that load, by transformers' `model_type`. Each file describes one architecture."""
 
-from fusedops.models.families import llama, qwen3, qwen3_5
+from fusedops.models.families import gemma3, gpt_oss, granite, llama, mixtral, phi3, qwen3, qwen3_5, smollm3
 
-FAMILIES = qwen3.FAMILIES | qwen3_5.FAMILIES | llama.FAMILIES
+FAMILIES = {
+    model_type: family
+    for module in (qwen3, qwen3_5, llama, gemma3, gpt_oss, phi3, mixtral, smollm3, granite)
+    for model_type, family in module.FAMILIES.items()
+}

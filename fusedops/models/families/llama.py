@@ -1,22 +1,33 @@
-"""Llama, and the two families that differ from it only in their biases and sliding windows."""
+"""Llama, and Mistral and Qwen2, which differ from it only in their biases and sliding windows."""
 
+from dataclasses import replace
 from typing import Any
 
-from fusedops.models.families.family import QKV, Family, attention_biases, sliding_window, windows_by_layer_type
+from fusedops.models.architecture import Architecture
+from fusedops.models.blocks import PreNorm
+from fusedops.models.families import family
+from fusedops.models.families.family import Family
+from fusedops.models.layers.norm import Norm
 
 
-def _llama(hf: Any) -> dict[str, Any]:
-    return {"biased": attention_biases(hf) + (("gate_proj", "up_proj", "down_proj") if hf.mlp_bias else ())}
+def _llama(hf: Any) -> Architecture:
+    norm, attention = Norm(hf.rms_norm_eps), family.attention(hf, **family.attention_biases(hf))
+    block = PreNorm(norm, attention, family.mlp(hf, bias=hf.mlp_bias))
+    return family.architecture(hf, [block] * hf.num_hidden_layers, norm)
 
 
-def _mistral(hf: Any) -> dict[str, Any]:
-    if getattr(hf, "layer_types", None):  # transformers then loads it as Ministral.
-        return {"windows": windows_by_layer_type(hf)}
-    return {"windows": (sliding_window(hf),) * hf.num_hidden_layers}
+def _mistral(hf: Any) -> Architecture:
+    norm, attention, mlp = Norm(hf.rms_norm_eps), family.attention(hf), family.mlp(hf)
+    # transformers loads a config that has layer types as Ministral.
+    is_ministral = bool(getattr(hf, "layer_types", None))
+    windows = family.windows(hf) if is_ministral else [family.sliding_window(hf)] * hf.num_hidden_layers
+    return family.architecture(hf, [PreNorm(norm, replace(attention, window=window), mlp) for window in windows], norm)
 
 
-def _qwen2(hf: Any) -> dict[str, Any]:
-    return {"biased": QKV, "windows": windows_by_layer_type(hf)}
+def _qwen2(hf: Any) -> Architecture:
+    norm, attention, mlp = Norm(hf.rms_norm_eps), family.attention(hf, qkv_bias=True), family.mlp(hf)
+    blocks = [PreNorm(norm, replace(attention, window=window), mlp) for window in family.windows(hf)]
+    return family.architecture(hf, blocks, norm)
 
 
 FAMILIES = {

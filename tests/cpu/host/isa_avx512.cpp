@@ -52,9 +52,9 @@ namespace fusedops::cpu::avx512 {
 constexpr int kLanes = 16;
 constexpr int kRegisters = 32;
 
-#include "cpu/simd_types.h"
-#include "cpu/simd_avx512.h"
+#include "cpu/isa/simd_types.h"
+#include "cpu/isa/simd_avx512.h"
 #include "cpu/kernels.h"
-#include "cpu/extensions_avx512.h"
+#include "cpu/isa/extensions_avx512.h"
 
 }  // namespace fusedops::cpu::avx512

@@ -1,1 +1,0 @@
-"""Finds checkpoints, and reads their files."""

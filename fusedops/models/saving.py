@@ -1,0 +1,69 @@
+"""Saves a loaded model as a checkpoint, with its config and its tokenizer."""
+
+import itertools
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from fusedops.checkpoints import files, hub
+from fusedops.checkpoints.packing import Place
+from fusedops.checkpoints.writing.layers import LayerWriter, Stack
+from fusedops.checkpoints.writing.shards import as_os_error, write_json, write_shards
+from fusedops.checkpoints.writing.staging import staged
+from fusedops.models.architecture import EMBEDDING, HEAD
+from fusedops.models.config import Config
+from fusedops.models.decoder import Decoder
+from fusedops.models.tokenizer_files import has_tokenizer, load_tokenizer
+
+_OUTDATED_FIELDS = ("quantization_config", "torch_dtype", "transformers_weights")
+
+
+class Origin(NamedTuple):
+    """What a loaded model remembers of its checkpoint, so that it can be saved as one."""
+
+    config: Config
+    generation_config: dict[str, Any] | None
+    folder: Path  # The tokenizer's files are too large to hold, so they are read from here again.
+    had_tokenizer: bool
+    repository: str | None  # The model's id on the hub, from which those files may still have to be downloaded.
+    places: list[Place]
+    stacks: list[Stack]
+    vectors: dict[str, Tensor]  # The norms and biases as they were stored, on the CPU.
+
+
+def save(decoder: Decoder, origin: Origin, folder: Path, *, with_tokenizer: bool) -> None:
+    if decoder.ranks.count > 1:
+        raise ValueError("save: each rank holds only its share of the model; load it without process_group")
+    if not all(place.is_in_order for place in origin.places):
+        raise ValueError("save: compressed-tensors cannot hold this model's activation order (desc_act)")
+    hf_tokenizer = _tokenizer_of(origin) if with_tokenizer else None
+    # Few loaders take a quantised embedding or head.
+    layers = LayerWriter(origin.places, origin.stacks, decoder.dtype, in_float=(EMBEDDING, HEAD))
+    with staged(folder) as stage:
+        write_shards(stage, itertools.chain(layers.tensors(), [origin.vectors]))
+        write_json(stage / files.CONFIG_FILE, _config(decoder, origin.config, layers.quantization_config(HEAD)))
+        if origin.generation_config is not None:
+            write_json(stage / files.GENERATION_FILE, origin.generation_config)
+        if hf_tokenizer is not None:
+            with as_os_error():
+                hf_tokenizer.save_pretrained(stage)
+
+
+def _tokenizer_of(origin: Origin) -> Any:
+    """It is loaded and saved again rather than copied, since what its files mean depends on the config beside them."""
+    if origin.repository is not None:
+        hub.download(origin.repository, files.TOKENIZER_FILES, origin.folder.name)  # It is named after its commit.
+    if has_tokenizer(origin.folder):
+        return load_tokenizer(origin.folder)
+    if origin.had_tokenizer:
+        raise FileNotFoundError(f"save: the tokenizer in {origin.folder} is gone; pass tokenizer=False to do without")
+    return None
+
+
+def _config(decoder: Decoder, config: Config, quantization: dict[str, Any] | None) -> dict[str, Any]:
+    fields = {name: value for name, value in config.fields.items() if name not in _OUTDATED_FIELDS}
+    fields["architectures"] = [config.family.class_name]
+    fields["dtype"] = str(decoder.dtype).removeprefix("torch.")
+    fields["tie_word_embeddings"] = decoder.head.weight is decoder.embedding
+    return fields if quantization is None else fields | {"quantization_config": quantization}

@@ -1,0 +1,1 @@
+"""What the tests share: backends, inputs, float64 formulas and small checkpoints."""
