@@ -40,7 +40,7 @@ def _gradients(gate, up, grad, clamp, LINEAR: const, CUBIC: const, UP_OFFSET: co
     u, denominator = offset_up(u, UP_OFFSET), sigmoid_denominator(g, LINEAR, CUBIC)
     sigmoid = 1 / denominator
     t = grad * sigmoid
-    logit_slope = LINEAR + 3 * CUBIC * g * g if CUBIC else LINEAR
+    logit_slope = LINEAR + 3 * CUBIC * g * g if CUBIC != 0 else LINEAR
     gate_grad, up_grad = t * u * (1 + g * (1 - sigmoid) * logit_slope), t * g
     if clamp is not None:
         gate_grad, up_grad = tl.where(gate > clamp, 0, gate_grad), tl.where(tl.abs(up) > clamp, 0, up_grad)

@@ -63,7 +63,7 @@ def clamped(gate, up, clamp):
 
 @triton.jit
 def sigmoid_denominator(gate, LINEAR: const, CUBIC: const):
-    if CUBIC:
+    if CUBIC != 0:
         gate *= LINEAR + CUBIC * gate * gate
     elif LINEAR != 1:
         gate *= LINEAR
@@ -72,7 +72,7 @@ def sigmoid_denominator(gate, LINEAR: const, CUBIC: const):
 
 @triton.jit
 def offset_up(up, UP_OFFSET: const):
-    if UP_OFFSET:
+    if UP_OFFSET != 0:
         up += UP_OFFSET
     return up
 

@@ -243,7 +243,7 @@ def row_cases():
         yield case("swiglu_backward", (17,), 700, FP32, grad=FP32, recompute=True, **ROUTED | gating)
     yield case("swiglu_fp8_quant_backward", (5,), 128, **GATINGS[0])
     yield case("rms_norm", (3,), 1152, FP32, FP32, residual=FP32)
-    yield case("rms_norm", (2, 3), 9731, residual=FP32)
+    yield case("rms_norm", (2, 3), 9731, residual=BF16)
     yield case("rms_norm", (5,), 64, FP16, None, residual=BF16, out_dtype=FP16)
     yield case("swiglu", (5,), 8, experts=[])
     yield case("swiglu_fp8_quant_backward", (2, 3), 128)
