@@ -28,7 +28,7 @@ class Inventory:
 
     def vector(self, name: str, *shape: int, typical: float = 0.0) -> Tensor:
         self.report(Expected(name, shape, "vector", typical=typical))
-        return torch.empty(shape, dtype=torch.float32, device="meta")
+        return torch.zeros((), dtype=torch.float32, device="cpu").expand(shape)  # Meta tensors would import 70 MB.
 
     def column_parallel(self, parts: Sequence[Rows]) -> Joined:
         return Joined(tuple(map(self.row_parallel, dict.fromkeys(part.layer for part in parts))))
