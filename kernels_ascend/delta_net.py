@@ -18,7 +18,7 @@ CHANNELS = const(2048)
 
 @kernel
 def _save_windows(tasks: i64, state, inputs, places, writes, slots: i64, history: i64, channels: i64):
-    """Only the device knows which tokens have a slot."""
+    """Saves each token's convolution window, and skips negative slots without waiting for the device."""
     for token in range(tl.program_id(0), tasks, tl.num_programs(0)):
         slot = load_index(writes + token, -1, slots - 1)
         if slot >= 0:

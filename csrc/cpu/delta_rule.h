@@ -163,7 +163,8 @@ inline void delta_sequence(const DeltaRuleParams& p, int64_t row, StateColumns c
 }
 
 inline void delta_rule(const DeltaRuleParams& p) {
-  // Cutting a head repeats the work on its queries and keys, so that is done only to give each thread a task.
+  // Splitting a head's value columns computes the products of its queries and keys again, so heads are split only when
+  // threads outnumber them.
   const int64_t wanted = ceil_div(thread_count(), std::max<int64_t>(p.rows.count * p.heads, 1));
   const int64_t width = round_up(ceil_div(p.value_dim, wanted), 2 * kPanelWidth), parts = ceil_div(p.value_dim, width);
   const int64_t rows = p.rows.count + (p.rows.tokens_of(p.rows.count).count > 0);

@@ -138,7 +138,7 @@ class Machine:
         return wall_seconds(run)
 
     def prepared(self, run: Run) -> Run:
-        """The way to time a warm sequence of ops."""
+        """Returns the callable to time. On a GPU it replays a graph."""
         return run
 
     def time(self, rivals: Mapping[str, Run], rounds: int = _ROUNDS, budget: float = _SECONDS_PER_RIVAL) -> Timings:

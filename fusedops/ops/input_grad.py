@@ -81,7 +81,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if group_sizes is None:
         result = torch.ops.fusedops.preshuffle_gemm(torch.float32, x, None, None, *weight, *ctx.description)
     else:
-        arguments = group_sizes, ctx.group_offset, torch.float32, x, None
+        arguments = group_sizes, ctx.group_offset, torch.float32, x, None, None
         result = torch.ops.fusedops.grouped_gemm(*arguments, *weight, *ctx.description)
     return result, *[None] * (len(ctx.needs_input_grad) - 1)
 

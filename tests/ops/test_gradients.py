@@ -170,6 +170,13 @@ def test_that_gradient_for_many_rows_in_blocks_and_differentiated_again(monkeypa
         torch.testing.assert_close(torch.autograd.grad(x_grad, grad, x.detach())[0], x @ real.T)
 
 
+def test_a_grouped_gradient_differentiated_again():
+    arguments = inputs.grouped([3, 0, 4], 20, 40, "packed", FP32)
+    x, grad = arguments["x"].requires_grad_(), inputs.randn(7, 20).requires_grad_()
+    (x_grad,) = torch.autograd.grad(y := fusedops.grouped_gemm(**arguments), x, grad, create_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(x_grad, grad, x.detach())[0], y)
+
+
 @cases.parametrize(DIFFERENTIABLE)
 @pytest.mark.filterwarnings("error:.*performance drop")
 def test_torch_func_grad_and_vmap(case):
