@@ -30,7 +30,7 @@ check-%: export GLIBC_TUNABLES = glibc.malloc.hugetlb=1
 
 # Each compiles a backend's kernels for its device and runs them in an emulator. None needs the device.
 check-cpu: $(READY)
-	$(call PYTEST,.venv) --emulate=cpu tests/cpu $(addprefix tests/ops/test_,cases.py exact_values.py routing.py same_bits.py) $(ARGS)
+	$(call PYTEST,.venv) --emulate=cpu tests/cpu $(addprefix tests/ops/test_,cases.py exact_values.py routing.py same_bits.py training_ops.py) $(ARGS)
 
 check-cuda: .venv/cuda-tools/ready .venv/cuda-torch/ready
 	PYTHONPATH=$(CURDIR)/.venv/cuda-torch $(call PYTEST,.venv) --emulate=cuda $(ARGS)

@@ -72,9 +72,12 @@ struct AttentionParams {
   View mask;                  // [batch, capacity]
   View block_table;           // [batch, blocks]; without it, row b is page b
   float scale;
-  View sinks;       // [heads] of fp32: for each, one more logit in the softmax, which has no value
-  View out;         // [tokens, heads, head_dim]
-  View lse;         // [tokens, heads], or absent
+  View sinks;  // [heads] of fp32: for each, one more logit in the softmax, which has no value
+  View out;    // [tokens, heads, head_dim]
+  View lse;    // [tokens, heads], or absent
+  // Only the CPU's kernels take these two, and then nothing else limits what a query sees.
+  View query_keys;  // [tokens] of KeyRange
+  View query_mask;  // [batch, a row's queries, capacity], if a query's range has gaps
   bool is_prefill;  // The caller's bound on a row's queries is above 1.
 
   constexpr int64_t most_keys() const { return window < capacity ? window : capacity; }
@@ -108,6 +111,13 @@ struct AttentionParams {
     const int64_t block = position / cache.page_size;
     return {clamped(block_table.index(row, block), 0, cache.pages - 1), position - block * cache.page_size};
   }
+};
+
+// `forward` has the query's ranges, and the results of the forward pass. Every row has the same number of queries.
+struct AttentionBackwardParams {
+  AttentionParams forward;
+  View grad, q_grad;    // [tokens, heads, head_dim]
+  View k_grad, v_grad;  // [batch, capacity, kv_heads, head_dim]
 };
 
 struct Rotary {
@@ -149,6 +159,23 @@ struct RmsNormParams {
   View x, weight, out;
   View residual;  // If it is present, it is added to the normalised rows.
   float eps;
+};
+
+// `sum` gets x + residual, and `out` the norm of that, once it is rounded.
+struct AddRmsNormParams : RmsNormParams {
+  View sum;
+};
+
+// The weight's gradient is summed over so many rows at a time, whatever the threads, and the caller adds up the parts.
+constexpr int64_t kNormGradRows = 64;
+
+struct RmsNormBackwardParams {
+  int64_t rows, width;
+  View x, weight, grad;
+  View added_grad;  // If it is present, it is added to x's gradient.
+  float eps;
+  View x_grad;
+  View weight_grads;  // [ceil(rows / kNormGradRows), width] of fp32, or absent
 };
 
 // Where rows quantised to e4m3 in groups go.
@@ -245,6 +272,8 @@ struct SampleParams {
   KERNEL(rope_repeat_backward, RopeRepeatParams) \
   KERNEL(cache_write, CacheWriteParams) \
   KERNEL(rms_norm, RmsNormParams) \
+  KERNEL(add_rms_norm, AddRmsNormParams) \
+  KERNEL(rms_norm_backward, RmsNormBackwardParams) \
   KERNEL(swiglu, SwigluParams) \
   KERNEL(swiglu_backward, SwigluBackwardParams) \
   KERNEL(fp8_quant, Fp8QuantParams) \
@@ -263,6 +292,11 @@ template <typename... Context>
 struct KernelTable {
 #define FUSEDOPS_DECLARE_KERNEL(name, Params) void (*name)(const Params&, Context...);
   FUSEDOPS_EACH_KERNEL(FUSEDOPS_DECLARE_KERNEL)
+};
+
+// An accelerator leaves attention without a cache to its vendor's library.
+struct CpuKernelTable : KernelTable<> {
+  void (*attention_backward)(const AttentionBackwardParams&);
 };
 
 // Initialises a KernelTable with the functions of the current namespace.

@@ -13,11 +13,14 @@ from fusedops.engine.params import Completion, SamplingParams
 from fusedops.integrations.patching import patch
 from fusedops.ops.attention import flash_decode_attention
 from fusedops.ops.cache_write import qk_norm_rope_cache
+from fusedops.ops.cross_entropy import linear_cross_entropy
 from fusedops.ops.delta_rule import gated_delta_rule
+from fusedops.ops.experts import fused_experts
+from fusedops.ops.flash_attention import flash_attention
 from fusedops.ops.fp8 import fp8_quant
 from fusedops.ops.gemm import down_proj_writeback, out_proj_residual, preshuffle_gemm, swiglu_gemm
 from fusedops.ops.grouped_gemm import grouped_gemm, grouped_gemm_wgrad
-from fusedops.ops.norm import rms_norm
+from fusedops.ops.norm import add_rms_norm, rms_norm
 from fusedops.ops.registry import FallbackWarning
 from fusedops.ops.rope import rope_repeat
 from fusedops.ops.routing import combine_routes, route_tokens
@@ -34,15 +37,19 @@ __all__ = [
     "FallbackWarning",
     "PackedWeight",
     "SamplingParams",
+    "add_rms_norm",
     "combine_routes",
     "down_proj_writeback",
     "explain",
+    "flash_attention",
     "flash_decode_attention",
     "flash_varlen_attention",
     "fp8_quant",
+    "fused_experts",
     "gated_delta_rule",
     "grouped_gemm",
     "grouped_gemm_wgrad",
+    "linear_cross_entropy",
     "models",
     "nn",
     "out_proj_residual",

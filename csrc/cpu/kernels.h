@@ -33,14 +33,12 @@
 #include "cpu/probes.h"
 
 #include "cpu/team.h"
+#include "cpu/attention/backward.h"
 #include "delta_chunk.h"
 #include "delta_backward.h"
 #include "cpu/delta_rule.h"
 #include "cpu/delta_net.h"
 
 extern const Kernels kKernels = {
-    FUSEDOPS_KERNEL_TABLE,
-    input_grad,
-    read_probe,
-    multiply_probe,
+    {FUSEDOPS_KERNEL_TABLE, attention_backward}, input_grad, expand_weight, read_probe, multiply_probe,
 };

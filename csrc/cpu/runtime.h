@@ -30,8 +30,15 @@
 
 namespace fusedops::cpu {
 
-struct Kernels : KernelTable<> {
+// `gemm.out` has a row for each of the inputs [begin, end), and a column for each output of every panel.
+struct ExpandWeightParams {
+  GemmParams gemm;
+  int64_t begin, end;  // Both are multiples of kDepthAlignment.
+};
+
+struct Kernels : CpuKernelTable {
   void (*input_grad)(const GemmParams&);
+  void (*expand_weight)(const ExpandWeightParams&);
   int64_t (*read_probe)(const std::byte* data, int64_t bytes, int64_t streams);
   int64_t (*multiply_probe)(int64_t rounds);
 };

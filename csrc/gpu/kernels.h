@@ -8,6 +8,7 @@
 #include "gpu/routing.h"
 #include "gpu/sampling.h"
 #include "gpu/swiglu.h"
+#include "gpu/training_norms.h"
 #include "gpu/vendor_support.h"
 #include "gpu/wgrad.h"
 

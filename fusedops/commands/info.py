@@ -6,7 +6,9 @@ import os
 import torch
 
 from fusedops import __version__, native
-from fusedops.ops.registry import OPS, is_strict
+from fusedops.ops.registry import CPU_OPS, OPS, is_strict
+
+_COMPOSED = ("fused_experts", "linear_cross_entropy")  # On every device.
 
 
 def _device_types() -> list[str]:
@@ -41,6 +43,11 @@ def run(args: argparse.Namespace) -> None:
             name, reason = _origin(device)
             server = f"native {name} kernel"
         print(f"\n{device}: {name}, because {reason}")
-        for op in sorted(OPS):
-            is_composed = device == "npu" and server.startswith("native") and native.ascend.is_composition(op)
-            print(f"  {op:28}{'a composition of other ops' if is_composed else server}")
+        is_on_ascend = device == "npu" and server.startswith("native")
+        for op in sorted([*OPS, *CPU_OPS, *_COMPOSED]):
+            if op in CPU_OPS and device != "cpu":
+                print(f"  {op:28}the vendor's, through PyTorch")
+            elif op in _COMPOSED or (is_on_ascend and native.ascend.is_composition(op)):
+                print(f"  {op:28}a composition of other ops")
+            else:
+                print(f"  {op:28}{server}")

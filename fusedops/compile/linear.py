@@ -1,7 +1,6 @@
 """A linear layer, alone or with a residual add or SwiGLU after it."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -10,21 +9,16 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from fusedops import native
 from fusedops.compile import nodes, swiglu
 from fusedops.compile.nodes import argument, example, name
 from fusedops.compile.rewrite import NearMiss, Rewrite, require
+from fusedops.ops.composition import torch_lacks_a_fast_gemm
 from fusedops.ops.gemm import down_proj_writeback, out_proj_residual, preshuffle_gemm, swiglu_gemm
 
 # Up to here a GEMM is bound by memory, which our kernel reads faster than a BLAS does.
 _FEW_ROWS = 8
 # Beyond this, a vendor's library that has instructions for 16-bit products gains more than a fused add saves.
 _FEW_ROWS_FOR_A_VENDOR = 16
-# The instruction sets of processors on which PyTorch has a fast GEMM for each dtype.
-_NATIVE_ARITHMETIC = {
-    torch.bfloat16: {"avx512_bf16", "amx", "neon_i8mm_bf16"},
-    torch.float16: {"amx", "neon_dot"},
-}
 
 
 class _Linear(NamedTuple):
@@ -121,13 +115,6 @@ def match_swiglu(node: Node) -> Iterator[Rewrite]:
 
 def _is_faster_alone(linear: _Linear) -> bool:
     return _rows(linear) <= _FEW_ROWS or (example(linear.x).is_cpu and torch_lacks_a_fast_gemm(linear.dtype))
-
-
-@functools.cache
-def torch_lacks_a_fast_gemm(dtype: torch.dtype) -> bool:
-    if dtype == torch.float32 or native.why_no_kernels("cpu"):
-        return False
-    return not _NATIVE_ARITHMETIC[dtype] & set(native.cpu_isas())
 
 
 # The rest go into the graph. Each takes the fields of a _Linear first.

@@ -69,4 +69,5 @@ def select_cpu_isa() -> str:
 def cpu_isas() -> list[str]:
     """The instruction sets that this processor runs, best first."""
     load()
-    return torch.ops.fusedops_runtime.cpu_isas().split(" or ")
+    with torch._C._DisableTorchDispatch():  # A gradient may ask while it is being traced.
+        return torch.ops.fusedops_runtime.cpu_isas().split(" or ")

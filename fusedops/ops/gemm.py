@@ -10,6 +10,7 @@ from fusedops.dtypes import FLOAT_DTYPES
 from fusedops.ops import autocast
 from fusedops.ops.activations import activation_index, check_gating
 from fusedops.ops.autograd import refuse_gradients, with_gradient
+from fusedops.ops.composition import fastest_dtype
 from fusedops.ops.gemm_operands import WEIGHT_OPERANDS, Operands, Weight, weight_operands
 from fusedops.ops.in_place import is_view_under_compile, mark_written
 from fusedops.ops.input_grad import input_grad
@@ -201,16 +202,17 @@ def _gemm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _operand_gradients(operands: Operands, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    """In fp32; autograd rounds each to its input's dtype."""
+    """`grad` is rounded to the dtype of x only where that has a faster unit. Autograd rounds each result."""
     wants_x, _, wants_bias, wants_weight, *rest = ctx.needs_input_grad[-len(operands) :]
-    grad_rows = grad.unsqueeze(0).flatten(0, -2)
-    x_grad = None
-    if wants_x and operands.format:
-        x_grad = input_grad(grad_rows, operands[3:]).view(*grad.shape[:-1], operands.k)
-    elif wants_x:
-        x_grad = grad.float() @ operands.weight.float()
+    dtype, grad_rows = fastest_dtype(grad, ctx.dtype), grad.unsqueeze(0).flatten(0, -2)
     bias_grad = grad_rows.sum(0, dtype=torch.float32) if wants_bias else None
-    weight_grad = grad_rows.float().T @ operands.real_x().unsqueeze(0).flatten(0, -2) if wants_weight else None
+    x_grad, weight_grad, grad_rows = None, None, grad_rows.to(dtype)
+    if wants_x:
+        x_grad = input_grad(grad_rows, operands[3:]) if operands.format else grad_rows @ operands.weight.to(dtype)
+        x_grad = x_grad.view(*grad.shape[:-1], x_grad.shape[1])
+    if wants_weight:
+        x = operands.x if operands.x_scale is None else operands.real_x()
+        weight_grad = grad_rows.T @ x.unsqueeze(0).flatten(0, -2).to(dtype)
     return x_grad, None, bias_grad, weight_grad, *[None] * len(rest)
 
 

@@ -120,6 +120,7 @@ class Operands(NamedTuple):
         bias = self.bias if recomputes else None
         ctx.save_for_backward(x, self.x_scale, bias, self.weight, self.weight_scale, *others)
         ctx.description = self[5:]
+        ctx.dtype = self.x.dtype if self.x_scale is None else torch.float32  # The gradients' products are in this.
 
     @staticmethod
     def saved(ctx: Any) -> tuple["Operands", tuple[Tensor, ...]]:

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from fusedops.checker import Checker
 from fusedops.dtypes import FLOAT_DTYPES, INDEX_DTYPES
-from fusedops.ops import autocast
-from fusedops.ops.autograd import with_gradient
+from fusedops.ops import autocast, composition
+from fusedops.ops.autograd import is_under_torch_func, with_gradient
 from fusedops.ops.gemm_operands import WEIGHT_OPERANDS, Operands, Weight, weight_operands
-from fusedops.ops.input_grad import input_grad
+from fusedops.ops.input_grad import input_grad, row_ranges
 from fusedops.ops.registry import define
 
 
@@ -117,19 +117,38 @@ _wgrad = define(
 )
 
 
+def _multiply_each_group(x: Tensor, grad: Tensor, group_sizes: Tensor, out_dtype: torch.dtype | None) -> Tensor:
+    out, dtype = _wgrad_fake(x, grad, group_sizes, out_dtype), composition.fastest_dtype(x, x.dtype)
+    for matrix, rows in zip(out, row_ranges(group_sizes), strict=True):
+        operands = grad[rows].T.to(dtype), x[rows].to(dtype)
+        torch.mm(*operands, out=matrix) if out.dtype == dtype else matrix.copy_(torch.mm(*operands))
+    return out
+
+
+_wgrad_by_group = composition.define_composed(
+    "weight_grad(Tensor x, Tensor grad, Tensor group_sizes, ScalarType? out_dtype) -> Tensor",
+    _wgrad_fake,
+    _multiply_each_group,
+)
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     group_sizes, ctx.group_offset, _, *args = inputs
     operands = Operands(*args)
     operands.save(ctx, "grouped_gemm", group_sizes)
-    ctx.dtype = operands.x.dtype if operands.x_scale is None else torch.float32
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    """By the same kernels, so `grad` is first rounded to the dtype of x."""
+    """`grad` is first rounded to the dtype of x.
+
+    A CPU gives each group to PyTorch's GEMM, which needs no transposed copy. The grouped kernels serve an accelerator,
+    which would have to wait for the sizes, and serve where the gradient is to be differentiated again.
+    """
     operands, (group_sizes,) = Operands.saved(ctx)
     first, grad = ctx.group_offset, grad.to(ctx.dtype)
     x_grad = bias_grad = weight_grad = None
-    if ctx.needs_input_grad[3] and operands.format:
+    loops = composition.takes_cpu_route(grad) and not torch.is_grad_enabled() and not is_under_torch_func()
+    if ctx.needs_input_grad[3] and (operands.format or loops):
         x_grad = input_grad(grad, operands[3:], group_sizes, first)
     elif ctx.needs_input_grad[3]:
         x_grad = grouped_gemm(grad, operands.weight.mT, group_sizes, group_offset=first)
@@ -140,7 +159,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         bias_grad = _wgrad(grad.new_ones(len(grad), 1), grad, served, torch.float32)[min(first, 1) :, :, 0]
     if ctx.needs_input_grad[6]:
         x = operands.x if operands.x_scale is None else operands.real_x()
-        weight_grad = _wgrad(x, grad, served, operands.weight.dtype)[min(first, 1) :]
+        weight_grad = (_wgrad_by_group if loops else _wgrad)(x, grad, served, operands.weight.dtype)[min(first, 1) :]
     return None, None, None, x_grad, None, bias_grad, weight_grad, *[None] * 6
 
 

@@ -87,7 +87,8 @@ def _device_type(args: tuple[Any, ...]) -> str:
     return next(a for a in args if isinstance(a, Tensor)).device.type
 
 
-OPS: dict[str, Op] = {}
+OPS: dict[str, Op] = {}  # Every backend serves these.
+CPU_OPS: dict[str, Op] = {}  # On other devices, their public functions call the vendor's library instead.
 
 
 @functools.cache
@@ -101,11 +102,14 @@ def define(
     fake: Callable[..., Any],
     reference: Callable[..., Any],
     check_memory: Callable[..., None] = lambda *_: None,
+    *,
+    cpu_only: bool = False,
 ) -> Any:
     """Returns the overload to call. Schemas have no defaults, so every callback gets every argument."""
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     overload = getattr(torch.ops.fusedops, name).default
-    op = OPS[name] = Op(name, [argument.name for argument in overload._schema.arguments], fake, reference, check_memory)
+    op = Op(name, [argument.name for argument in overload._schema.arguments], fake, reference, check_memory)
+    (CPU_OPS if cpu_only else OPS)[name] = op
     _library.impl(name, op.load_kernel_or_fall_back, "CompositeExplicitAutograd")
     torch.library.register_fake(overload, op.check, lib=_library)
     return overload

@@ -69,7 +69,10 @@ def test_triton_is_imported_only_for_an_npu():
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-@cases.parametrize(cases.traced_cases(5))
+COMPOSED = ("flash_attention", "linear_cross_entropy", "fused_experts")
+
+
+@cases.parametrize([case for case in cases.traced_cases(5) if case.op not in COMPOSED])
 def test_each_op_is_one_kernel(launches, case):
     verify(case.op, case.make())
     assert len(launches) == (2 if case.op == "flash_varlen_attention" else 1)

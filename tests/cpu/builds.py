@@ -55,7 +55,8 @@ def server(family, detects=False):
 def bindings():
     def make(target):
         with tempfile.NamedTemporaryFile("w", suffix=".cpp") as unit:
-            unit.writelines(f'#include "{path}"\n' for path in CPU.host_sources() if "/cpu/" not in path)
+            paths = [path for path in CPU.host_sources() if "/cpu/" not in path or "flash_attention" in path]
+            unit.writelines(f'#include "{path}"\n' for path in paths)
             unit.flush()
             includes = [f"-I{HOST}", *recipe.include_flags(), *(f"-I{path}" for path in cpp_extension.include_paths())]
             libraries = (f"-L{cpp_extension.library_paths()[0]}", "-ltorch_cpu", "-Wl,-Bsymbolic")

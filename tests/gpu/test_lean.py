@@ -169,7 +169,7 @@ def test_large_attention_is_left_to_the_general_kernels(backend, launches, rows,
         case("rms_norm", (2,), 16392),
         case("rms_norm", (2,), 64, BF16, FP16),
         case("rope_repeat", 1, 4, 2, 3, 64, interleaved=True),
-        case("swiglu", (2,), 64, clamp=3.0),
+        case("swiglu", (2,), 60),
         case("qk_norm_rope_attention", [20], 4, 2, 128, page_size=12),
         case("qk_norm_rope_attention", [20], 4, 2, 96),
     ]

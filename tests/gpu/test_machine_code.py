@@ -63,9 +63,8 @@ def lean_kernels(kernels):
 def most_instructions(name):
     if "LeanGemm" in name:
         return 900 if "Weights)0" in name else 1800
-    return (
-        3000 if "LeanAttention" in name else 1200 if "LeanDeltaStep" in name else 400 if "LeanRmsNorm" in name else 600
-    )
+    limits = {"LeanAttention": 3000, "LeanDeltaStep": 1200, "LeanSwiglu": 700, "LeanRmsNorm": 400}
+    return next((limit for family, limit in limits.items() if family in name), 600)
 
 
 def check_lean_sass(kernels, overlaps):

@@ -21,6 +21,7 @@ def test_any_thread_count(set_threads, threads, case):
 def test_every_public_op_has_cases_and_a_native_kernel():
     ops = {name for name in fusedops.__all__ if hasattr(torch.ops.fusedops, name)}
     ops -= {"route_tokens", "combine_routes"}  # They work as a pair, and test_routing.py has their cases.
+    ops -= {case.op for case in cases.training_cases()}
     assert (
         ops
         == {case.op for case in cases.CASES} - {"qk_norm_rope_attention"}

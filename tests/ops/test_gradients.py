@@ -7,7 +7,7 @@ from support.cases import case
 from support.inputs import BF16, FP8, FP32
 
 import fusedops
-from fusedops.ops import input_grad
+from fusedops.ops import composition, input_grad
 from fusedops.weights import layout
 
 
@@ -57,6 +57,7 @@ FORMULAS = {
     "gated_delta_rule": delta_oracles.rule,
     "rope_repeat": rope,
     "swiglu": swiglu,
+    "add_rms_norm": lambda x, residual, weight: (oracles.normalize(x + residual, weight, 1e-6), x + residual),
     "rms_norm": lambda x, weight, residual=0, **_: (
         residual + oracles.normalize(x, torch.ones(1) if weight is None else weight, 1e-6)
     ),
@@ -81,6 +82,8 @@ DIFFERENTIABLE = [
     case("rms_norm", (2, 3), 40, FP32, FP32),
     case("rms_norm", (), 40, FP32, FP32, residual=FP32),
     case("rms_norm", (5,), 40, BF16, None, out_dtype=FP32),
+    case("rms_norm", (130,), 1030, FP32, FP32),
+    case("add_rms_norm", (2, 3), 45, FP32, FP32, residual=FP32),
     case("swiglu", (2, 3), 300, FP32, weights=True, clamp=2.0, counts=True),
     case("swiglu", (5,), 20, BF16, split=True, activation="gelu_tanh", out_dtype=FP32),
     case("rope_repeat", 2, 6, 2, 19, 32, FP32, table=(2,)),
@@ -103,6 +106,12 @@ def as_list(results):
     return [results] if isinstance(results, torch.Tensor) else [r for r in results if r is not None]
 
 
+def error_of_products(x, op="gemm"):
+    """On a 16-bit unit, a GEMM's gradients take rounded operands."""
+    is_rounded = ("gemm" in op or "proj" in op) and composition.fastest_dtype(x, x.dtype) != FP32
+    return torch.finfo(x.dtype).eps if is_rounded else oracles.FP32_ERROR
+
+
 def check_gradients(case, function):
     arguments = case.make()
     leaves = leaves_of(arguments)
@@ -113,7 +122,9 @@ def check_gradients(case, function):
     exact_results = as_list(FORMULAS[case.op](**arguments | exact_leaves))
     expected = torch.autograd.grad(exact_results, list(exact_leaves.values()), [grad.double() for grad in grads])
     for leaf, got, wanted in zip(leaves.values(), actual, expected, strict=True):
-        oracles.assert_close(got, wanted, leaf.dtype, wanted.abs().max() * 2)
+        oracles.assert_close(
+            got, wanted, leaf.dtype, wanted.abs().max() * 2, error_of_products(arguments.get("x"), case.op)
+        )
 
 
 @cases.parametrize(DIFFERENTIABLE)
@@ -151,12 +162,30 @@ def test_second_derivatives_are_refused():
 
 @pytest.mark.parametrize("kind", inputs.WEIGHT_KINDS[1:])
 @pytest.mark.parametrize("dtype", inputs.FLOATS)
-def test_the_gradient_through_a_packed_weight_never_expands_it(kind, dtype, monkeypatch):
-    weight, x = inputs.make_weight(2100, 300, kind, dtype), inputs.randn(19, 300, dtype=dtype).requires_grad_()
-    grad, real = inputs.randn(19, 2100), weight.dequantize().double()
+@pytest.mark.parametrize("rows", [19, 33])
+def test_the_gradient_through_a_packed_weight_never_expands_it_whole(kind, dtype, rows, monkeypatch):
+    weight, x = inputs.make_weight(2100, 300, kind, dtype), inputs.randn(rows, 300, dtype=dtype).requires_grad_()
+    grad, real = inputs.randn(rows, 2100), weight.dequantize().double()
+    monkeypatch.setattr(input_grad, "_BLOCK_ELEMENTS", 1000)
     monkeypatch.delattr(layout.Packed, "unpack")
     fusedops.preshuffle_gemm(x, weight, out_dtype=FP32).backward(grad)
-    oracles.assert_close(x.grad, grad.double() @ real, dtype, 3 * grad.abs().double() @ real.abs())
+    oracles.assert_close(
+        x.grad, grad.double() @ real, dtype, 3 * grad.abs().double() @ real.abs(), error_of_products(x)
+    )
+
+
+@pytest.mark.parametrize("kind", ["plain", "int8"])
+@pytest.mark.parametrize("has_bf16_unit", [False, True])
+def test_gradients_multiply_on_the_best_unit(monkeypatch, kind, has_bf16_unit):
+    monkeypatch.setattr(composition, "torch_lacks_a_fast_gemm", lambda dtype: not has_bf16_unit)
+    for each in (
+        case("preshuffle_gemm", (40,), 48, 64, kind, out_dtype=FP32),
+        case("grouped_gemm", [40, 33], 48, 64, kind),
+    ):
+        with torch.profiler.profile(record_shapes=True) as profile:
+            check_gradients(each, getattr(fusedops, each.op))
+        dtypes = {event.input_dtypes[0] for event in profile.events() if event.name == "aten::mm"} - {"double"}
+        assert dtypes == {"c10::BFloat16" if has_bf16_unit else "float"}
 
 
 def test_that_gradient_for_many_rows_in_blocks_and_differentiated_again(monkeypatch):
@@ -164,7 +193,7 @@ def test_that_gradient_for_many_rows_in_blocks_and_differentiated_again(monkeypa
     grad, real = inputs.randn(530, 45).requires_grad_(), weight.dequantize()
     monkeypatch.setattr(input_grad, "_BLOCK_ELEMENTS", 500)
     for has_kernel in (True, False):
-        monkeypatch.setattr(input_grad, "_has_kernel", lambda device, has_kernel=has_kernel: has_kernel)
+        monkeypatch.setattr(composition, "takes_cpu_route", lambda tensor, has_kernel=has_kernel: has_kernel)
         (x_grad,) = torch.autograd.grad(fusedops.preshuffle_gemm(x, weight), x, grad, create_graph=True)
         torch.testing.assert_close(x_grad, grad @ real)
         torch.testing.assert_close(torch.autograd.grad(x_grad, grad, x.detach())[0], x @ real.T)

@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from fusedops import native
 from fusedops.models import devices
-from fusedops.ops import input_grad
-from fusedops.ops.registry import OPS
+from fusedops.ops import composition
+from fusedops.ops.registry import CPU_OPS, OPS
 from fusedops.weights import layout
 
 ISAS = native.cpu_isas()
@@ -57,9 +57,12 @@ class _Serve(TorchDispatchMode):
         self.run = run
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.namespace == "fusedops_composed":
+            with self:  # The ops within it come here too.
+                return function.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **(kwargs or {}))
         if function.namespace != "fusedops":
             return function(*args, **(kwargs or {}))
-        return self.run(OPS[function._opname], args)
+        return self.run((OPS | CPU_OPS)[function._opname], args)
 
 
 @contextlib.contextmanager
@@ -72,7 +75,7 @@ def served_by(run, device_type="cpu"):
     traits = devices.TRAITS["cpu"]._replace(buckets=()) if device_type == "cpu" else devices.Traits()
     with (
         mock.patch.object(layout, "TARGETS", targets),
-        mock.patch.object(input_grad, "_has_kernel", lambda device: device.type == device_type == "cpu"),
+        mock.patch.object(composition, "takes_cpu_route", lambda tensor: tensor.is_cpu and device_type == "cpu"),
         mock.patch.dict(devices.TRAITS, cpu=traits),
         _Serve(run),
     ):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from support import delta_oracles, inputs
+from support import delta_oracles, inputs, training_formulas
 from support.inputs import BF16, FLOATS, FP8, FP16, FP32, WEIGHT_KINDS
 
 
@@ -40,6 +40,10 @@ _MAKERS = {
     "rope_repeat": inputs.rope,
     "qk_norm_rope_cache": inputs.cache_write,
     "rms_norm": inputs.norm,
+    "add_rms_norm": inputs.norm,
+    "flash_attention": training_formulas.attention_inputs,
+    "fused_experts": training_formulas.experts_inputs,
+    "linear_cross_entropy": training_formulas.loss_inputs,
     "swiglu": inputs.swiglu,
     "swiglu_fp8_quant": inputs.swiglu,
     "swiglu_backward": inputs.swiglu,
@@ -223,6 +227,7 @@ def row_cases():
     for rows, width in ROW_SHAPES:
         for op in ("rms_norm", "swiglu", "swiglu_fp8_quant", "fp8_quant"):
             yield case(op, rows, width)
+        yield case("add_rms_norm", rows, width, residual=BF16)
         yield case("swiglu_backward", rows, width, grad=BF16, weights=True)
     for dtype in FLOATS:
         yield case("rms_norm", (40,), 1030, dtype, FP32, eps=0.5, out_dtype=BF16)
@@ -245,6 +250,7 @@ def row_cases():
     yield case("rms_norm", (3,), 1152, FP32, FP32, residual=FP32)
     yield case("rms_norm", (2, 3), 9731, residual=BF16)
     yield case("rms_norm", (5,), 64, FP16, None, residual=BF16, out_dtype=FP16)
+    yield case("add_rms_norm", (40,), 1030, FP16, None, residual=FP32, eps=0.5, out_dtype=FP32)
     yield case("swiglu", (5,), 8, experts=[])
     yield case("swiglu_fp8_quant_backward", (2, 3), 128)
     yield case("swiglu_fp8_quant_backward", (0,), 128)
@@ -261,6 +267,34 @@ CASES = [
     *rope_cases(),
     *row_cases(),
 ]
+
+
+def training_cases():
+    """For the ops that some backend composes of others. test_training_ops.py checks each with its gradients."""
+    op = "flash_attention"
+    for dtype in FLOATS:
+        yield case(op, 3, 4, 2, 70, 70, 64, dtype, causal=True)
+        yield case(op, 2, 2, 2, 37, 101, 24, dtype, mask="random", sinks=True, scale=0.3)
+    yield case(op, 3, 3, 3, 50, 50, 32, FP32, mask="padding")
+    yield case(op, 1, 6, 1, 20, 150, 21, FP32, causal=True, window=60)
+    yield case(op, 1, 1, 1, 130, 90, 256, FP32, causal=True)
+    yield case(op, 1, 2, 1, 120, 120, 16, FP32, window=7, lengths=[30, 0, 1, 80])
+    yield case(op, 1, 2, 2, 120, 120, 1, FP32, causal=True, sinks=True, lengths=[65, 55])
+    yield case(op, 4, 2, 2, 1, 9, 8, FP32)
+    for sizes in ((0, 2, 1, 3, 3), (1, 2, 1, 0, 3), (1, 2, 1, 3, 0), (1, 0, 1, 3, 3)):
+        yield case(op, *sizes, 8, FP32)
+    op = "fused_experts"
+    yield case(op, 19, 5, 3, 40, 24, "plain", FP32, bias=True, activation="gpt_oss", clamp=2.0)
+    yield case(op, 1, 8, 2, 64, 32, "plain", BF16)
+    yield case(op, 50, 2, 2, 64, 32, "int8", BF16, activation="gelu_tanh")
+    yield case(op, 0, 2, 2, 8, 8, "packed", FP32)
+    op = "linear_cross_entropy"
+    yield case(op, (2, 200), 131, 40)
+    yield case(op, (9,), 70, 32, "plain", BF16, reduction="sum", ignore_index=3)
+    yield case(op, (2, 5), 70, 33, "plain", FP32, reduction="none")
+    yield case(op, (60,), 70, 160, "int8", BF16)
+    yield case(op, (), 5, 8, "packed", FP32, reduction="none")
+    yield case(op, (0,), 5, 8, reduction="sum")
 
 
 def traced_cases(rows):
@@ -293,6 +327,7 @@ def traced_cases(rows):
         case("qk_norm_rope_cache", rows, 12, 4, 16, positions=True),
         case("qk_norm_rope_cache", rows, 12, 4, 16, cache=FP8),
         case("rms_norm", (rows,), 72, residual=FP32),
+        case("add_rms_norm", (rows,), 72, residual=FP32),
         case("swiglu", (rows,), 72, counts=True, clamp=2.0, weights=True, experts=[1, 5]),
         case("swiglu_fp8_quant", (rows,), 200, split=True, column_major_scales=True),
         case("swiglu_backward", (rows,), 72, grad=BF16, weights=True, recompute=True),

@@ -18,7 +18,7 @@ def tiles_for(case):
     """The tiles that may serve a case, going by its fields."""
     fields = case.fields()
     is_bf16 = fields.get("dtype") == BF16 and fields.get("x_dtype") is None
-    if case.op == "flash_varlen_attention":
+    if case.op in ("flash_varlen_attention", "flash_attention"):
         return {"bf16 prefill"} if is_bf16 else set()
     if case.op == "flash_decode_attention":
         return {"bf16 decode"} if is_bf16 and fields["heads"] >= 4 * fields["kv_heads"] else set()

@@ -257,6 +257,12 @@ def rms_norm(run, x, weight=None, residual=None, eps=1e-6, out_dtype=None):
     assert_close(run(), y + added, out_dtype or added.dtype, y.abs() + added.abs())
 
 
+def add_rms_norm(run, x, residual, weight=None, eps=1e-6, out_dtype=None):
+    out, total = run()
+    assert_close(total, x.double() + residual, residual.dtype, x.double().abs() + residual.abs())
+    rms_norm(lambda: out, total, weight, eps=eps, out_dtype=out_dtype or x.dtype)
+
+
 def norm_and_rotate(x, weight, eps, cos, sin, rotary_dim=None, interleaved=False):
     x = x.double() if weight is None else normalize(x, weight, eps)
     return rotate(x, cos[:, None], sin[:, None], rotary_dim, interleaved)

@@ -15,9 +15,10 @@ constexpr int64_t kWideHeadStride = kMaxHeadDim + kCacheLine / sizeof(float);
 
 struct QueryPanel {
   PanelRow peak, total;
-  PanelRow keep;                 // By how much the output so far shrinks when a block of values is added.
-  Ints position[kPanelVectors];  // Relative to the first query of the chunk.
-  int64_t first_key, end_key;    // The keys that any of these queries sees.
+  PanelRow keep;                    // By how much the output so far shrinks when a block of values is added.
+  int64_t first_query, last_query;  // The lanes past the last query repeat it.
+  KeyRange any, all;                // The keys that any of these queries sees, and those that all of them see.
+  Ints begin[kPanelVectors], end[kPanelVectors];  // Each query's own keys, counted from `any.begin`.
   PanelRow query[kMaxHeadDim];
   PanelRow scores[kKeyBlock];
   PanelRow output[kWideHeadStride];
@@ -85,6 +86,7 @@ struct QueryChunk {
   int64_t count() const { return tokens.count * group; }
   int64_t panels() const { return ceil_div(count(), kPanelWidth); }
   KeyRange keys_of(const AttentionParams& p, int64_t query) const {
+    if (p.query_keys) return p.query_keys.get<KeyRange>(token_of(query));
     return p.keys_of(row, tokens.count - 1 - query / group);
   }
   int64_t token_of(int64_t query) const { return tokens.first + query / group; }
@@ -123,36 +125,65 @@ struct FmaProducts {
   }
 };
 
+// The smallest range that holds both. An empty range adds nothing, wherever it lies.
+inline KeyRange spanning(KeyRange a, KeyRange b) {
+  if (a.begin >= a.end || b.begin >= b.end) return a.begin < a.end ? a : b;
+  return {std::min(a.begin, b.begin), std::max(a.end, b.end)};
+}
+
+inline KeyRange keys_of_any(const QueryPanel* panels, int64_t count) {
+  KeyRange keys = {};
+  for (int64_t i = 0; i < count; ++i) keys = spanning(keys, panels[i].any);
+  return keys;
+}
+
 inline void start_panel(const AttentionParams& p, const QueryChunk& chunk, int64_t first, QueryPanel& panel) {
   const int64_t head_dim = p.cache.head_dim, last = std::min(first + kPanelWidth, chunk.count()) - 1;
+  KeyRange keys[kPanelWidth];
+  panel.first_query = first, panel.last_query = last, panel.any = {}, panel.all = {0, INT64_MAX};
   for (int64_t i = 0; i < kPanelWidth; ++i) {
     const int64_t query = std::min(first + i, last);
     float features[kMaxHeadDim];
     load_row(features, p.q.at(chunk.token_of(query), chunk.head_of(query)), head_dim);
     for (int64_t d = 0; d < head_dim; ++d) panel.query[d][i / kLanes][i % kLanes] = features[d];
-    panel.position[i / kLanes][i % kLanes] = query / chunk.group;
+    keys[i] = chunk.keys_of(p, query);
+    panel.any = spanning(panel.any, keys[i]);
+    panel.all = {std::max(panel.all.begin, keys[i].begin), std::min(panel.all.end, keys[i].end)};
+  }
+  for (int64_t i = 0; i < kPanelWidth; ++i) {
+    panel.begin[i / kLanes][i % kLanes] = keys[i].begin - panel.any.begin;
+    panel.end[i / kLanes][i % kLanes] = keys[i].end - panel.any.begin;
   }
   for (int v = 0; v < kPanelVectors; ++v) {
     panel.peak[v] = splat(std::numeric_limits<float>::lowest());
     panel.total[v] = Vec{};
   }
   std::memset(panel.output, 0, (head_dim + kTileRows) * sizeof(PanelRow));
-  panel.first_key = chunk.keys_of(p, first).begin;
-  panel.end_key = chunk.keys_of(p, last).end;
 }
 
-// Takes the scores of `count` keys into the panel's running softmax, and leaves probabilities in their place. The first
-// key is `first_age` positions before the chunk's first query.
-inline void update_softmax(const AttentionParams& p, int64_t first_age, int64_t count, QueryPanel& panel) {
-  const uint32_t window = std::min<int64_t>(p.window, INT32_MAX);
-  const int64_t youngest = first_age + panel.position[0][0] - (count - 1);
-  const bool sees_all = youngest >= 0 && first_age + panel.position[kPanelVectors - 1][kLanes - 1] < window;
-  for (int v = 0; v < kPanelVectors; ++v) {
-    Words age = (Words)(panel.position[v] + static_cast<int32_t>(first_age));
-    for (int64_t i = 0; i < count && !sees_all; ++i, age -= 1) {
-      // Unsigned, a key in the future is older than any window.
-      panel.scores[i][v] = age < window ? panel.scores[i][v] : splat(-kInfinity);
+// Of the scores of `count` keys from `key` on, turns those that a query must not see into -inf.
+inline void hide_keys(const AttentionParams& p, const QueryChunk& chunk, int64_t key, int64_t count,
+                      QueryPanel& panel) {
+  const bool sees_all = key >= panel.all.begin && key + count <= panel.all.end;
+  for (int v = 0; v < kPanelVectors && !sees_all; ++v) {
+    Ints at = Ints{} + static_cast<int32_t>(key - panel.any.begin);
+    for (int64_t i = 0; i < count; ++i, at += 1) {
+      panel.scores[i][v] = (at >= panel.begin[v]) & (at < panel.end[v]) ? panel.scores[i][v] : splat(-kInfinity);
     }
+  }
+  for (int lane = 0; lane < kPanelWidth && p.query_mask; ++lane) {
+    const int64_t token = std::min(panel.first_query + lane, panel.last_query) / chunk.group;
+    for (int64_t i = 0; i < count; ++i) {
+      const bool is_visible = *p.query_mask.at(chunk.row, token, key + i).data != std::byte{0};
+      float& score = reinterpret_cast<float*>(panel.scores[i])[lane];
+      score = is_visible ? score : -kInfinity;
+    }
+  }
+}
+
+// Takes the scores of `count` keys into the panel's running softmax, and leaves probabilities in their place.
+inline void update_softmax(int64_t count, QueryPanel& panel) {
+  for (int v = 0; v < kPanelVectors; ++v) {
     Vec peak = panel.peak[v], total = {};
     for (int64_t i = 0; i < count; ++i) peak = max(peak, panel.scores[i][v]);
     for (int64_t i = 0; i < count; ++i) total += panel.scores[i][v] = exp(panel.scores[i][v] - peak);
@@ -173,7 +204,6 @@ inline void finish_panel(const AttentionParams& p, const QueryChunk& chunk, int6
 
 template <typename Products>
 void attend_panels(const AttentionParams& p, const QueryChunk& chunk, int64_t first, int64_t panels) {
-  const int64_t start = p.end(chunk.row) - chunk.tokens.count;
   auto& s = *reinterpret_cast<PrefillScratch*>(task_scratch(sizeof(PrefillScratch) / sizeof(float)));
   const Products products = {p, s};
   for (int64_t i = 0; i < panels; ++i) {
@@ -182,7 +212,8 @@ void attend_panels(const AttentionParams& p, const QueryChunk& chunk, int64_t fi
   }
 
   // Blocks start at fixed positions, so how a prompt is cut into chunks does not change its result.
-  const int64_t first_key = s.panels[0].first_key, end_key = s.panels[panels - 1].end_key;
+  const KeyRange keys = keys_of_any(s.panels, panels);
+  const int64_t first_key = keys.begin, end_key = keys.end;
   for (int64_t key = first_key / kKeyBlock * kKeyBlock; key < end_key; key += kKeyBlock) {
     products.load_block(std::min(kKeyBlock, end_key - key), [&](const View& cache, int64_t i) {
       // A slot that no query sees may hold NaN, so a neighbour stands in for it.
@@ -190,10 +221,14 @@ void attend_panels(const AttentionParams& p, const QueryChunk& chunk, int64_t fi
       return cache.at(page, chunk.kv_head, offset);
     });
     const auto attend = [&]<int Panels>(QueryPanel* adjacent) {
-      const int64_t count = std::min(kKeyBlock, adjacent[Panels - 1].end_key - key);
-      if (count <= 0 || key + kKeyBlock <= adjacent->first_key) return;
+      const KeyRange seen = keys_of_any(adjacent, Panels);
+      const int64_t count = std::min(kKeyBlock, seen.end - key);
+      if (count <= 0 || key + kKeyBlock <= seen.begin) return;
       products.template find_scores<Panels>(adjacent, count);
-      for (int i = 0; i < Panels; ++i) update_softmax(p, start - key, count, adjacent[i]);
+      for (int i = 0; i < Panels; ++i) {
+        hide_keys(p, chunk, key, count, adjacent[i]);
+        update_softmax(count, adjacent[i]);
+      }
       products.template add_values<Panels>(adjacent, count);
     };
     int64_t i = 0;

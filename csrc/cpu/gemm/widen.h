@@ -58,3 +58,23 @@ void visit_weight_pairs(const GemmParams& p, int64_t panel, int64_t begin, int64
     }
   }
 }
+
+// Writes a packed weight's real values, transposed, for another library to multiply.
+inline void expand_weight(const ExpandWeightParams& expansion) {
+  const GemmParams& p = expansion.gemm;
+  parallel_for(ceil_div(p.n, kPanelWidth), 4, [&](int64_t begin, int64_t end) {
+    visit_floats(p.out.at(), [&]<typename T>(T* out) {
+      const int64_t stride = p.out.byte_strides[0] / sizeof(T);
+      for (int64_t first = expansion.begin; first < expansion.end; first += kDepthAlignment) {
+        for (int64_t panel = begin; panel < end; ++panel) {
+          visit_weight_pairs(p, panel, first, first + kDepthAlignment,
+                             [&](int64_t k, int v, Vec a, Vec b, Vec scale) FUSEDOPS_INLINE_LAMBDA {
+                               T* const target =
+                                   out + (k - expansion.begin) * stride + panel * kPanelWidth + v * kLanes;
+                               store(target, a * scale), store(target + stride, b * scale);
+                             });
+        }
+      }
+    });
+  });
+}

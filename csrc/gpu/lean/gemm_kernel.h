@@ -81,6 +81,7 @@ struct LeanGemm : LeanGemmArguments {
   // Two buffers in turn, so that a tile needs only one barrier.
   struct Shared {
     PartialSums sums[2];
+    int weight;  // Which group's. Only the epilogue needs it, and the main loop has no register to keep it in.
   };
 
   // Where the weight lies that this block multiplies by.
@@ -114,6 +115,7 @@ struct LeanGemm : LeanGemmArguments {
                                     scales + which * (groups.weight_scale_bytes >> 2)};
     const int end_word = rows.weight < 0 ? 0 : words;
     Loaded upcoming = load_weights(matrix, block.x, 0, end_word);
+    if (is_grouped() && thread_index() == 0) shared_memory<Shared>().weight = rows.weight;
     wait_for_previous_kernel();
 
     FUSEDOPS_NO_UNROLL
@@ -231,6 +233,7 @@ struct LeanGemm : LeanGemmArguments {
   // Adds up the partial sums in order, a thread to an output, and applies the epilogue.
   FUSEDOPS_DEVICE void finish(const WeightAddresses& matrix, const RowTile<int>& rows, int tile,
                               const PartialSums& sums) const {
+    const int weight = is_grouped() ? shared_memory<Shared>().weight : 0;
     FUSEDOPS_NO_UNROLL
     for (uint32_t index = thread_index(); index < rows.count * Width; index += kThreads) {
       const int r = index / Width, c = index % Width, column = tile * Width + c;
@@ -240,9 +243,8 @@ struct LeanGemm : LeanGemmArguments {
         float sum = 0;
         FUSEDOPS_UNROLL
         for (const auto& part : sums) sum += part[r][within_tile];
-        if (Words::kQuantized && !ScalesAlongK && rows.weight >= 0)
-          sum *= bit_cast<float>(matrix.scales[row_of_weight]);
-        return bias.data && rows.weight >= 0 ? sum + bias.load<T>(rows.weight, row_of_weight) : sum;
+        if (Words::kQuantized && !ScalesAlongK && weight >= 0) sum *= bit_cast<float>(matrix.scales[row_of_weight]);
+        return bias.data && weight >= 0 ? sum + bias.load<T>(weight, row_of_weight) : sum;
       };
       float value = residual.data ? residual.load<T>(rows.first + r, output) : 0;
       value += total(c, output);

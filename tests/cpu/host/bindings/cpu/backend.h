@@ -19,8 +19,8 @@ constexpr bool kChecksIndices = true;
 constexpr int64_t word_bytes(WeightFormat format) { return traits_of(format).cpu_word_bytes; }
 
 // Each kernel's "address" is its place in the table.
-inline KernelTable<> kernels() {
-  KernelTable<> table;
+inline CpuKernelTable kernels() {
+  CpuKernelTable table;
   for (size_t i = 0; i < sizeof table / sizeof(int64_t); ++i) reinterpret_cast<int64_t*>(&table)[i] = i;
   return table;
 }

@@ -1,0 +1,46 @@
+"""For ops that are made of other ops, ours and the vendor's, in a way that depends on the device."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedops import native
+from fusedops.ops.autocast import without_autocast
+
+_library = torch.library.Library("fusedops_composed", "DEF")
+
+# The instruction sets of the processors on which PyTorch has a fast GEMM for each 16-bit dtype.
+_NATIVE_ARITHMETIC = {
+    torch.bfloat16: {"avx512_bf16", "amx", "neon_i8mm_bf16"},
+    torch.float16: {"amx", "neon_dot"},
+}
+
+
+def define_composed(schema: str, fake: Callable[..., Any], function: Callable[..., Any]) -> Any:
+    """Returns the overload to call. A compiler sees only the op, and not the loops and choices within `function`."""
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, without_autocast(torch.no_grad()(function)), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fusedops_composed::{name}", fake, lib=_library)
+    return getattr(torch.ops.fusedops_composed, name).default
+
+
+def takes_cpu_route(tensor: Tensor) -> bool:
+    """Compositions choose between the CPU's way and an accelerator's here, and nowhere else."""
+    return tensor.is_cpu
+
+
+@functools.cache
+def torch_lacks_a_fast_gemm(dtype: torch.dtype) -> bool:
+    """Whether PyTorch's GEMM for that dtype is, on this processor, slower than widening the operands to fp32."""
+    if dtype == torch.float32 or native.why_no_kernels("cpu"):
+        return False
+    return not _NATIVE_ARITHMETIC[dtype] & set(native.cpu_isas())
+
+
+def fastest_dtype(like: Tensor, dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which PyTorch best multiplies operands of `dtype` on that tensor's device."""
+    is_slow = dtype.itemsize == 1 or (takes_cpu_route(like) and torch_lacks_a_fast_gemm(dtype))
+    return torch.float32 if is_slow else dtype

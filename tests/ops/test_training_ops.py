@@ -1,0 +1,161 @@
+"""flash_attention, fused_experts and linear_cross_entropy with their gradients, against float64."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import backends, cases, oracles
+from support.cases import case
+from support.compiling import ops_run_by
+from support.inputs import BF16, FP32
+from support.training_formulas import FORMULAS
+
+import fusedops
+from fusedops.ops import cross_entropy
+
+SMALL = [
+    case("flash_attention", 1, 4, 2, 9, 9, 16, FP32, causal=True, mask="random", sinks=True, lengths=[4, 5]),
+    case("fused_experts", 7, 3, 2, 16, 8, "plain", FP32, bias=True),
+    case("linear_cross_entropy", (2, 5), 30, 16),
+    case("linear_cross_entropy", (5,), 30, 16, "packed", reduction="none"),
+]
+
+
+def check(each, function=None, device="cpu"):
+    """These ops round between their steps, so an element's bound comes from the largest in its tensor."""
+    arguments, function = each.make(), function or getattr(fusedops, each.op)
+    leaves = [name for name, t in arguments.items() if isinstance(t, torch.Tensor) and t.is_floating_point()]
+    packed = {name: t for name, t in arguments.items() if isinstance(t, fusedops.PackedWeight)}
+    exact = {name: arguments[name].double().requires_grad_() for name in leaves}
+    expected = FORMULAS[each.op](**arguments | exact | {name: t.dequantize().double() for name, t in packed.items()})
+    arguments = {name: t.to(device) if hasattr(t, "to") else t for name, t in arguments.items()}
+    dtype, is_quantized = arguments[leaves[0]].dtype, any(weight.quant for weight in packed.values())
+    error = max(2 * torch.finfo(dtype).eps, 2e-5, 0.03 * is_quantized)
+
+    def assert_near(actual, wanted, dtype):
+        largest = wanted.abs().max().clamp_min(0.1) if wanted.numel() else 0
+        oracles.assert_close(actual.detach().cpu(), wanted.detach(), dtype, largest, error)
+
+    with torch.no_grad():
+        assert_near(function(**arguments), expected, FP32 if each.op == "linear_cross_entropy" else dtype)
+    result = function(**arguments | {name: arguments[name].requires_grad_() for name in leaves})
+    assert_near(result, expected, result.dtype)
+    grad = torch.randn(result.shape).to(result.dtype)
+    actual = torch.autograd.grad(result, [arguments[name] for name in leaves], grad.to(device), materialize_grads=True)
+    for got, wanted in zip(actual, torch.autograd.grad(expected, list(exact.values()), grad.double()), strict=True):
+        assert_near(got, wanted, got.dtype)
+
+
+@cases.parametrize(cases.training_cases())
+def test_values_and_gradients_match_float64(backend, case):
+    check(case)
+
+
+@pytest.mark.skipif(not backends.DEVICES, reason="needs an accelerator")
+@cases.parametrize(cases.training_cases())
+def test_the_vendors_own_kernels(case):
+    check(case, device=backends.DEVICES[0])
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(
+    sizes=st.tuples(st.integers(1, 3), st.integers(1, 3), st.integers(1, 2), st.integers(1, 80), st.integers(1, 110)),
+    dim=st.integers(1, 40), causal=st.booleans(), window=st.none() | st.integers(1, 70),
+    mask=st.sampled_from([None, "padding", "random"]), threads=st.sampled_from([1, 5]),
+)  # fmt: skip
+def test_attention_of_any_shape(set_threads, sizes, dim, causal, window, mask, threads):
+    batch, group, kv_heads, queries, keys = sizes
+    set_threads(threads)
+    check(
+        case(
+            "flash_attention",
+            batch,
+            group * kv_heads,
+            kv_heads,
+            queries,
+            keys,
+            dim,
+            FP32,
+            mask=mask,
+            causal=causal,
+            window=window,
+        )
+    )
+
+
+def test_attention_runs_its_kernels_and_keeps_no_scores():
+    arguments, saved = case("flash_attention", 1, 2, 1, 300, 300, 8, causal=True).make(), []
+    arguments["q"].requires_grad_()
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t):
+        _, ops = ops_run_by(lambda: fusedops.flash_attention(**arguments).sum().backward())
+    assert ops == {"flash_attention": 1, "flash_attention_backward": 1}
+    assert max(saved) == 2 * 300 * 8
+
+
+def test_the_loss_holds_one_chunk_of_logits(monkeypatch):
+    monkeypatch.setattr(cross_entropy, "_CPU_CHUNK_TOKENS", 16)
+    arguments = case("linear_cross_entropy", (600,), 2000, 8).make()
+    arguments["x"].requires_grad_(), arguments["weight"].requires_grad_()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        fusedops.linear_cross_entropy(**arguments).backward()
+    assert max(event.cpu_memory_usage for event in profile.events() if "empty" in event.name) <= 4 * 16 * 2000
+
+
+def test_the_mean_loss_of_no_tokens_is_as_in_pytorch():
+    x = torch.randn(3, 8, requires_grad=True)
+    (loss := fusedops.linear_cross_entropy(x, torch.randn(5, 8), torch.full([3], -100))).backward()
+    assert loss.isnan()
+    assert not x.grad.any()
+
+
+@pytest.mark.slow
+@cases.parametrize(SMALL)
+def test_compiled_with_dynamic_shapes(case):
+    torch.compiler.reset()
+    check(case, torch.compile(getattr(fusedops, case.op), backend="aot_eager", fullgraph=True, dynamic=True))
+
+
+@cases.parametrize(SMALL)
+def test_torch_func_and_autocast(case):
+    arguments, function = case.make(), getattr(fusedops, case.op)
+    name, first = next(iter(arguments.items()))
+
+    def loss(given):
+        return function(**arguments | {name: given}).sin().sum()
+
+    (expected,) = torch.autograd.grad(loss(leaf := first.clone().requires_grad_()), leaf)
+    torch.testing.assert_close(torch.func.vmap(torch.func.grad(loss))(first[None])[0], expected)
+    with torch.autocast("cpu", BF16):
+        result = function(**arguments | {name: leaf})
+    assert result.dtype == (FP32 if case.op == "linear_cross_entropy" else BF16)
+    (mixed,) = torch.autograd.grad(result.float().sin().sum(), leaf)
+    assert (mixed - expected).norm() < 0.2 * expected.norm()
+
+
+@cases.parametrize(SMALL[::2])
+def test_a_second_derivative_is_refused(case):
+    arguments = case.make()
+    leaf = next(iter(arguments.values())).requires_grad_()
+    (grad,) = torch.autograd.grad(getattr(fusedops, case.op)(**arguments).sum(), leaf, create_graph=True)
+    with pytest.raises(RuntimeError, match="gives no gradient for its gradients"):
+        grad.sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("index", "changes", "message"),
+    [
+        (0, {"v": torch.zeros(1, 2, 9, 8)}, r"v must have shape \[1, 2, 9, 16\]"),
+        (0, {"mask": torch.zeros(1, 1, 9, 9)}, "mask must be bool"),
+        (0, {"mask": torch.ones(1, 4, 9, 9, dtype=torch.bool)}, r"mask must have shape \[1, 1, 9, 9\]"),
+        (0, {"cu_seqlens": torch.tensor([0, 10])}, "cu_seqlens must not decrease and must be from 0 to 9"),
+        (0, {"window": 0}, "window must be at least 1"),
+        (1, {"expert_ids": torch.full((7, 2), 3)}, "expert_ids must be from 0 to 2, got 3"),
+        (1, {"gate_up": torch.zeros(3, 8, 16)}, r"gate_up must have shape \[3, 16, 16\]"),
+        (2, {"target": torch.full((2, 5), 30)}, "target must be from 0 to 29, got 30"),
+        (2, {"target": torch.zeros(2, 5)}, "target must be int32 or int64"),
+        (2, {"reduction": "max"}, "reduction must be mean, sum or none"),
+    ],
+)
+def test_bad_arguments(index, changes, message):
+    with pytest.raises(ValueError, match=f"{SMALL[index].op}: {message}"):
+        getattr(fusedops, SMALL[index].op)(**SMALL[index].make() | changes)
