@@ -1,49 +1,104 @@
-"""The two ways in for unmodified models, on seeded bf16 weights of Qwen3-0.6B's shape. Compiling takes minutes."""
+"""The two ways in for unmodified models, on seeded bf16 weights of Qwen3-0.6B's shape and on a real encoder.
+
+Compiling takes minutes.
+"""
 
 import argparse
 import functools
+import multiprocessing
+import statistics
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from memory import peak_bytes
 
 import fusedops
 from fusedops.bench.engines import cache_argument, load_transformers
 from fusedops.bench.ops import check_agreement
-from fusedops.bench.timing import median_seconds, processor_name
+from fusedops.bench.timing import Ratio, processor_name, take_turns
 from fusedops.models import seeded
+from fusedops.ops.composition import fastest_dtype
 
 CONTEXT = 128
 NEW_TOKENS = 32
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
-def report(work: str, tokens: int, seconds: dict[str, float]) -> None:
-    (peer, theirs), (name, ours) = seconds.items()
-    print(
-        f"{work:28}{peer:>10} {tokens / theirs:6.1f}/s{name:>10} {tokens / ours:6.1f}/s{theirs / ours:7.2f}x",
-        flush=True,
-    )
+def report(work: str, tokens: int, turns: dict[str, list[float]]) -> None:
+    """Compares the second rival with the first."""
+    speeds = "".join(f"{name:>10} {tokens / statistics.median(times):7.1f}/s" for name, times in turns.items())
+    theirs, ours = turns.values()
+    print(f"{work:28}{speeds}  {Ratio.of(ours, theirs)}", flush=True)
 
 
 def time_patch(folder: Path) -> None:
     """From the first new token to the last, so that prefill does not count."""
-    prompt = torch.randint(1000, (1, 16))
-    models = {"unpatched": load_transformers(folder), "patched": fusedops.patch(load_transformers(folder))}
-    check_agreement("patch", models["patched"](prompt).logits, models["unpatched"](prompt).logits, tolerance=0.1)
-    runs = {
-        (name, count): functools.partial(model.generate, prompt, max_new_tokens=count, do_sample=False)
-        for name, model in models.items()
-        for count in (1, 1 + NEW_TOKENS)
+    prompt, llm = torch.randint(1000, (1, 16)), fusedops.LLM(folder)
+    stock, patched, compiled = load_transformers(folder), *(fusedops.patch(load_transformers(folder)) for _ in range(2))
+    check_agreement("patch", patched(prompt).logits, stock(prompt).logits, tolerance=0.1)
+    compiled.forward = torch.compile(compiled.forward, backend="fusedops", fullgraph=True, dynamic=False)
+    cache = transformers.StaticCache(compiled.config, prompt.shape[1] + 1 + NEW_TOKENS)
+
+    def generate(name: str, count: int) -> None:
+        if name == "LLM":
+            llm.generate(prompt.tolist(), fusedops.SamplingParams(max_tokens=count, temperature=0, ignore_eos=True))
+        elif name == "compiled":
+            cache.reset()
+            compiled.generate(prompt, max_new_tokens=count, do_sample=False, past_key_values=cache)
+        else:
+            (stock if name == "unpatched" else patched).generate(prompt, max_new_tokens=count, do_sample=False)
+
+    names = ("unpatched", "patched", "compiled", "LLM")
+    runs = {f"{name} {n}": functools.partial(generate, name, n) for name in names for n in (1, 1 + NEW_TOKENS)}
+    for run in runs.values():
+        run()
+    turns = take_turns(runs, budget=15)
+    decoding = {
+        name: [
+            whole - first for whole, first in zip(turns[f"{name} {1 + NEW_TOKENS}"], turns[f"{name} 1"], strict=False)
+        ]
+        for name in names
     }
-    decoder = fusedops.models.load(folder)
-    decoder.eos_token_ids = frozenset()
-    runs |= {("decoder", n): functools.partial(decoder.generate, prompt.tolist(), n) for n in (1, 1 + NEW_TOKENS)}
-    times = dict(zip(runs, median_seconds({str(key): run for key, run in runs.items()}).values(), strict=True))
-    for pair in (("unpatched", "patched"), ("decoder", "patched")):
-        report("generate, batch 1", NEW_TOKENS, {name: times[name, 1 + NEW_TOKENS] - times[name, 1] for name in pair})
+    for pair in (("unpatched", "patched"), ("LLM", "patched"), ("LLM", "compiled")):
+        report("generate, batch 1", NEW_TOKENS, {name: decoding[name] for name in pair})
+
+
+def time_encoder(_: Path) -> None:
+    """Embeds 32 paragraphs of up to 128 tokens."""
+    paragraphs = [text for text in Path(__file__).with_name("alice.txt").read_text().split("\n\n") if len(text) > 300]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(ENCODER)
+    batch = tokenizer(paragraphs[:32], padding=True, truncation=True, max_length=128, return_tensors="pt")
+    load = functools.partial(transformers.AutoModel.from_pretrained, ENCODER)
+    dtype = fastest_dtype(batch.input_ids, torch.bfloat16)
+    models = {"unpatched": load(dtype=dtype), "int8": fusedops.patch(load(dtype=dtype), quant="int8")}
+
+    def embed(model: Any) -> torch.Tensor:
+        return (model(**batch).last_hidden_state * batch.attention_mask[:, :, None]).sum(1)
+
+    cosines = torch.cosine_similarity(*(embed(model).float() for model in models.values()))
+    runs = {name: functools.partial(embed, model) for name, model in models.items()}
+    report(f"MiniLM, cosine {cosines.min():.4f}", batch.input_ids.numel(), take_turns(runs, rounds=15))
+
+
+def growth_while_loading(folder: Path) -> int:
+    config = fusedops.FusedOpsConfig(quant="int8")
+    fusedops.preshuffle(torch.ones(1, 1), quant="int8")  # It loads the kernels.
+    load = transformers.Qwen3ForCausalLM.from_pretrained
+    imports = peak_bytes()
+    load(folder, quantization_config=config)
+    return peak_bytes() - imports
+
+
+def measure_loading(folder: Path) -> None:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        growth = pool.submit(growth_while_loading, folder).result()
+    stored = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+    print(f"from_pretrained with int8 peaks {growth / 1e6:.0f} MB above the imports, {growth / stored:.2f}x the file")
 
 
 def make_step(model: Any, backend: str, batch: int, tokens: int) -> Callable[[], torch.Tensor]:
@@ -77,11 +132,11 @@ def time_backend(folder: Path) -> None:
         torch.compiler.reset()
         steps = {backend: make_step(model, backend, batch, tokens) for backend in ("inductor", "fusedops")}
         check_agreement(work, steps["fusedops"](), steps["inductor"](), tolerance=0.1)
-        report(f"compiled {work}", batch * tokens, median_seconds(steps, rounds=25))
+        report(f"compiled {work}", batch * tokens, take_turns(steps, rounds=25))
 
 
 def main() -> None:
-    sections = {"patch": time_patch, "backend": time_backend}
+    sections = {"patch": time_patch, "encoder": time_encoder, "loading": measure_loading, "backend": time_backend}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=sections)
     only = parser.parse_args().only

@@ -27,7 +27,9 @@ def finetune(source: str, output: Path, steps: int) -> list[float]:
 
     losses = []
     for step in range(steps):
-        loss = model(ids, labels=ids, use_cache=False).loss
+        # The head and the loss go together, so that the logits of all the tokens are never held at once.
+        hidden = base.model(ids, use_cache=False).last_hidden_state
+        loss = fusedops.linear_cross_entropy(hidden[:, :-1], base.lm_head.weight.packed, ids[:, 1:])
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -1,15 +1,16 @@
 """Fused LLM operators for PyTorch.
 
-The public API is what `__all__` lists here, in `fusedops.nn` and in `fusedops.models`. Importing builds nothing.
+The public API is what `__all__` lists here, in `fusedops.nn` and in `fusedops.models`, and `FusedOpsConfig`.
+Importing builds nothing.
 """
 
 from fusedops import _interrupt as _interrupt  # It must come before torch.
 
 # isort: split
 from fusedops import models, nn
-from fusedops.compile import explain
 from fusedops.engine.llm import LLM
 from fusedops.engine.params import Completion, SamplingParams
+from fusedops.integrations.explain import explain
 from fusedops.integrations.patching import patch
 from fusedops.ops.attention import flash_decode_attention
 from fusedops.ops.cache_write import qk_norm_rope_cache
@@ -66,3 +67,15 @@ __all__ = [
     "swiglu_fp8_quant_backward",
     "swiglu_gemm",
 ]
+
+
+def __getattr__(name: str) -> type:
+    """`FusedOpsConfig` derives from a class of transformers, which is optional and slow to import."""
+    if name != "FusedOpsConfig":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from fusedops.checkpoints.hub import require_models_extra
+
+    require_models_extra()
+    from fusedops.integrations.patching.quantizer import FusedOpsConfig
+
+    return FusedOpsConfig

@@ -22,13 +22,3 @@ def backend(
     inductor = torch._TorchCompileInductorWrapper(mode, options, None)
     fuse(module)
     return inductor(module, example_inputs)
-
-
-def explain(model: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-    """Prints what the backend fuses in `model(*args, **kwargs)`, and what it leaves and why.
-
-    This runs the model once, side effects included, but compiles no code.
-    """
-    from fusedops.compile.report import collect_outcomes, format_outcomes
-
-    print(format_outcomes(collect_outcomes(model, args, kwargs)))

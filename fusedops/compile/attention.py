@@ -1,4 +1,4 @@
-"""Attention with one query per row, as `scaled_dot_product_attention` or spelled out, and causal prefill."""
+"""Attention as `scaled_dot_product_attention`, or with one query per row also spelled out."""
 
 import math
 from typing import Any
@@ -8,12 +8,11 @@ from torch import Tensor
 from torch.fx import Node
 
 from fusedops.compile import nodes
-from fusedops.compile.linear import torch_lacks_a_fast_gemm
 from fusedops.compile.nodes import argument, equal, example, name, operands
 from fusedops.compile.repeat import unrepeated
 from fusedops.compile.rewrite import Rewrite, require
 from fusedops.ops.attention import MAX_HEAD_DIM, flash_decode_attention
-from fusedops.ops.varlen_attention import flash_varlen_attention
+from fusedops.ops.flash_attention import beats_sdpa, flash_attention
 
 
 def match(node: Node) -> Rewrite | None:
@@ -21,14 +20,17 @@ def match(node: Node) -> Rewrite | None:
         return _match_spelled_out(node)
     q, k, v, mask = (argument(node, i, keyword) for i, keyword in enumerate(("query", "key", "value", "attn_mask")))
     scale, is_causal = argument(node, 6, "scale"), argument(node, 5, "is_causal")
-    if is_causal and mask is None and _is_slow_prefill(node, q, k):
-        require(not argument(node, 4, "dropout_p"), "it has dropout")
-        arguments = (q, *_keys_and_values(node, q, k, v), scale, example(node).dtype)
-        return Rewrite("flash_varlen_attention", [node], attend_causally, arguments, differentiable=False)
-    rewrite = _rewrite(node, q, k, v, mask, False, scale)
     require(not argument(node, 4, "dropout_p"), "it has dropout")
-    require(not is_causal, "is_causal lets a single query see only the first key")
-    return rewrite
+    _require_heads(q, k, v)
+    if equal(example(q).shape[2], 1):
+        require(not is_causal, "is_causal lets a single query see only the first key")
+        return _rewrite(node, q, k, v, mask, False, scale)
+    require(beats_sdpa(example(node), example(node).requires_grad), "the vendor's kernel is expected to be as fast")
+    is_square = not is_causal or equal(example(q).shape[2], example(k).shape[2])
+    require(is_square, "is_causal counts from the first key, and there are more or fewer keys than queries")
+    _require_shared_mask(mask)
+    arguments = (q, *_keys_and_values(node, q, k, v), mask, bool(is_causal), scale, example(node).dtype)
+    return Rewrite("flash_attention", [node], attend_with_many_queries, arguments)
 
 
 def _match_spelled_out(node: Node) -> Rewrite | None:
@@ -63,12 +65,15 @@ def _without_scale(node: Any) -> tuple[Any, float]:
     return node, 1.0
 
 
-def _is_slow_prefill(root: Node, q: Node, k: Node) -> bool:
-    """Elsewhere PyTorch's own kernel is as fast as ours."""
-    if not all(nodes.is_float(t) and example(t).dim() == 4 for t in (root, q, k)):
-        return False
-    is_whole_prompt = equal(example(q).shape[2], example(k).shape[2]) and not equal(example(q).shape[2], 1)
-    return is_whole_prompt and example(root).is_cpu and torch_lacks_a_fast_gemm(example(root).dtype)
+def _require_heads(*tensors: Node) -> None:
+    require(all(nodes.is_float(t) and example(t).dim() == 4 for t in tensors), "its inputs are not [B, H, S, D]")
+
+
+def _require_shared_mask(mask: Node | None) -> None:
+    if mask is not None:
+        require(nodes.is_tensor(mask) and example(mask).dtype == torch.bool, "its mask is additive")
+        shared = example(mask).dim() < 3 or equal(example(mask).shape[-3], 1) or equal(example(mask).stride(-3), 0)
+        require(shared, "its mask differs between heads")
 
 
 def _keys_and_values(root: Node, q: Node, k: Node, v: Node) -> tuple[Node, Node]:
@@ -85,12 +90,9 @@ def _keys_and_values(root: Node, q: Node, k: Node, v: Node) -> tuple[Node, Node]
 
 
 def _rewrite(root: Node, q: Node, k: Node, v: Node, mask: Node | None, mask_hides: bool, scale: Any) -> Rewrite:
-    require(all(nodes.is_float(t) and example(t).dim() == 4 for t in (q, k, v)), "its inputs are not [B, H, S, D]")
+    _require_heads(q, k, v)
     require(equal(example(q).shape[2], 1), "it has more than one query")
-    if mask is not None:
-        require(nodes.is_tensor(mask) and example(mask).dtype == torch.bool, "its mask is additive")
-        shared = example(mask).dim() < 3 or equal(example(mask).shape[-3], 1) or equal(example(mask).stride(-3), 0)
-        require(shared, "its mask differs between heads")
+    _require_shared_mask(mask)
     arguments = (q, *_keys_and_values(root, q, k, v), mask, mask_hides, scale, example(root).dtype)
     return Rewrite("flash_decode_attention", [root], attend, arguments, differentiable=False)
 
@@ -98,11 +100,12 @@ def _rewrite(root: Node, q: Node, k: Node, v: Node, mask: Node | None, mask_hide
 # The last argument of these two is the result's dtype. Under autocast, the inputs are cast to it.
 
 
-def attend_causally(q: Tensor, k: Tensor, v: Tensor, scale: float | None, dtype: torch.dtype) -> Tensor:
-    batch, _, tokens, _ = q.shape
-    starts, queries = torch.arange(batch + 1, device=q.device) * tokens, q.transpose(1, 2).flatten(0, 1).to(dtype)
-    attended = flash_varlen_attention(queries, k.to(dtype), v.to(dtype), starts, starts.diff(), scale=scale)
-    return attended.unflatten(0, (batch, tokens)).transpose(1, 2)
+def attend_with_many_queries(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None, dtype: torch.dtype
+) -> Tensor:
+    if mask is not None:
+        mask = mask[(None,) * (4 - mask.dim())][:, :1].expand(-1, -1, -1, k.shape[2])
+    return flash_attention(q.to(dtype), k.to(dtype), v.to(dtype), causal=causal, mask=mask, scale=scale)
 
 
 def attend(

@@ -1,12 +1,15 @@
 """Runs every pattern over a graph."""
 
+import re
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from pathlib import Path
 
+import torch
 from torch.fx import Graph, GraphModule, Node
 
 from fusedops import native
-from fusedops.compile import attention, linear, nodes, norm, rope, swiglu
+from fusedops.compile import attention, linear, loss, nodes, norm, rope, swiglu
+from fusedops.compile.outcomes import Outcome
 from fusedops.compile.rewrite import NearMiss, Rewrite, require
 from fusedops.ops.registry import announce_fallback
 
@@ -16,19 +19,11 @@ _PATTERNS: dict[str, Callable[[Node], Iterator[Rewrite] | Rewrite | None]] = {
     "RoPE": rope.match,
     "SwiGLU + FP8": swiglu.match_quantized,
     "SwiGLU": linear.match_swiglu,
-    "RMSNorm": norm.match,
+    "linear + cross-entropy": loss.match,
     "linear + residual": linear.match_residual,
+    "RMSNorm": norm.match,
     "linear": linear.match_alone,
 }
-
-
-class Outcome(NamedTuple):
-    """What became of a place that resembles a pattern: the op that now serves it, or else why none does."""
-
-    pattern: str
-    fused: bool
-    detail: str
-    stack_trace: str
 
 
 def fuse(module: GraphModule) -> list[Outcome]:
@@ -48,12 +43,12 @@ def _fuse_graph(graph: Graph) -> Iterator[Outcome]:
         for node in graph.nodes:
             if node.meta.get("fused") or not nodes.name(node) or not nodes.is_tensor(node):
                 continue
-            stack_trace = node.stack_trace or ""
+            place = _place(node.stack_trace or "")
             try:
                 if op := _apply_first(match(node), node):
-                    yield Outcome(pattern, True, op, stack_trace)
+                    yield Outcome(pattern, True, op, place)
             except NearMiss as miss:
-                yield Outcome(pattern, False, str(miss), stack_trace)
+                yield Outcome(pattern, False, str(miss), place)
 
 
 def _apply_first(found: Iterator[Rewrite] | Rewrite | None, node: Node) -> str | None:
@@ -80,3 +75,10 @@ def _name_results_of_adds(graph: Graph) -> None:
             target = nodes.source(node)
             for user in [user for user in target.users if user > node]:
                 user.replace_input_with(target, node)
+
+
+def _place(stack_trace: str) -> str:
+    """The innermost frame of the user's own code."""
+    frames = [(Path(file), line) for file, line in re.findall(r'File "(.*)", line (\d+)', stack_trace)]
+    not_theirs = {Path(torch.__file__).parent, Path(__file__).parent}
+    return next((f"{file.name}:{line}" for file, line in reversed(frames) if not not_theirs & set(file.parents)), "")

@@ -19,6 +19,8 @@ from fusedops.ops.gemm import down_proj_writeback, out_proj_residual, preshuffle
 _FEW_ROWS = 8
 # Beyond this, a vendor's library that has instructions for 16-bit products gains more than a fused add saves.
 _FEW_ROWS_FOR_A_VENDOR = 16
+# Beyond this, a BLAS gains more in fp32 by packing the weight for each call.
+_FEW_ROWS_FOR_A_BLAS = 256
 
 
 class _Linear(NamedTuple):
@@ -43,6 +45,9 @@ def _as_linear(node: Any) -> _Linear | None:
         linear = _Linear(
             nodes.source(node), argument(node, 1, "weight"), argument(node, 2, "bias"), False, example(node).dtype
         )
+    elif name(node) == "addmm" and len(node.args) == 3 and not node.kwargs:
+        x, weight, bias = (argument(node, position, "") for position in (1, 2, 0))
+        linear = _Linear(x, weight, bias, True, example(node).dtype)
     elif pair := nodes.operands(node, "matmul"):
         linear = _Linear(*pair[0], None, True, example(node).dtype)
     else:
@@ -50,10 +55,11 @@ def _as_linear(node: Any) -> _Linear | None:
     if not (nodes.is_float(linear.x) and nodes.is_float(linear.weight) and example(linear.weight).dim() == 2):
         return None
     along_k = nodes.equal(example(linear.weight).stride(0 if linear.transposed else 1), 1)
-    if linear.transposed and not along_k:
+    if name(node) == "matmul" and not along_k:
         return None  # An ordinary matrix product.
     require(along_k, "the weight is not contiguous along K")
-    keeps_up = example(node).is_cpu and (linear.dtype == torch.float32 or torch_lacks_a_fast_gemm(linear.dtype))
+    matches_a_blas = linear.dtype == torch.float32 and _rows(linear) <= _FEW_ROWS_FOR_A_BLAS
+    keeps_up = example(node).is_cpu and (matches_a_blas or torch_lacks_a_fast_gemm(linear.dtype))
     is_few = _rows(linear) <= _FEW_ROWS_FOR_A_VENDOR
     require(keeps_up or is_few, "the vendor's GEMM is expected to be faster for this many rows")
     if linear.bias is not None:

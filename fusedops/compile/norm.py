@@ -1,5 +1,6 @@
-"""RMSNorm, as `rms_norm` or spelled out."""
+"""RMSNorm, as `rms_norm` or spelled out, with the add that gives its input."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,10 +9,22 @@ from torch.fx import Node
 from fusedops.compile import nodes
 from fusedops.compile.nodes import argument, example, name, operands
 from fusedops.compile.rewrite import Rewrite, require
-from fusedops.ops.norm import rms_norm
+from fusedops.ops.norm import add_rms_norm, rms_norm
 
 
-def match(node: Node) -> Rewrite | None:
+def match(node: Node) -> Iterator[Rewrite]:
+    if (alone := _match_alone(node)) is None:
+        return
+    total, weight = alone.args
+    for x, residual in operands(total, "add"):
+        is_plain = all(nodes.is_float(each) and nodes.same_shape(each, total) for each in (x, residual))
+        if is_plain and example(residual).dtype == example(total).dtype:
+            yield Rewrite("add_rms_norm", [*alone.roots, total], add_rms_norm, (x, residual, weight), alone.kwargs)
+            break
+    yield alone
+
+
+def _match_alone(node: Node) -> Rewrite | None:
     if name(node) == "rms_norm":
         return _match_call(node)
     divisions = [(x, root, "sqrt") for x, root in operands(node, "div")]

@@ -1,15 +1,15 @@
-"""What `fusedops.explain` prints."""
+"""Traces a model as the backend would, for `fusedops.explain`."""
 
 import re
 import types
 from collections import Counter
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from fusedops.compile.fuse import Outcome, fuse
+from fusedops.compile.fuse import fuse
+from fusedops.compile.outcomes import Outcome
 
 
 def collect_outcomes(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Outcome]:
@@ -40,23 +40,3 @@ def _graph_breaks() -> Counter[str]:
 def _summary(message: str) -> str:
     explanation = re.search(r"Explanation: (.*)", message)
     return message.strip().partition("\n")[0] + (f" ({explanation[1]})" if explanation else "")
-
-
-def format_outcomes(outcomes: list[Outcome]) -> str:
-    lines = []
-    for fused, heading, link in ((True, "Fused", " -> "), (False, "Left", ", because ")):
-        chosen = [outcome for outcome in outcomes if outcome.fused == fused]
-        counts = Counter((o.pattern + link + o.detail, _location(o.stack_trace)) for o in chosen)
-        lines.append(f"{heading}:" if counts else f"{heading}: nothing")
-        lines += [f"{count:5} x {what}{where}" for (what, where), count in counts.items()]
-    return "\n".join(lines)
-
-
-def _location(stack_trace: str) -> str:
-    """The innermost frame of the user's own code."""
-    frames = [(Path(file), line) for file, line in re.findall(r'File "(.*)", line (\d+)', stack_trace)]
-    torch_root = Path(torch.__file__).parent
-    own = [
-        f" ({file.name}:{line})" for file, line in frames if str(file) != __file__ and torch_root not in file.parents
-    ]
-    return own[-1] if own else ""

@@ -56,6 +56,11 @@ def flash_attention(
     return out.transpose(1, 2)
 
 
+def beats_sdpa(q: Tensor, needs_gradient: bool) -> bool:
+    """Our backward pass multiplies in fp32, so it loses to PyTorch's where that has a unit for 16 bits."""
+    return q.is_cpu and not (needs_gradient and composition.fastest_dtype(q, q.dtype) != torch.float32)
+
+
 class _Visibility(NamedTuple):
     mask: Tensor | None  # Past the check, it has no dimension for the heads.
     cu_seqlens: Tensor | None

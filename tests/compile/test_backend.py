@@ -140,16 +140,51 @@ def test_many_bf16_rows_are_left_to_pytorch_where_its_gemm_is_fast(monkeypatch, 
     assert set(ops) == ({"out_proj_residual"} if fuses else set())
 
 
-def test_a_causal_prefill_where_pytorchs_is_slow(monkeypatch):
-    monkeypatch.setattr("fusedops.compile.attention.torch_lacks_a_fast_gemm", lambda dtype: True)
+@pytest.mark.parametrize(
+    ("is_slow", "trains", "fuses"), [(True, True, True), (False, False, True), (False, True, False)]
+)
+def test_training_in_bf16_keeps_pytorchs_attention_where_that_is_fast(monkeypatch, is_slow, trains, fuses):
+    monkeypatch.setattr("fusedops.ops.composition.torch_lacks_a_fast_gemm", lambda dtype: is_slow)
 
     def attend(q, k):
         return torch.nn.functional.scaled_dot_product_attention(q, k, k, is_causal=True, enable_gqa=True)
 
-    q, k = randn(2, 4, 9, 16, dtype=BF16), randn(2, 2, 9, 16, dtype=BF16)
+    q, k = randn(2, 4, 9, 16, dtype=BF16).requires_grad_(trains), randn(2, 2, 9, 16, dtype=BF16)
     output, ops = ops_run_by(lambda: torch.compile(attend, backend=without_inductor, fullgraph=True)(q, k))
-    assert set(ops) == {"flash_varlen_attention"}
+    assert ("flash_attention" in ops) == fuses
     assert_agree(output, attend(q, k), 0.01)
+
+
+@pytest.mark.parametrize(
+    ("options", "returns_logits", "fuses"),
+    [
+        ({}, False, True),
+        ({"reduction": "none", "ignore_index": 3}, False, True),
+        ({"label_smoothing": 0.1}, False, False),
+        ({"weight": torch.arange(40.0)}, False, False),
+        ({}, True, False),
+    ],
+)
+def test_a_head_and_its_loss(options, returns_logits, fuses):
+    x, weight, target = randn(2, 9, 32).requires_grad_(), randn(40, 32).requires_grad_(), torch.arange(18)
+
+    def loss_of():
+        logits = torch.nn.functional.linear(x, weight)
+        loss = torch.nn.functional.cross_entropy(logits.float().view(-1, 40), target, **options)
+        return loss + logits[0, 0, 0] if returns_logits else loss
+
+    ours, ops = ops_run_by(torch.compile(loss_of, backend=without_inductor, fullgraph=True))
+    assert ("preshuffle_gemm" in ops) == fuses  # The loss is composed of our GEMM, where a bare head would not be.
+    assert_agree(*((loss, torch.autograd.grad(loss.sum(), (x, weight))) for loss in (ours, loss_of())), 1e-5)
+
+
+def test_a_patched_model_compiles_into_one_graph():
+    model, ids = fusedops.patch(make_model(head_dim=32), quant="int8"), torch.tensor([[1, 2, 3]])
+    compiled = torch.compile(model, backend=without_inductor, fullgraph=True)
+    compiled(ids, use_cache=False)
+    logits, ops = ops_run_by(lambda: compiled(ids, use_cache=False).logits)
+    assert ops["rope_repeat"] == 3
+    assert_agree(logits, model(ids).logits, 0.02)
 
 
 def test_a_joined_gate_and_up_become_one_op_even_in_a_checkpointed_region():
@@ -186,7 +221,8 @@ def test_explain(capsys):
     fusedops.explain(model, ids, use_cache=False)
     fused, left = capsys.readouterr().out.split("Left:")
     assert re.search(r"3 x SwiGLU -> swiglu \(modeling_qwen3.py:\d+\)", fused)
-    assert "3 x attention, because it has more than one query" in left
+    assert "3 x attention -> flash_attention" in fused
+    assert left == " nothing\n"
 
 
 def test_explain_reports_a_graph_break(capsys):

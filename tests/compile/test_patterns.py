@@ -12,6 +12,7 @@ import fusedops
 
 sdpa = F.scaled_dot_product_attention
 NO_REPEAT = "no repeat is left in the graph"
+FLASH = {"flash_attention": 1, NO_REPEAT: 0}
 
 
 @pytest.fixture(autouse=True)
@@ -74,6 +75,9 @@ def grad_mode_changed_before_the_add(x, w, b, r):
 
 RESIDUAL, GEMM = {"out_proj_residual": 1}, {"preshuffle_gemm": 1}
 LINEARS = {
+    "addmm": (lambda x, w, b, _: torch.addmm(b, x[0], w.T), {"preshuffle_gemm": 1}),
+    "addmm and a residual": (lambda x, w, b, r: r + torch.addmm(b, x[0], w.T).view_as(r), {"out_proj_residual": 1}),
+    "addmm with a beta": (lambda x, w, b, _: torch.addmm(b, x[0], w.T, beta=2), {}),
     "residual last": (lambda x, w, b, r: F.linear(x, w, b) + r, RESIDUAL),
     "residual first": (lambda x, w, b, r: torch.add(r, F.linear(x, w)), RESIDUAL),
     "matmul": (lambda x, w, b, r: r.add(x @ w.T), RESIDUAL),
@@ -136,6 +140,8 @@ ROWS = {
     "norm by division": (lambda x, *_: x / (1e-6 + x.square().mean(2, True)).sqrt(), NORM),
     "F.rms_norm": (lambda x, _, w: F.rms_norm(x, [512], w, 1e-3), NORM),
     "F.rms_norm by default": (lambda x, *_: F.rms_norm(x / 1000, (512,)), NORM),
+    "add, then norm": (lambda x, u, w: (total := x + u, F.rms_norm(total, [512], w, 1e-3)), {"add_rms_norm": 1}),
+    "broadcast add, then norm": (lambda x, _, w: F.rms_norm(x + w, [512], w, 1e-3), NORM),
     "norm times a matrix": (lambda x, u, _: F.rms_norm(x, [512], eps=1e-6) * u, NORM),
     "norm of another tensor": (lambda x, u, _: x * (u.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt(), {}),
     "norm of another dimension": (lambda x, *_: x * (x.pow(2).mean(1, keepdim=True) + 1e-6).rsqrt(), {}),
@@ -255,7 +261,9 @@ ATTENTIONS = {
     "per-head mask": (repeated(lambda q, k, v, m: sdpa(q, k, v, m | (q[..., :1] > 0))), {}),
     "attention dropout": (repeated(lambda q, k, v, _: sdpa(q, k, v, dropout_p=1e-12)), {}),
     "is_causal": (repeated(lambda q, k, v, _: sdpa(q, k, v, is_causal=True)), {}),
-    "two queries": (repeated(lambda q, k, v, _: sdpa(q.repeat(1, 1, 2, 1), k, v)), {}),
+    "two queries": (repeated(lambda q, k, v, _: sdpa(q.repeat(1, 1, 2, 1), k, v)), FLASH),
+    "two masked queries": (repeated(lambda q, k, v, m: sdpa(q.repeat(1, 1, 2, 1), k, v, m)), FLASH),
+    "two causal queries": (repeated(lambda q, k, v, _: sdpa(q.repeat(1, 1, 2, 1), k, v, is_causal=True)), {}),
 }
 
 PATTERNS = {
@@ -314,7 +322,8 @@ def test_pattern_through_inductor(name):
 @pytest.mark.parametrize(
     "name",
     ["residual last", "reshaped", "grad mode changed", "transformers' norm", "chunks", "up first", "expand and reshape",
-     "pairs", "token-major", "q alone", "enable_gqa", "in place on the product"],
+     "pairs", "token-major", "q alone", "enable_gqa", "in place on the product", "add, then norm",
+     "two masked queries", "addmm"],
 )  # fmt: skip
 @pytest.mark.parametrize("tables_learn", [False, True])
 def test_gradients(name, tables_learn):

@@ -1,11 +1,13 @@
 """`fusedops.patch` on transformers' models."""
 
 import copy
+import functools
 import gc
 import pickle
 import weakref
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from support.checkpoints import HYBRID, HYBRID_MOE, MOE, make_model, random_prompt, relative_error, their_logits
@@ -59,7 +61,7 @@ def test_the_kernels_run():
         "preshuffle_gemm": 20,
         "rms_norm": 26,
         "swiglu_gemm": 6,
-        "flash_varlen_attention": 3,
+        "flash_attention": 3,
         "flash_decode_attention": 3,
     }
     assert not model(torch.tensor([PROMPT])).logits.requires_grad
@@ -100,7 +102,7 @@ def test_ties_survive_loading_casting_and_copying():
 def test_no_second_copy_is_kept_and_other_instances_are_untouched():
     model = make()
     sibling = type(model)(model.config).eval()
-    before, originals = their_logits(sibling, PROMPT), [weakref.ref(p) for p in model.parameters()]
+    before, originals = their_logits(sibling, PROMPT), [weakref.ref(p) for p in model.parameters() if p.dim() > 1]
     assert fusedops.patch(model) is model is fusedops.patch(model)
     gc.collect()
     assert not any(original() is not None for original in originals)
@@ -182,20 +184,12 @@ def test_a_base_model():
     assert relative_error(fusedops.patch(make().model)(ids)[0], make().model(ids)[0].detach()) < 1e-5
 
 
-class Adapter(torch.nn.Linear):
-    pass
-
-
 @pytest.mark.parametrize(
     ("spoil", "quant", "message"),
     [
         (lambda m: None, "int3", "quant must be"),
         (lambda m: m.double(), None, "must be bfloat16 or float16 or float32, got float64"),
-        (lambda m: m.model.layers[2].half(), None, "layers.2.self_attn.q_proj.weight must be float32, got float16"),
         (lambda m: m.model.layers[2].to("meta"), None, "must be a plain tensor, not offloaded"),
-        (lambda m: setattr(m.config, "hidden_act", "gelu"), None, "hidden_act must be silu, got gelu"),
-        (lambda m: setattr(m.model.layers[2].mlp, "up_proj", Adapter(96, 200)), None, "up_proj must be a plain Linear"),
-        (lambda m: m.model.norm.register_forward_hook(print), None, "model.norm has a hook"),
         (lambda m: m.model.layers[2].mlp.up_proj.weight.data.fill_(torch.nan), "int8", "must be finite"),
     ],
 )
@@ -210,7 +204,84 @@ def test_what_is_unsupported_raises_before_any_change(spoil, quant, message):
     assert all(parameter.requires_grad for parameter in model.parameters())
 
 
-@pytest.mark.parametrize("other", [lambda: make_model("gemma"), lambda: torch.nn.Linear(2, 2), str])
+@pytest.mark.parametrize("other", [lambda: torch.nn.Linear(2, 2), str])
 def test_another_kind_of_model(other):
-    with pytest.raises(ValueError, match=r"must be transformers' own, of type .*qwen3"):
+    with pytest.raises(ValueError, match="must be a transformers PreTrainedModel"):
         fusedops.patch(other())
+
+
+class Doubling(torch.nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+class Peeking(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.ModuleList([torch.nn.Linear(96, 96)])
+
+    def forward(self, x):
+        return sum(x @ layer.weight for layer in self.layers)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"),
+    [
+        (lambda m: setattr(m.mlp, "up_proj", Doubling(96, 200)), "Doubling has a forward pass of its own"),
+        (lambda m: m.mlp.up_proj.register_forward_hook(lambda *args: 2 * args[2]), "it has a hook"),
+        (lambda m: setattr(m, "mlp", Peeking()), "the model reads its weight directly"),
+        (lambda m: m.input_layernorm.register_forward_hook(lambda *args: 2 * args[2]), "Not patched: nothing"),
+        (lambda m: setattr(m.mlp, "act_fn", torch.nn.ReLU()), "Not patched: nothing"),
+        (lambda m: setattr(m, "input_layernorm", torch.nn.RMSNorm(96)), "Not patched: nothing"),
+    ],
+)
+def test_an_edited_model_keeps_its_edit_and_has_the_rest_packed(spoil, reason, capsys):
+    model = make()
+    spoil(model.model.layers[2])
+    expected = their_logits(model, PROMPT)
+    logits, ops = ops_run_by(lambda: their_logits(fusedops.patch(model), PROMPT))
+    assert relative_error(logits, expected) < 1e-4
+    assert ops["preshuffle_gemm"] >= 19
+    fusedops.explain(model)
+    assert reason in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("model_type", "quant"), [("qwen3", "int4"), ("llama", None), ("qwen3_moe", "int8"), ("qwen3_5", "fp8")]
+)
+def test_from_pretrained_packs_as_it_loads(model_type, quant, tmp_path):
+    make(model_type).save_pretrained(tmp_path / "float")
+    load = functools.partial(transformers.AutoModelForCausalLM.from_pretrained, tmp_path / "float")
+    held = []
+
+    def note_the_largest(module, name, parameter):
+        if parameter is not None and not parameter.is_meta and "_proj." not in name:
+            held.append(parameter.untyped_storage().nbytes())
+
+    with torch.nn.modules.module.register_module_parameter_registration_hook(note_the_largest):
+        model = load(quantization_config=fusedops.FusedOpsConfig(quant=quant))
+    assert 0 < max(held) < 96 * 96  # No matrix was ever held in float.
+    patched = fusedops.patch(load(), quant=quant)
+    assert torch.equal(their_logits(model, PROMPT), their_logits(patched, PROMPT))
+    model.save_pretrained(tmp_path / "ours")
+    patched.save_pretrained(tmp_path / "patched")
+    for name in ("config.json", "model.safetensors"):
+        assert (tmp_path / "ours" / name).read_bytes() == (tmp_path / "patched" / name).read_bytes()
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "granite"])
+@pytest.mark.parametrize("factor", [1, 2])
+def test_from_pretrained_ties_only_weights_that_are_equal(model_type, factor, tmp_path):
+    original = make_model(model_type, tie_word_embeddings=True)
+    original.save_pretrained(tmp_path)
+    weights = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    weights["lm_head.weight"] = factor * weights["model.embed_tokens.weight"]
+    safetensors.torch.save_file(weights, tmp_path / "model.safetensors")
+    model = type(original).from_pretrained(tmp_path, quantization_config=fusedops.FusedOpsConfig())
+    assert (model.lm_head.weight is model.model.embed_tokens.weight) == (factor == 1)
+    assert relative_error(their_logits(model, PROMPT), factor * their_logits(original, PROMPT)) < 1e-4
+
+
+def test_a_wrong_config_is_refused():
+    with pytest.raises(ValueError, match="FusedOpsConfig: quant must be"):
+        fusedops.FusedOpsConfig(quant="int3")

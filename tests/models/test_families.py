@@ -22,7 +22,7 @@ from support.checkpoints import (
 )
 from support.published import PUBLISHED, shrunk
 
-from fusedops import LLM, SamplingParams, models, patch
+from fusedops import LLM, SamplingParams, models
 from fusedops.models import seeded
 from fusedops.models.config import parse_config
 
@@ -98,12 +98,6 @@ def test_an_adapter_is_merged(tmp_path, family):
     adapted.save_pretrained(tmp_path / "adapter")
     assert error_against(adapted, models.load(tmp_path / "base", adapter=tmp_path / "adapter")) < 1e-4
     assert error_against(adapted, models.load(tmp_path / "base")) > 0.01
-
-
-@each_family
-def test_patch_refuses_a_family_that_only_load_takes(family):
-    with pytest.raises(ValueError, match="patch: the model must be transformers' own, of type qwen3"):
-        patch(make_model(**BEYOND_LLAMA[family]))
 
 
 def test_the_text_model_of_a_multimodal_gemma(tmp_path):

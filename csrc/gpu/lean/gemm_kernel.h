@@ -16,6 +16,10 @@ struct EpilogueRows {
   uint32_t stride;  // In elements.
   bool is_fp32;
 
+  FUSEDOPS_DEVICE EpilogueRows from_row(uint32_t row) const {
+    return {data + row * stride * (is_fp32 ? 4 : 2), stride, is_fp32};
+  }
+
   template <typename T>
   FUSEDOPS_DEVICE float load(uint32_t row, uint32_t column) const {
     const uint32_t at = row * stride + column;
@@ -81,7 +85,9 @@ struct LeanGemm : LeanGemmArguments {
   // Two buffers in turn, so that a tile needs only one barrier.
   struct Shared {
     PartialSums sums[2];
-    int weight;  // Which group's. Only the epilogue needs it, and the main loop has no register to keep it in.
+    // Only the epilogue needs these. Read from here, they take no registers from the main loop, which has none spare.
+    EpilogueRows own_bias;
+    Gating gating;
   };
 
   // Where the weight lies that this block multiplies by.
@@ -115,7 +121,10 @@ struct LeanGemm : LeanGemmArguments {
                                     scales + which * (groups.weight_scale_bytes >> 2)};
     const int end_word = rows.weight < 0 ? 0 : words;
     Loaded upcoming = load_weights(matrix, block.x, 0, end_word);
-    if (is_grouped() && thread_index() == 0) shared_memory<Shared>().weight = rows.weight;
+    if (thread_index() == 0) {
+      shared_memory<Shared>().own_bias = bias.data && rows.weight >= 0 ? bias.from_row(rows.weight) : EpilogueRows{};
+      shared_memory<Shared>().gating = gating;
+    }
     wait_for_previous_kernel();
 
     FUSEDOPS_NO_UNROLL
@@ -233,7 +242,7 @@ struct LeanGemm : LeanGemmArguments {
   // Adds up the partial sums in order, a thread to an output, and applies the epilogue.
   FUSEDOPS_DEVICE void finish(const WeightAddresses& matrix, const RowTile<int>& rows, int tile,
                               const PartialSums& sums) const {
-    const int weight = is_grouped() ? shared_memory<Shared>().weight : 0;
+    const EpilogueRows& own_bias = shared_memory<Shared>().own_bias;
     FUSEDOPS_NO_UNROLL
     for (uint32_t index = thread_index(); index < rows.count * Width; index += kThreads) {
       const int r = index / Width, c = index % Width, column = tile * Width + c;
@@ -243,12 +252,13 @@ struct LeanGemm : LeanGemmArguments {
         float sum = 0;
         FUSEDOPS_UNROLL
         for (const auto& part : sums) sum += part[r][within_tile];
-        if (Words::kQuantized && !ScalesAlongK && weight >= 0) sum *= bit_cast<float>(matrix.scales[row_of_weight]);
-        return bias.data && weight >= 0 ? sum + bias.load<T>(weight, row_of_weight) : sum;
+        if (Words::kQuantized && !ScalesAlongK && rows.weight >= 0)
+          sum *= bit_cast<float>(matrix.scales[row_of_weight]);
+        return own_bias.data ? sum + own_bias.load<T>(0, row_of_weight) : sum;
       };
       float value = residual.data ? residual.load<T>(rows.first + r, output) : 0;
       value += total(c, output);
-      if (has_swiglu()) value = fast_gated(gating, value, total(c + kOctet, outputs + output));
+      if (has_swiglu()) value = fast_gated(shared_memory<Shared>().gating, value, total(c + kOctet, outputs + output));
       out.store<T>(rows.first + r, output, value);
     }
   }

@@ -6,15 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.integrations.patching.shared_weight import Part, SharedWeight
+from fusedops.integrations.patching.shared_weight import Part, SharedWeight, Storage
 from fusedops.ops.gemm import preshuffle_gemm, swiglu_gemm
-from fusedops.ops.grouped_gemm import grouped_gemm
 from fusedops.ops.norm import rms_norm
 from fusedops.ops.swiglu import swiglu
 
 
 class Packed(torch.nn.Module):
     """Saves and loads its Parts under their attributes' names."""
+
+    is_alias = False  # Its weight is tied to another module's, and a saved file has only that one's key.
 
     def parts(self) -> dict[str, Part]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Part)}
@@ -27,7 +28,7 @@ class Packed(torch.nn.Module):
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         _, _, missing_keys, _, errors = args
         for name, part in self.parts().items():
-            part.load(state, prefix + name, missing_keys, errors)
+            part.load(state, prefix + name, [] if self.is_alias else missing_keys, errors)
         super()._load_from_state_dict(state, prefix, *args)
 
 
@@ -63,21 +64,23 @@ class Linear(Packed, torch.nn.Linear):
 
     weight: Any
 
-    def __init__(self, weight: Part, bias: Tensor | None, siblings: _Siblings | None = None) -> None:
+    def __init__(self, weight: Part, bias: torch.nn.Parameter | None, siblings: _Siblings | None = None) -> None:
         torch.nn.Module.__init__(self)
-        self.weight, (self.out_features, self.in_features), self._siblings = weight, weight.shape, siblings
-        self.register_parameter("bias", None if bias is None else frozen_copy(bias))
+        self.weight, self._siblings = weight, siblings
+        self.out_features, self.in_features = weight.matrix.sizes[weight.index], weight.matrix.packed.shape[1]
+        self.register_parameter("bias", bias)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, input: Tensor) -> Tensor:
         if self._siblings is not None:
-            return self._siblings.result(x, self.weight)
-        return preshuffle_gemm(x, self.weight.matrix.packed, bias=self.bias)
+            return self._siblings.result(input, self.weight)
+        return preshuffle_gemm(input, self.weight.matrix.packed, bias=self.bias)
 
 
 def join_linears(parent: torch.nn.Module, names: Sequence[str], quant: str | None) -> None:
     """Replaces those children of `parent`, which all take the same input."""
     layers = [getattr(parent, name) for name in names]
-    matrix, siblings = SharedWeight([layer.weight for layer in layers], quant), _Siblings() if len(names) > 1 else None
+    matrix = SharedWeight([layer.weight for layer in layers], Storage(quant))
+    siblings = _Siblings() if len(names) > 1 else None
     replacements = [Linear(Part(matrix, index), layer.bias, siblings) for index, layer in enumerate(layers)]
     replacements[0].matrix = matrix  # One of them must hold it as a submodule, so that it moves with the model.
     for name, layer in zip(names, replacements, strict=True):
@@ -89,31 +92,29 @@ def join_linears(parent: torch.nn.Module, names: Sequence[str], quant: str | Non
 class Embedding(Packed, torch.nn.Embedding):
     weight: Any
 
-    def __init__(self, original: torch.nn.Embedding, quant: str | None) -> None:
+    def __init__(self, weight: Part, original: torch.nn.Embedding) -> None:
         torch.nn.Module.__init__(self)
         vars(self).update({name: getattr(original, name) for name in original.__constants__})
-        self.matrix = SharedWeight([original.weight], quant)
-        self.weight = Part(self.matrix)
+        self.weight = weight
 
-    def forward(self, ids: Tensor) -> Tensor:
-        return self.matrix.packed.rows(ids).to(self.weight.dtype)
+    def forward(self, input: Tensor) -> Tensor:
+        return self.weight.packed.rows(input).to(self.weight.dtype)
 
 
-class TiedHead(Linear):
-    """Multiplies by the embedding's weight, and so stays tied through loads and casts."""
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        """The very tensor that the embedding saved, since that is how `save_pretrained` knows a tie."""
-        root = prefix.rpartition("lm_head.")[0]
-        saved = (key for key in destination if key.startswith(root) and key.endswith("embed_tokens.weight"))
-        if key := next(saved, None):
-            destination[prefix + "weight"] = destination[key]
-        else:
-            super()._save_to_state_dict(destination, prefix, keep_vars)
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        if prefix + "weight" in state:  # A saved file has only the embedding's key.
-            super()._load_from_state_dict(state, prefix, *args)
+def share_weight(model: torch.nn.Module, names: Sequence[str], storage: Storage) -> None:
+    """Replaces one layer, or several whose weights are tied. They then stay tied through loads and casts."""
+    originals: list[Any] = [model.get_submodule(name) for name in names]
+    weight = Part(SharedWeight([originals[0].weight], storage), is_tied=len(names) > 1)
+    replacements = {
+        each: Embedding(weight, each) if isinstance(each, torch.nn.Embedding) else Linear(weight, each.bias)
+        for each in originals
+    }
+    first, *others = replacements.values()
+    first.matrix = weight.matrix  # One of them must hold it as a submodule, so that it moves with the model.
+    for other in others:
+        other.is_alias = True
+    for name, original in zip(names, originals, strict=True):
+        model.set_submodule(name, replacements[original])
 
 
 class MLP(torch.nn.Module):
@@ -134,41 +135,15 @@ class MLP(torch.nn.Module):
         return self.down_proj(swiglu(gate(x), up=up(x)))
 
 
-class Experts(Packed):
-    """The router stays transformers' own, so that its losses and its outputs do too."""
-
-    def __init__(self, original: Any, quant: str | None) -> None:
-        super().__init__()
-        self.gate_up, self.down = (
-            SharedWeight([original.gate_up_proj], quant),
-            SharedWeight([original.down_proj], quant),
-        )
-        self.gate_up_proj, self.down_proj = Part(self.gate_up), Part(self.down)
-
-    def forward(self, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        experts = top_k_index.flatten()
-        order = experts.argsort(stable=True)
-        sizes = experts.new_zeros(self.down.packed.shape[0]).index_add(0, experts, torch.ones_like(experts))
-        gate_up = grouped_gemm(x[order // top_k_index.shape[1]], self.gate_up.packed, sizes)
-        hidden = swiglu(gate_up, weights=top_k_weights.flatten()[order].float())
-        rows = grouped_gemm(hidden, self.down.packed, sizes, out_dtype=torch.float32)
-        return rows[order.argsort().view(top_k_index.shape)].sum(1).to(x.dtype)
-
-
 class RMSNorm(torch.nn.Module):
     def __init__(self, original: Any) -> None:
         super().__init__()
         # Qwen3.5's norms store their weight less 1, and call their epsilon by another name.
-        self.weight, self.is_zero_centred = frozen_copy(original.weight), hasattr(original, "eps")
+        self.weight, self.is_zero_centred = original.weight, hasattr(original, "eps")
         self.eps = original.eps if self.is_zero_centred else original.variance_epsilon
 
     def forward(self, x: Tensor) -> Tensor:
         return rms_norm(x, self.weight.float() + 1 if self.is_zero_centred else self.weight, eps=self.eps)
-
-
-def frozen_copy(parameter: Tensor) -> torch.nn.Parameter:
-    """The original may be all that keeps the whole checkpoint file mapped."""
-    return torch.nn.Parameter(parameter.detach().clone(), requires_grad=False)
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
