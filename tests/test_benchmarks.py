@@ -37,5 +37,5 @@ def test_delta_rule():
     assert re.search(r"^fusedops .*x +[\d.]+x$", run_benchmark("delta_rule.py", "--tokens=200"), re.MULTILINE)
 
 
-def test_lora():
-    assert re.search(r"^patched, int8 .*x$", run_benchmark("lora.py", "--tiny"), re.MULTILINE)
+def test_training():
+    assert re.search(r"^lora: speed .*x$", run_benchmark("training.py", "--tiny", "--only=lora"), re.MULTILINE)

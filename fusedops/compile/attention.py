@@ -25,10 +25,14 @@ def match(node: Node) -> Rewrite | None:
     if equal(example(q).shape[2], 1):
         require(not is_causal, "is_causal lets a single query see only the first key")
         return _rewrite(node, q, k, v, mask, False, scale)
-    require(beats_sdpa(example(node), example(node).requires_grad), "the vendor's kernel is expected to be as fast")
+    _require_shared_mask(mask)
+    # Under a compiler, transformers spells a causal mask out.
+    is_faster = beats_sdpa(
+        example(node), bool(is_causal) or _differs_between_queries(mask), example(node).requires_grad
+    )
+    require(is_faster, "the vendor's kernel is expected to be as fast")
     is_square = not is_causal or equal(example(q).shape[2], example(k).shape[2])
     require(is_square, "is_causal counts from the first key, and there are more or fewer keys than queries")
-    _require_shared_mask(mask)
     arguments = (q, *_keys_and_values(node, q, k, v), mask, bool(is_causal), scale, example(node).dtype)
     return Rewrite("flash_attention", [node], attend_with_many_queries, arguments)
 
@@ -74,6 +78,11 @@ def _require_shared_mask(mask: Node | None) -> None:
         require(nodes.is_tensor(mask) and example(mask).dtype == torch.bool, "its mask is additive")
         shared = example(mask).dim() < 3 or equal(example(mask).shape[-3], 1) or equal(example(mask).stride(-3), 0)
         require(shared, "its mask differs between heads")
+
+
+def _differs_between_queries(mask: Node | None) -> bool:
+    has_rows = mask is not None and example(mask).dim() > 1
+    return has_rows and not (equal(example(mask).shape[-2], 1) or equal(example(mask).stride(-2), 0))
 
 
 def _keys_and_values(root: Node, q: Node, k: Node, v: Node) -> tuple[Node, Node]:

@@ -99,7 +99,7 @@ def _disturbs(node: Node, read: list[Node]) -> bool:
     if operation and not data_inputs(node) and not isinstance(result, _VALUE_TYPES) and "check" not in operation:
         return node.op == "call_function" and node.target.__module__.startswith("torch")  # The grad mode, autocast...
     # An in-place operation returns the very tensor that it wrote, however it is spelled.
-    in_place = not nodes.only_moves_data(node) and isinstance(result, Tensor)
+    in_place = not nodes.only_moves_data(node) and operation != "to" and isinstance(result, Tensor)
     written = [i for i in node.all_input_nodes if in_place and nodes.shares_storage(i, node)]
     if operation.endswith("_") and isinstance(nodes.source(node), Node):
         written.append(nodes.source(node))

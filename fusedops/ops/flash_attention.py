@@ -56,9 +56,11 @@ def flash_attention(
     return out.transpose(1, 2)
 
 
-def beats_sdpa(q: Tensor, needs_gradient: bool) -> bool:
-    """Our backward pass multiplies in fp32, so it loses to PyTorch's where that has a unit for 16 bits."""
-    return q.is_cpu and not (needs_gradient and composition.fastest_dtype(q, q.dtype) != torch.float32)
+def beats_sdpa(q: Tensor, causal: bool, needs_gradient: bool) -> bool:
+    """In fp32 we gain only by skipping hidden keys. Our backward pass is in fp32, so it loses to a unit for 16 bits."""
+    if q.dtype == torch.float32:
+        return q.is_cpu and causal
+    return q.is_cpu and (not needs_gradient or composition.torch_lacks_a_fast_gemm(q.dtype))
 
 
 class _Visibility(NamedTuple):

@@ -178,6 +178,14 @@ def test_a_head_and_its_loss(options, returns_logits, fuses):
     assert_agree(*((loss, torch.autograd.grad(loss.sum(), (x, weight))) for loss in (ours, loss_of())), 1e-5)
 
 
+def test_a_training_step_of_transformers_has_its_attention_and_its_loss_fused(capsys):
+    model, ids = make_model(head_dim=32).train(), torch.tensor([[1, 2, 3]])
+    fusedops.explain(lambda: model(ids, labels=ids, use_cache=False).loss)
+    out = capsys.readouterr().out
+    assert "3 x attention -> flash_attention" in out
+    assert "1 x linear + cross-entropy -> linear_cross_entropy" in out
+
+
 def test_a_patched_model_compiles_into_one_graph():
     model, ids = fusedops.patch(make_model(head_dim=32), quant="int8"), torch.tensor([[1, 2, 3]])
     compiled = torch.compile(model, backend=without_inductor, fullgraph=True)

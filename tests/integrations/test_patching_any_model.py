@@ -81,7 +81,9 @@ def inputs_of(model_type, padded):
 
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
 @torch.no_grad()
-def test_outputs_and_state_stay_its_own(model_type, tmp_path):
+def test_outputs_and_state_stay_its_own(model_type, tmp_path, monkeypatch):
+    # In fp32, which gives the sharpest comparison, PyTorch's attention would otherwise serve most of these calls.
+    monkeypatch.setattr("fusedops.integrations.patching.attention.beats_sdpa", lambda *_: True)
     original = build(model_type)
     model = fusedops.patch(copy.deepcopy(original))
     for padded in (True, False):
@@ -107,9 +109,10 @@ def test_outputs_and_state_stay_its_own(model_type, tmp_path):
 
 
 def test_dropout_stays_in_training():
-    model = fusedops.patch(build("bert")).train()
-    _, ops = ops_run_by(lambda: model(**inputs_of("bert", False)))
-    assert "flash_attention" not in ops
+    model = fusedops.patch(build("bert").bfloat16())
+    for trains in (False, True):
+        _, ops = ops_run_by(lambda trains=trains: model.train(trains)(**inputs_of("bert", False)))
+        assert ("flash_attention" in ops) != trains
 
 
 def test_explain_says_what_was_left(capsys):

@@ -39,7 +39,7 @@ def _like_sdpa(
             rows = None if mask is None else mask[:, 0, 0].expand(len(q), -1)
             return flash_decode_attention(q[:, :, 0], k, v, mask=rows, scale=scale)[:, None], None
         causal = queries > 1 and mask is None and _is_causal(module, options)
-        if beats_sdpa(q, trains) and (k.shape[2] >= queries or not causal):
+        if beats_sdpa(q, _is_causal(module, options), trains) and (k.shape[2] >= queries or not causal):
             if causal:  # A static cache's later keys are still empty.
                 k, v = k[:, :, :queries], v[:, :, :queries]
             return flash_attention(q, k, v, causal=causal, mask=mask, scale=scale).transpose(1, 2).contiguous(), None
