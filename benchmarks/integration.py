@@ -49,7 +49,7 @@ def time_patch(folder: Path) -> None:
             llm.generate(prompt.tolist(), fusedops.SamplingParams(max_tokens=count, temperature=0, ignore_eos=True))
         elif name == "compiled":
             cache.reset()
-            compiled.generate(prompt, max_new_tokens=count, do_sample=False, past_key_values=cache)
+            compiled.generate(prompt, max_new_tokens=count, do_sample=False, **{cache_argument(stock): cache})
         else:
             (stock if name == "unpatched" else patched).generate(prompt, max_new_tokens=count, do_sample=False)
 
@@ -80,7 +80,7 @@ def time_encoder(_: Path) -> None:
     def embed(model: Any) -> torch.Tensor:
         return (model(**batch).last_hidden_state * batch.attention_mask[:, :, None]).sum(1)
 
-    cosines = torch.cosine_similarity(*(embed(model).float() for model in models.values()))
+    cosines = torch.cosine_similarity(embed(models["int8"]).float(), embed(models["unpatched"]).float())
     runs = {name: functools.partial(embed, model) for name, model in models.items()}
     report(f"MiniLM, cosine {cosines.min():.4f}", batch.input_ids.numel(), take_turns(runs, rounds=15))
 

@@ -99,7 +99,7 @@ def compare(workload: str, tiny: bool) -> None:
             run(name)
         if abs(results["fusedops"][0] / results["stock"][0] - 1) > 0.02:
             raise RuntimeError(f"the first losses differ: {results}")
-        turns = take_turns({name: functools.partial(run, name) for name in pools}, rounds=5, budget=60)
+        turns = take_turns({name: functools.partial(run, name) for name in pools}, rounds=3)
     for name, (_, peak) in results.items():
         print(f"{workload}, {tokens} tokens, {name:9}{min(turns[name]):6.1f} s at best, peak {peak / 1e6:5.0f} MB")
     memory = results["fusedops"][1] / results["stock"][1]

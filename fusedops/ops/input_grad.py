@@ -37,7 +37,7 @@ def row_ranges(group_sizes: Tensor) -> list[slice]:
 def _of_one_matrix(grad: Tensor, weight: Tensor, scale_bits: Tensor | None, *description: int) -> Tensor:
     (weight_format, n, k, group), dtype = description, composition.fastest_dtype(grad, grad.dtype)
     if weight_format == WeightFormat.PLAIN:
-        return _in_blocks_of_outputs(grad, dtype, *weight.shape, lambda begin, end: weight[begin:end])
+        return _in_blocks_of_outputs(grad, dtype, len(weight), weight.shape[1], lambda begin, end: weight[begin:end])
     if not composition.takes_cpu_route(grad) or native.why_no_kernels("cpu"):
         packed = layout.Packed(layout.for_device(weight_format, grad.device), weight, scale_bits, n, k, group)
         ids = torch.arange(n, device=grad.device)

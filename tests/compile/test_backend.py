@@ -245,3 +245,14 @@ def test_explain_reports_a_graph_break(capsys):
     fusedops.explain(model, torch.tensor([[1, 2, 3]]), use_cache=False)
     out = capsys.readouterr().out
     assert "graph break" in out or "SwiGLU" in out  # In transformers 5.27, a side effect in each layer breaks it.
+
+
+@pytest.mark.slow
+def test_a_module_with_packed_weights_goes_through_aotinductor(tmp_path):
+    module, x = fusedops.nn.Linear.from_linear(torch.nn.Linear(32, 40), quant="int8"), randn(3, 32)
+    with torch.no_grad():
+        exported = torch.export.export(module, (x,))
+        package = torch._inductor.aoti_compile_and_package(exported, package_path=str(tmp_path / "linear.pt2"))
+        result, ops = ops_run_by(lambda: torch._inductor.aoti_load_package(package)(x))
+        assert ops == {"preshuffle_gemm": 1}
+        assert torch.equal(result, module(x))

@@ -6,6 +6,7 @@ import inspect
 import re
 import types
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -20,7 +21,7 @@ def layers_read_directly(model: torch.nn.Module) -> set[torch.nn.Module]:
     """Those whose weight some other module may use as a tensor. Where the code is unclear, it errs towards more."""
     found = set()
     for module in model.modules():
-        if not (owners := _weight_owners(type(module))):
+        if not (owners := _weight_owners(_class_of(module))):
             continue
         named = module.named_modules(remove_duplicate=False)
         found |= {inner for name, inner in named if name.rpartition(".")[2] in owners}
@@ -29,11 +30,15 @@ def layers_read_directly(model: torch.nn.Module) -> set[torch.nn.Module]:
     return found
 
 
-@functools.cache
-def depends_on_sdpa_by_name(kind: type) -> bool:
+def depends_on_sdpa_by_name(module: torch.nn.Module) -> bool:
     """Such code would take another branch if its attention had another name."""
-    constants = [constant for code in _running_code(kind) for constant in code.co_consts]
+    constants = [constant for code in _running_code(_class_of(module)) for constant in code.co_consts]
     return any("sdpa" in (each if isinstance(each, (tuple, frozenset)) else (each,)) for each in constants)
+
+
+def _class_of(module: torch.nn.Module) -> Any:
+    """mypy does not take a class of modules for hashable."""
+    return type(module)
 
 
 def _nearest_layers(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
@@ -41,12 +46,12 @@ def _nearest_layers(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
         yield child
         if isinstance(child, (torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential)):
             yield from _nearest_layers(child)
-    if any("get_input_embeddings" in code.co_names for code in _running_code(type(module))):
+    if any("get_input_embeddings" in code.co_names for code in _running_code(_class_of(module))):
         yield from (inner for inner in module.modules() if isinstance(inner, torch.nn.Embedding))
 
 
 @functools.cache
-def _weight_owners(kind: type) -> frozenset[str]:
+def _weight_owners(kind: Any) -> frozenset[str]:
     """The `x` of each `....x.weight` in the class's code."""
     owners = set()
     for code in _running_code(kind):
@@ -65,7 +70,7 @@ def _attribute(step: dis.Instruction) -> str | None:
 
 
 @functools.cache
-def _running_code(kind: type) -> frozenset[types.CodeType]:
+def _running_code(kind: Any) -> frozenset[types.CodeType]:
     """The class's methods, and the functions of their own file that they name. transformers' bases are left out."""
     from transformers import PreTrainedModel
     from transformers.generation import GenerationMixin

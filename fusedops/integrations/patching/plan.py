@@ -110,7 +110,7 @@ class Plan:
             reason = None
             if not is_known and current != "sdpa":
                 reason = f"it is set to {current!r}, and only 'sdpa' is replaced"
-            elif not is_known and any(model_code.depends_on_sdpa_by_name(type(module)) for _, module in named):
+            elif not is_known and any(model_code.depends_on_sdpa_by_name(module) for _, module in named):
                 reason = "the model's code asks for SDPA by name"
             if reason is not None:
                 for name in users:
