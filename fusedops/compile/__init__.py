@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 
 def backend(
@@ -21,4 +22,18 @@ def backend(
 
     inductor = torch._TorchCompileInductorWrapper(mode, options, None)
     fuse(module)
-    return inductor(module, example_inputs)
+    needs_autograd = _needs_autograd(module)
+    compiled = inductor(module, example_inputs)
+
+    def below_autograd(*args: Any) -> Any:
+        """An op's registered gradient runs in Python even when unused, and that costs more than a small kernel."""
+        with torch._C._AutoDispatchBelowAutograd():
+            return compiled(*args)
+
+    return compiled if needs_autograd else below_autograd
+
+
+def _needs_autograd(module: torch.fx.GraphModule) -> bool:
+    """Dynamo guards on the grad mode and on which inputs require grad, so the answer holds whenever the graph runs."""
+    computed = [node.meta.get("example_value") for node in module.graph.nodes if node.op.startswith("call")]
+    return any(getattr(value, "requires_grad", False) for value in tree_leaves(computed))

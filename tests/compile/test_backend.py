@@ -256,3 +256,12 @@ def test_a_module_with_packed_weights_goes_through_aotinductor(tmp_path):
         result, ops = ops_run_by(lambda: torch._inductor.aoti_load_package(package)(x))
         assert ops == {"preshuffle_gemm": 1}
         assert torch.equal(result, module(x))
+
+
+@pytest.mark.slow
+def test_a_graph_skips_autograd_only_while_nothing_needs_it():
+    norm, x = torch.nn.RMSNorm(32), randn(3, 32)
+    compiled = torch.compile(norm, backend="fusedops", fullgraph=True)
+    with torch.no_grad():
+        assert_agree(compiled(x), norm(x), 1e-5)
+    assert_agree(*(torch.autograd.grad(run(x).sum(), norm.weight) for run in (compiled, norm)), 1e-5)
