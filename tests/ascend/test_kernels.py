@@ -34,7 +34,9 @@ def launches(backend):
 def test_every_op_has_a_launcher():
     assert kernels_ascend.LAUNCHERS.keys() == OPS.keys()
     assert [name for name in OPS if kernels_ascend.LAUNCHERS[name].__module__.endswith("compositions")] == [
-        "sample_tokens"
+        "add_rms_norm",
+        "rms_norm_backward",
+        "sample_tokens",
     ]
 
 
@@ -47,7 +49,7 @@ def test_the_first_npu_tensor_registers_the_launchers():
         from ascend import emulator
         sys.modules["torch_npu"] = types.ModuleType("torch_npu")
         op, key = torch.ops.fusedops.rms_norm.default, torch._C.DispatchKey.PrivateUse1
-        arguments = (torch.full((2,), 3.0), None, 0.0, None)
+        arguments = (torch.full((2,), 3.0), None, None, 0.0, None)
         assert not op.has_kernel_for_dispatch_key(key)
         with mock.patch.object(registry, "_device_type", side_effect=["npu", "cpu"]):
             op(*arguments)

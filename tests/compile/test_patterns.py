@@ -261,8 +261,8 @@ ATTENTIONS = {
     "per-head mask": (repeated(lambda q, k, v, m: sdpa(q, k, v, m | (q[..., :1] > 0))), {}),
     "attention dropout": (repeated(lambda q, k, v, _: sdpa(q, k, v, dropout_p=1e-12)), {}),
     "is_causal": (repeated(lambda q, k, v, _: sdpa(q, k, v, is_causal=True)), {}),
-    "two queries": (repeated(lambda q, k, v, _: sdpa(q.repeat(1, 1, 2, 1), k, v)), FLASH),
-    "two masked queries": (repeated(lambda q, k, v, m: sdpa(q.repeat(1, 1, 2, 1), k, v, m)), FLASH),
+    "two queries": (repeated(lambda q, k, v, _: sdpa(q.repeat(1, 1, 2, 1), k, v)), {}),
+    "two masked queries": (repeated(lambda q, k, v, m: sdpa(q.repeat(1, 1, 2, 1), k, v, m.repeat(1, 1, 2, 1))), FLASH),
     "two causal queries": (repeated(lambda q, k, v, _: sdpa(q.repeat(1, 1, 2, 1), k, v, is_causal=True)), {}),
 }
 

@@ -32,8 +32,8 @@ def check(each, function=None, device="cpu"):
     dtype, is_quantized = arguments[leaves[0]].dtype, any(weight.quant for weight in packed.values())
     error = max(2 * torch.finfo(dtype).eps, 2e-5, 0.03 * is_quantized)
 
-    def assert_near(actual, wanted, dtype):
-        largest = wanted.abs().max().clamp_min(0.1) if wanted.numel() else 0
+    def assert_near(actual, wanted, dtype, floor=0.1):
+        largest = wanted.abs().max().clamp_min(floor) if wanted.numel() else 0
         oracles.assert_close(actual.detach().cpu(), wanted.detach(), dtype, largest, error)
 
     with torch.no_grad():
@@ -42,8 +42,10 @@ def check(each, function=None, device="cpu"):
     assert_near(result, expected, result.dtype)
     grad = torch.randn(result.shape).to(result.dtype)
     actual = torch.autograd.grad(result, [arguments[name] for name in leaves], grad.to(device), materialize_grads=True)
-    for got, wanted in zip(actual, torch.autograd.grad(expected, list(exact.values()), grad.double()), strict=True):
-        assert_near(got, wanted, got.dtype)
+    exact_grads = torch.autograd.grad(expected, list(exact.values()), grad.double())
+    for name, got, wanted in zip(leaves, actual, exact_grads, strict=True):
+        # A sink's gradient is a sum of a rounded term for each query, and those terms mostly cancel.
+        assert_near(got, wanted, got.dtype, floor=1.0 if name == "sinks" else 0.1)
 
 
 @cases.parametrize(cases.training_cases())
