@@ -12,7 +12,7 @@ import torch
 from fusedops import __version__, _interrupt
 from fusedops.bench import command as bench
 from fusedops.checkpoints.files import one_line
-from fusedops.commands import batch, generate, info, quantize
+from fusedops.commands import batch, generate, info, quantize, serve
 from fusedops.weights.formats import QUANT_FORMATS
 
 _MAX_THREADS = 4096
@@ -28,6 +28,12 @@ def positive(text: str) -> int:
 def thread_count(text: str) -> int:
     if positive(text) > _MAX_THREADS:
         raise argparse.ArgumentTypeError(f"must be at most {_MAX_THREADS}, got {text}")
+    return int(text)
+
+
+def port_number(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"must be an integer from 0 to 65535, got {text!r}")
     return int(text)
 
 
@@ -50,6 +56,9 @@ def make_parser() -> argparse.ArgumentParser:
     _add_model_arguments(batching)
     _add_batch_inputs(batching.add_argument_group("input and output"))
     _add_sampling_arguments(batching)
+    serving = command("serve", serve.run, "serve a model over HTTP, with OpenAI's API")
+    _add_model_arguments(serving)
+    _add_server_arguments(serving.add_argument_group("server"))
     quantizing = command("quantize", quantize.run, "quantise a model, and save it in compressed-tensors")
     quantizing.add_argument("--model", required=True, help="folder or hub id")
     quantizing.add_argument("--revision", help="a branch, tag or commit of the model on the hub")
@@ -64,7 +73,7 @@ def make_parser() -> argparse.ArgumentParser:
     timing.add_argument("--device", default="cpu", help="cpu (the default), or cuda for NVIDIA and AMD")
     timing.add_argument("--only", nargs="+", choices=bench.SECTIONS, help="run these sections (default: all but rows)")
     timing.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes minutes")
-    for subparser in (generating, batching, quantizing, timing):
+    for subparser in (generating, batching, serving, quantizing, timing):
         subparser.add_argument(
             "--threads", type=thread_count, metavar="N", help="CPU threads (default: torch's choice)"
         )
@@ -103,7 +112,7 @@ def _add_generate_inputs(inputs: argparse._ArgumentGroup) -> None:
 
 
 def _add_batch_inputs(inputs: argparse._ArgumentGroup) -> None:
-    line = "each line has prompt or messages, and may have an id and sampling settings; - reads standard input"
+    line = "lines with prompt or messages, or OpenAI's batch file; - reads standard input"
     inputs.add_argument("input", metavar="IN.jsonl", help=line)
     inputs.add_argument("--output", required=True, metavar="OUT.jsonl", help="where results go; never overwritten")
     inputs.add_argument("--resume", action="store_true", help="continue a job that was stopped")
@@ -113,9 +122,22 @@ def _add_batch_inputs(inputs: argparse._ArgumentGroup) -> None:
     )
 
 
+def _add_server_arguments(group: argparse._ArgumentGroup) -> None:
+    server = group.add_argument
+    server("--host", default="127.0.0.1", help="any but loopback needs an API key (default: 127.0.0.1)")
+    server("--port", type=port_number, default=8000, help="0 takes a free one (default: 8000)")
+    server(
+        "--api-key", metavar="KEY", help="what clients must send (default: FUSEDOPS_API_KEY, which ps does not show)"
+    )
+    server("--name", help="the model's name in the API (default: --model)")
+    server("--batch-size", type=positive, metavar="N", help="sequences run at once (default: 64; 256 on a GPU)")
+    server("--cache-tokens", type=positive, metavar="N", help="the size of the KV cache (default: by free memory)")
+    server("--max-requests", type=positive, default=512, metavar="N", help="running or waiting at once (default: 512)")
+
+
 def _add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
     sampling = parser.add_argument_group("sampling").add_argument
-    sampling("--max-new-tokens", type=positive, default=256, metavar="N", help="default: 256")
+    sampling("--max-new-tokens", type=positive, metavar="N", help="default: 256")
     sampling("--sample", action="store_true", help="take the checkpoint's own settings, where no flag below gives one")
     sampling("--temperature", type=float, metavar="T", help="default: 0, the likeliest token; 1 with a filter below")
     sampling("--top-k", type=positive, metavar="K", help="sample from the K likeliest tokens")

@@ -150,6 +150,16 @@ def tiny(tmp_path_factory):
     return str(folder)
 
 
+@pytest.fixture(scope="session")
+def babbler(tmp_path_factory):
+    """A small chat model that can write any text."""
+    from support.chat_models import write_babbler
+
+    folder = tmp_path_factory.mktemp("babbler")
+    write_babbler(folder)
+    return str(folder)
+
+
 @pytest.fixture
 def hub_serving(monkeypatch):
     """Stands in for a hub that serves only the given models."""

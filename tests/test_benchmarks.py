@@ -39,3 +39,8 @@ def test_delta_rule():
 
 def test_training():
     assert re.search(r"^lora: speed .*x$", run_benchmark("training.py", "--tiny", "--only=lora"), re.MULTILINE)
+
+
+def test_serving(babbler):
+    out = run_benchmark("serving.py", "--tiny", "--model", babbler)
+    assert re.search(r"with a schema .*streaming clients .*after 100 requests: 0 pages held, 0 open", out, re.DOTALL)

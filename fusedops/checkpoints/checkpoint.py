@@ -42,7 +42,7 @@ class Checkpoint:
             open_matrix = TransposedMatrix if name in self.tensors else self._open_matrix
             self.matrices[name] = open_matrix(self.tensors, name, (*shape[:-2], shape[-1], shape[-2]))
         else:
-            stored = tied_to if tied_to is not None and self._has(tied_to) and not self._has(name) else name
+            stored = tied_to if tied_to is not None and self.has(tied_to) and not self.has(name) else name
             if stored not in self.matrices:
                 self.matrices[stored] = self._open_matrix(self.tensors, stored, shape)
             self.matrices[name] = self.matrices[stored]
@@ -60,7 +60,7 @@ class Checkpoint:
         spans = (rows[begin : begin + _COMPARED_ROWS] for begin in rows[::_COMPARED_ROWS])
         return first is second or all(torch.equal(first.real(s, columns), second.real(s, columns)) for s in spans)
 
-    def _has(self, weight: str) -> bool:
+    def has(self, weight: str) -> bool:
         return weight.removesuffix(".weight") in self._layers
 
     def _adds_zeros(self, name: str) -> bool:

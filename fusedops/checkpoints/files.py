@@ -10,6 +10,7 @@ CONFIG_FILE, GENERATION_FILE = "config.json", "generation_config.json"
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_CONFIG_FILE, ADAPTER_WEIGHT_FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 TOKENIZER_FILES = ("tokenizer*", "vocab.json", "merges.txt", "*_tokens*.json", "chat_template.*", "*_chat_templates/*")
+POOLING_FILES = ("modules.json", "*_Pooling/config.json", "config_sentence_transformers.json")
 GGUF_REFUSAL = "GGUF is not supported; use the model in safetensors, and pass quant if you want fewer bits"
 
 _WEIGHT_FILES = (SINGLE_FILE, INDEX_FILE, "pytorch_model.bin", "pytorch_model.bin.index.json")

@@ -16,7 +16,7 @@ Source = str | os.PathLike[str]
 
 
 def require_models_extra() -> None:
-    for module in ("transformers", "huggingface_hub", "tqdm", "psutil"):
+    for module in ("transformers", "huggingface_hub", "tqdm", "psutil", "llguidance", "pydantic"):
         if importlib.util.find_spec(module) is None:
             raise ImportError(f"fusedops.models needs {module}: install fusedops with its [models] extra")
 
@@ -31,7 +31,7 @@ def fetch(source: Source, revision: str | None, *, tokenizer: bool, check_config
     repository = str(source)
     folder = download(
         repository,
-        [CONFIG_FILE, GENERATION_FILE, *(files.TOKENIZER_FILES if tokenizer else ())],
+        [CONFIG_FILE, GENERATION_FILE, *files.POOLING_FILES, *(files.TOKENIZER_FILES if tokenizer else ())],
         revision,
     )
     if (folder / CONFIG_FILE).exists():

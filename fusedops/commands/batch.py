@@ -1,71 +1,30 @@
 """`fusedops batch`: one line of JSON out for each line in, in order, written as it goes."""
 
 import argparse
-import dataclasses
 import itertools
-import json
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from fusedops.commands.digests import digest_of
+from fusedops.checkpoints.hub import require_models_extra
 from fusedops.commands.feed import Feed, answered
+from fusedops.commands.jobs import Form, Result, parse_job
 from fusedops.commands.lines import Line, read_lines
-from fusedops.commands.results import Results, Source
-from fusedops.commands.session import Session, nth_params, say
+from fusedops.commands.plain_form import PlainForm
+from fusedops.commands.results import Results
+from fusedops.commands.session import say
 from fusedops.commands.speed import Speedometer
-from fusedops.engine.engine import Engine
-from fusedops.engine.params import SamplingParams
 from fusedops.engine.request import Request
 
-_SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)}
 
+def _form_of(first: Line, args: argparse.Namespace) -> Form:
+    """The first line decides, even if it is not valid JSON."""
+    job = parse_job(0, first)
+    if not ('"custom_id"' in first.text if job.error else "body" in job.fields or "custom_id" in job.fields):
+        return PlainForm(args)
+    require_models_extra()
+    from fusedops.commands.openai_form import OpenAiForm  # It imports pydantic, which is in that extra.
 
-class _Job(NamedTuple):
-    index: int  # type: ignore[assignment]  # Among the lines that are not blank.
-    source: Source
-    fields: dict[str, Any]
-    error: str | None
-
-
-def _refuse_constant(name: str) -> None:
-    raise ValueError(f"{name} is not a JSON value")
-
-
-def _parse(index: int, line: Line) -> _Job:
-    """A line without an id gets its own number among the lines that are not blank."""
-    fields, error = {}, line.error
-    try:
-        if error is None:
-            fields = json.loads(line.text, parse_constant=_refuse_constant)
-    except (ValueError, RecursionError) as cause:
-        error = f"it is not valid JSON: {cause}"
-    if not isinstance(fields, dict):
-        fields, error = {}, 'it must be a JSON object, such as {"prompt": "Hello"}'
-    return _Job(index, Source(fields.pop("id", index + 1), line.number, digest_of(line.text)), fields, error)
-
-
-def _source_of(index: int, line: Line | None) -> Source | None:
-    return line and _parse(index, line).source
-
-
-def _request(session: Session, engine: Engine, job: _Job) -> Request:
-    fields = {name: value for name, value in job.fields.items() if value is not None}
-    prompt, messages = fields.pop("prompt", None), fields.pop("messages", None)
-    try:
-        if job.error is not None:
-            raise ValueError(job.error)
-        if (prompt is None) == (messages is None):
-            raise ValueError("it must have either prompt or messages")
-        if unknown := fields.keys() - _SAMPLING_FIELDS:
-            raise ValueError(f"unknown field {min(unknown)!r:.80}")
-        if not isinstance(messages, list | None):
-            raise ValueError(f"messages must be a list, got {messages!r:.80}")
-        params = dataclasses.replace(nth_params(session.params, job.index), **fields)
-    except ValueError as error:
-        return Request.refused(str(error))
-    if messages is None and not isinstance(prompt, str):
-        return engine.requests.prompt(prompt, params)  # Token ids.
-    return session.request(engine, prompt if messages is None else messages, params)
+    return OpenAiForm(args)
 
 
 def _count_lines(name: str) -> int:
@@ -90,31 +49,30 @@ def run(args: argparse.Namespace) -> int:
     total = _count_lines(args.input) if args.input != "-" and Path(args.input).is_file() else None
     with Results(Path(args.output), resume=args.resume) as results:
         feed = Feed.of_file(args.input)
-        if feed.peek() is None:
+        if (first := feed.peek()) is None:
             raise ValueError(f"{args.input} holds no lines")
-        session = Session(args)
-        settings = session.digest()
-        for _ in results.earlier(lambda: _source_of(results.lines, feed.peek()), settings):
+        form = _form_of(first, args)
+        for _ in results.earlier(form, lambda: (line := feed.peek()) and parse_job(results.lines, line)):
             next(feed)
         if feed.peek() is not None:
-            _answer(session, feed, results, settings, total)
+            _answer(form, feed, results, total)
     if results.errors:
         say(f"{results.errors} of {results.lines} lines failed; {args.output} gives each one's error")
     return 1 if results.errors else 0
 
 
-def _answer(session: Session, feed: Feed, results: Results, settings: str, total: int | None) -> None:
+def _answer(form: Form, feed: Feed, results: Results, total: int | None) -> None:
     from tqdm import tqdm
 
-    engine = session.load(session.args.batch_size)
+    engine = form.load()
     speedometer, indices = Speedometer(engine), itertools.count(results.lines)
 
-    def job_for(line: Line) -> tuple[Source, Request]:
-        job = _parse(next(indices), line)
-        return job.source, _request(session, engine, job)
+    def job_for(line: Line) -> tuple[Callable[[], Result], list[Request]]:
+        requests, result = form.start(engine, parse_job(next(indices), line))
+        return result, requests
 
-    answers = answered(engine, feed, job_for)
-    for source, request in tqdm(answers, initial=results.lines, total=total, unit="line"):
-        speedometer.note_end(request)
-        results.write(source, engine.completion(request), settings)
+    for result, requests in tqdm(answered(engine, feed, job_for), initial=results.lines, total=total, unit="line"):
+        for request in requests:
+            speedometer.note_end(request)
+        results.write(form, result())
     speedometer.report()

@@ -18,7 +18,9 @@ def digest_of(value: Any) -> str:
 def settings_digest(folder: Path, flags: Mapping[str, Any]) -> str:
     """The model counts by its files' contents, so it may be moved, but not trained further in place."""
     patterns = (files.CONFIG_FILE, files.GENERATION_FILE, files.ADAPTER_CONFIG_FILE, *files.ADAPTER_WEIGHT_FILES)
-    paths = {path for pattern in (*patterns, *files.TOKENIZER_FILES) for path in folder.glob(pattern)}
+    paths = {
+        path for pattern in (*patterns, *files.POOLING_FILES, *files.TOKENIZER_FILES) for path in folder.glob(pattern)
+    }
     contents = hashlib.sha256()
     for path in filter(Path.is_file, sorted(paths | {folder / name for name in files.weight_files(folder)[0]})):
         with path.open("rb") as file:

@@ -64,23 +64,31 @@ class Feed(Iterator[Line]):
 
 
 def answered(
-    engine: Engine, feed: Feed, job_for: Callable[[Line], tuple[Job, Request]], taken: Iterable[Line] = ()
-) -> Iterator[tuple[Job, Request]]:
-    """Yields each line's job and its ended request, in order. Lines that were already `taken` come first."""
-    waiting, held = collections.deque[tuple[Job, int]](), 0
+    engine: Engine, feed: Feed, job_for: Callable[[Line], tuple[Job, list[Request]]], taken: Iterable[Line] = ()
+) -> Iterator[tuple[Job, list[Request]]]:
+    """Yields each line's job and its ended requests, in order. Each has at least one.
+
+    Lines that were already `taken` come first.
+    """
+    waiting, held = collections.deque[tuple[Job, list[Request], int]](), 0
+    unstarted = collections.deque[Request]()
 
     def requests() -> Iterator[Request]:
         nonlocal held
         for line in itertools.chain(taken, feed):
-            job, request = job_for(line)
-            waiting.append((job, len(line.text)))
+            job, own = job_for(line)
+            waiting.append((job, own, len(line.text)))
             held += len(line.text)
-            yield request
+            unstarted.extend(own)
+            while unstarted:
+                yield unstarted.popleft()
 
     def may_read_ahead() -> bool:
-        return held < _MOST_HELD_CHARACTERS and feed.is_ready()
+        return bool(unstarted) or (held < _MOST_HELD_CHARACTERS and feed.is_ready())
 
     for request in engine.in_order(requests(), may_read_ahead):
-        job, size = waiting.popleft()
-        held -= size
-        yield job, request
+        job, own, size = waiting[0]
+        if request is own[-1]:
+            waiting.popleft()
+            held -= size
+            yield job, own

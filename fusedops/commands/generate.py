@@ -79,13 +79,13 @@ def _answer_all(session: Session, engine: Engine, feed: Feed, taken: Sequence[Li
     """A prompt that fails gets a line on standard error, and the others are still answered."""
     speedometer, indices, status = Speedometer(engine), itertools.count(), 0
 
-    def job_for(line: Line) -> tuple[str, Request]:
+    def job_for(line: Line) -> tuple[str, list[Request]]:
         params = nth_params(session.params, next(indices))
         if line.error is not None:
-            return line.text, Request.refused(f"line {line.number}: {line.error}")
-        return line.text, session.request(engine, line.text, params)
+            return line.text, [Request.refused(f"line {line.number}: {line.error}")]
+        return line.text, [session.request(engine, line.text, params)]
 
-    for number, (text, request) in enumerate(answered(engine, feed, job_for, taken), 1):
+    for number, (text, (request,)) in enumerate(answered(engine, feed, job_for, taken), 1):
         speedometer.note_end(request)
         if request.error is None:
             print(f"> {text}\n{engine.completion(request).text}\n", flush=True)

@@ -3,17 +3,9 @@
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
-from fusedops.engine.params import Completion
-
-
-class Source(NamedTuple):
-    """What a result answers."""
-
-    id: Any
-    line_number: int
-    line_digest: str
+from fusedops.commands.jobs import NOT_A_RESULT, Form, Job, Result
 
 
 def _encoded(value: Any) -> bytes:
@@ -42,7 +34,7 @@ class Results:
         if self._file is not None:
             self._file.close()
 
-    def earlier(self, next_source: Callable[[], Source | None], settings_digest: str) -> Iterator[None]:
+    def earlier(self, form: Form, next_job: Callable[[], Job | None]) -> Iterator[None]:
         """Yields once for each result that the file has, and refuses a file that another job wrote.
 
         If the job was killed in the middle of a line, this drops that part.
@@ -52,32 +44,28 @@ class Results:
         whole_bytes = 0
         for line in self._file:
             if line.strip():
-                source = next_source()
-                if source is not None and self._is_cut_off(line, source):
+                job = next_job()
+                if job is not None and self._is_cut_off(line, *form.first_fields(job)):
                     break
-                self._count(self._checked(line, source, settings_digest))
+                self._count(form, self._checked(line, form, job))
                 yield
             whole_bytes += len(line)
         self._file.seek(whole_bytes)
         self._file.truncate()
 
-    def write(self, source: Source, completion: Completion, settings_digest: str) -> None:
-        error = completion.error and f"line {source.line_number}: {completion.error}"
-        result = {
-            "id": source.id,
-            **vars(completion),
-            "error": error,
-            "digest": f"{source.line_digest}-{settings_digest}",
-        }
+    def write(self, form: Form, result: Result) -> None:
         file = self._file or self._open("xb")
         file.write(_encoded(result) + b"\n")
         file.flush()
-        self._count(result)
+        self._count(form, result)
 
-    def _is_cut_off(self, line: bytes, source: Source) -> bool:
+    def _is_cut_off(self, line: bytes, first_fields: Result, next_name: str) -> bool:
         """Only the start of the very result that was due may be dropped. Anything else is someone's own data."""
-        start = b'{"id": %b, "text": ' % _encoded(source.id)
-        is_own_object = not self.lines and line.rstrip().endswith(b"}") and b'"finish_reason": ' not in line
+        start = b"%b, %b: " % (_encoded(first_fields)[:-1], _encoded(next_name))
+        # A user's own object may begin with an id and a text too.
+        is_own_object = (
+            next_name == "text" and not self.lines and line.rstrip().endswith(b"}") and b'"finish_reason": ' not in line
+        )
         return not line.endswith(b"\n") and start.startswith(line[: len(start)]) and not is_own_object
 
     def _open(self, mode: str) -> IO[bytes]:
@@ -91,26 +79,21 @@ class Results:
             raise OSError(f"another job is writing {self._path}") from error
         return file
 
-    def _checked(self, line: bytes, source: Source | None, settings_digest: str) -> dict[str, Any]:
-        refusal = f"cannot resume {self._path}: its result {self.lines + 1}"
+    def _checked(self, line: bytes, form: Form, job: Job | None) -> Result:
         try:
             result = json.loads(line)
         except (ValueError, RecursionError):
             result = None
-        if not (isinstance(result, dict) and {"id", "finish_reason"} <= result.keys() and line.endswith(b"\n")):
-            raise ValueError(f"{refusal} is not a line that `fusedops batch` wrote")
-        if source is None:
-            raise ValueError(f"{refusal} has no line of the input")
-        if result["id"] != source.id:
-            raise ValueError(f"{refusal} has the id {result['id']!r:.80}, and the input has {source.id!r:.80}")
-        if "digest" in result:  # Files from release 0.2.0 have none.
-            line_digest, _, their_settings = str(result["digest"]).partition("-")
-            if line_digest != source.line_digest:
-                raise ValueError(f"{refusal} answers another line than line {source.line_number} of the input")
-            if their_settings != settings_digest:
-                raise ValueError(f"{refusal} came from another model or other flags")
+        try:
+            if not (isinstance(result, dict) and line.endswith(b"\n")):
+                raise ValueError(NOT_A_RESULT)
+            if job is None:
+                raise ValueError("has no line of the input")
+            form.check_earlier(result, job)
+        except ValueError as error:
+            raise ValueError(f"cannot resume {self._path}: its result {self.lines + 1} {error}") from error
         return result
 
-    def _count(self, result: dict[str, Any]) -> None:
+    def _count(self, form: Form, result: Result) -> None:
         self.lines += 1
-        self.errors += result["finish_reason"] == "error"
+        self.errors += form.has_failed(result)

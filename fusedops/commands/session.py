@@ -1,4 +1,4 @@
-"""What `generate` and `batch` share: from the flags to a checkpoint, sampling settings and a loaded engine."""
+"""What the commands share: from the flags to a checkpoint, sampling settings and a loaded engine."""
 
 import argparse
 import dataclasses
@@ -22,10 +22,12 @@ from fusedops.models.loading import usable_device
 from fusedops.models.sampling_settings import Settings
 
 _GPU_FILES = ("/dev/nvidiactl", "/dev/kfd")  # NVIDIA's and AMD's drivers make these.
-_DECIDING_FLAGS = (
-    "dtype", "quant", "fp8_cache", "system", "think", "raw", "max_new_tokens", "sample", "temperature", "top_k",
-    "top_p", "min_p", "repetition_penalty", "stop", "seed",
+# The flags that say how to answer. A line of OpenAI's batch file says all of that itself.
+ANSWER_FLAGS = (
+    "system", "think", "raw", "max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "stop",
+    "seed",
 )  # fmt: skip
+_DECIDING_FLAGS = ("dtype", "quant", "fp8_cache", "sample", *ANSWER_FLAGS)
 
 
 def say(message: str) -> None:
@@ -34,7 +36,8 @@ def say(message: str) -> None:
 
 def sampling_params(args: argparse.Namespace) -> SamplingParams:
     given = {name: getattr(args, name) for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
-    return SamplingParams(**given, seed=args.seed, max_tokens=args.max_new_tokens, stop=args.stop or ())
+    max_tokens = args.max_new_tokens or SamplingParams.max_tokens
+    return SamplingParams(**given, seed=args.seed, max_tokens=max_tokens, stop=args.stop or ())
 
 
 def nth_params(params: SamplingParams, index: int) -> SamplingParams:
@@ -58,22 +61,50 @@ def choose_device(name: str) -> torch.device:
     return device
 
 
+class Checkpoint:
+    """What the model's flags name. Making one downloads it, and reads its config and tokenizer."""
+
+    def __init__(self, args: argparse.Namespace, *, may_substitute: bool = False) -> None:
+        """With `may_substitute`, another model stands in for a default one that the hub does not serve."""
+        if args.model is None and args.revision is not None:
+            raise ValueError("--revision needs --model")
+        self._args, self._device, self.name = args, choose_device(args.device), args.model or DEFAULT_MODEL
+        self.folder = (
+            models.default_checkpoint()
+            if args.model is None and may_substitute
+            else resolve(self.name, args.revision, tokenizer=True)
+        )
+        self.context = read_config(self.folder).context
+        self.tokenizer = Tokenizer(self.folder, self.context)
+
+    def digest(self) -> str:
+        """Of the model, and of the flags that decide an answer."""
+        return settings_digest(self.folder, {name: getattr(self._args, name) for name in _DECIDING_FLAGS})
+
+    def load(self, max_batch: int | None, cache_tokens: int | None, *, checkpoint_sampling: bool) -> Engine:
+        args = self._args
+        return Engine(
+            self.folder,
+            self.tokenizer,
+            max_batch=max_batch,
+            cache_tokens=cache_tokens,
+            speculate=args.speculate,
+            checkpoint_sampling=checkpoint_sampling,
+            device=self._device,
+            dtype=args.dtype,
+            quant=args.quant,
+            cache_dtype=torch.float8_e4m3fn if args.fp8_cache else None,
+            progress=True,
+        )
+
+
 class Session:
     """Making one refuses whatever can be refused before the weights load."""
 
     def __init__(self, args: argparse.Namespace, *, may_substitute: bool = False) -> None:
-        """With `may_substitute`, another model stands in for a default one that the hub does not serve."""
         self.args, self.params = args, sampling_params(args)
-        if args.model is None and args.revision is not None:
-            raise ValueError("--revision needs --model")
-        self._device = choose_device(args.device)
-        self._folder = (
-            models.default_checkpoint()
-            if args.model is None and may_substitute
-            else resolve(args.model or DEFAULT_MODEL, args.revision, tokenizer=True)
-        )
-        self.context = read_config(self._folder).context
-        self.tokenizer = Tokenizer(self._folder, self.context)
+        self.checkpoint = Checkpoint(args, may_substitute=may_substitute)
+        self.context, self.tokenizer = self.checkpoint.context, self.checkpoint.tokenizer
         self.is_templated = not args.raw and self.tokenizer.has_template
         if args.system is not None and not self.is_templated:
             raise ValueError("--system needs a chat template, but the model has none or --raw was given")
@@ -84,29 +115,12 @@ class Session:
         if args.system is not None:
             self.encode_chat([{"role": "user", "content": "Hello"}])  # Some templates refuse a system message.
 
-    def digest(self) -> str:
-        """Of the model, and of the flags that decide an answer."""
-        flags = {name: getattr(self.args, name) for name in _DECIDING_FLAGS}
-        return settings_digest(self._folder, flags)
-
     def load(self, max_batch: int | None, cache_tokens: int | None = None) -> Engine:
         args = self.args
         is_greedy = args.temperature is None and not args.sample and not self.params._settings(Settings()).temperature
         if is_greedy and (args.think or args.seed is not None):
             say("decoding greedily; to sample, pass --sample for the checkpoint's settings, or --temperature")
-        return Engine(
-            self._folder,
-            self.tokenizer,
-            max_batch=max_batch,
-            cache_tokens=cache_tokens,
-            speculate=args.speculate,
-            checkpoint_sampling=args.sample,
-            device=self._device,
-            dtype=args.dtype,
-            quant=args.quant,
-            cache_dtype=torch.float8_e4m3fn if args.fp8_cache else None,
-            progress=True,
-        )
+        return self.checkpoint.load(max_batch, cache_tokens, checkpoint_sampling=args.sample)
 
     def encode(self, text: str) -> list[int]:
         """As a user's message, or as it is if there is no template."""
@@ -117,12 +131,17 @@ class Session:
     def encode_chat(self, messages: Conversation) -> list[int]:
         return self.tokenizer.encode_chat(self._with_system(messages), **self._template_options)
 
-    def request(self, engine: Engine, given: str | Conversation, params: SamplingParams) -> Request:
-        """For a prompt, or for the messages of a conversation."""
-        if isinstance(given, str) and not self.is_templated:
-            return engine.requests.prompt(given, params)
-        messages = [{"role": "user", "content": given}] if isinstance(given, str) else given
-        return engine.requests.chat(self._with_system(messages), params, self._template_options)
+    def request(self, engine: Engine, text: str, params: SamplingParams) -> Request:
+        """As a user's message, or as it is if there is no template."""
+        if not self.is_templated:
+            return engine.requests.prompt(text, params)
+        return self.chat_request(engine, [{"role": "user", "content": text}], params, {})
+
+    def chat_request(
+        self, engine: Engine, messages: Conversation, params: SamplingParams, template_options: dict[str, Any]
+    ) -> Request:
+        """The options win over the flags."""
+        return engine.requests.chat(self._with_system(messages), params, self._template_options | template_options)
 
     def _with_system(self, messages: Any) -> Any:
         """A conversation's own system message wins."""

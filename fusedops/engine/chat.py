@@ -53,9 +53,19 @@ class ChatTemplate:
 
     def check_options(self, options: Mapping[str, Any]) -> None:
         """Raises TypeError, since an option belongs to the call and not to one conversation."""
-        if options and self._exists(options):
-            unread = {name: value for name, value in options.items() if not self.reads(name, options)}
-            refuse_options(unread, "the model's chat template never reads it")
+        refuse_options(self._unread(options), "the model's chat template never reads it")
+
+    def check_options_from_outside(self, options: Mapping[str, Any]) -> None:
+        """Raises ValueError. A template is a program, so a client or a line of a file may not bring its own."""
+        if "chat_template" in options:
+            raise ValueError("chat_template_kwargs cannot have chat_template")
+        if unread := self._unread(options):
+            raise ValueError(f"{min(unread):.80}: the model's chat template never reads it")
+
+    def _unread(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        if not self._exists(options):
+            return {}
+        return {name: value for name, value in options.items() if value is not None and not self.reads(name, options)}
 
     def checked(self, conversation: Conversation, options: Mapping[str, Any]) -> list[dict[str, Any]]:
         """Returns the messages in the form that templates expect, with the parts of each one's content joined."""

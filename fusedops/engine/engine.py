@@ -4,10 +4,13 @@ import collections
 import inspect
 import numbers
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any
 
+import torch
+
 from fusedops.engine.assembly import MAX_BATCH, assemble
+from fusedops.engine.chat import Conversation
 from fusedops.engine.defaults import Defaults, checkpoint_defaults
 from fusedops.engine.params import Completion
 from fusedops.engine.request import Request
@@ -58,9 +61,8 @@ class Engine:
         end_of_turn = None if self.tokenizer is None else self.tokenizer.hf.eos_token_id
         eos_ids = model.eos_token_ids if end_of_turn is None else model.eos_token_ids | {end_of_turn}
         pool = self.loop.scheduler.pool
-        self.requests = RequestBuilder(
-            self.tokenizer, defaults, eos_ids, model.vocab_size, model.context_length, pool.count * pool.page_size
-        )
+        sizes = model.vocab_size, model.context_length, pool.count * pool.page_size
+        self.requests = RequestBuilder(self.tokenizer, defaults, eos_ids, *sizes, model._origin)
         self.lock = forking.new_lock()  # Whoever changes the loop holds this.
 
     def completion(self, request: Request) -> Completion:
@@ -121,16 +123,18 @@ class Engine:
         if request.error is not None:
             raise ValueError(request.error)
 
-    def scores(self, pairs: Iterable[tuple[Prompt, Prompt]]) -> Iterator[tuple[float, bool]]:
+    def scores(
+        self, pairs: Iterable[tuple[Prompt | Conversation, Prompt]], template_options: Mapping[str, Any] | None = None
+    ) -> Iterator[tuple[float, bool]]:
         """With each score comes whether greedy decoding would give that continuation."""
 
-        def request(pair: tuple[Prompt, Prompt]) -> Request:
+        def request(pair: tuple[Prompt | Conversation, Prompt]) -> Request:
             for part in (pair, *pair):
                 refuse_unordered("score: a pair or its part", part)
             if isinstance(pair, str) or len(pair) != 2:
                 raise TypeError(f"score: each pair must be a context and a continuation, got {pair!r:.80}")
             try:
-                return self.requests.scoring(*pair)
+                return self.requests.scoring(*pair, template_options or {})
             except ValueError as error:
                 return Request.refused(str(error))
 
@@ -140,6 +144,23 @@ class Engine:
                 raise ValueError(f"score: pair {index}: {scored.error}")
             # Each entry has the given token first, and then the likeliest if that is another.
             yield (
-                sum((next(iter(entry.values())) for entry in scored.logprobs), 0.0),
-                all(len(entry) == 1 for entry in scored.logprobs),
+                sum((next(iter(entry.values())) for entry in scored.prompt_logprobs), 0.0),
+                all(len(entry) == 1 for entry in scored.prompt_logprobs),
             )
+
+    def embeddings(self, texts: list[Prompt]) -> torch.Tensor:
+        def request(text: Prompt) -> Request:
+            try:
+                return self.requests.embedding(text)
+            except ValueError as error:
+                return Request.refused(str(error))
+
+        self.requests.origin.pooling.require_last_token()
+        vectors = torch.empty(
+            len(texts), self.requests.origin.config.architecture.hidden, dtype=torch.float32, device="cpu"
+        )
+        for index, embedded in enumerate(self.in_order(map(request, texts))):
+            if embedded.error is not None:
+                raise ValueError(f"embed: text {index}: {embedded.error}")
+            vectors[index] = torch.from_numpy(embedded.embedding())
+        return vectors

@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from fusedops.engine.chat import Conversation, refuse_options
 from fusedops.engine.engine import Engine
 from fusedops.engine.params import Completion, SamplingParams
@@ -57,11 +59,7 @@ class LLM:
 
         A bad prompt gets the `finish_reason` `"error"`, and spares the others.
         """
-        refuse_unordered("prompts", prompts)
-        given: Any = prompts.tolist() if hasattr(prompts, "tolist") else prompts
-        given = [given] if isinstance(given, str) else list(given)
-        if given and isinstance(given[0], numbers.Integral):
-            given = [given]
+        given = _listed("prompts", prompts)
         requests = map(self._engine.requests.prompt, given, _one_for_each(params, len(given)))
         return self._engine.completions(requests, len(given), progress)
 
@@ -91,9 +89,17 @@ class LLM:
             raise ValueError("stream needs a tokenizer, and the model's folder has none")
         return self._engine.pieces(self._request(prompt_or_conversation, params, template_options))
 
-    def score(self, pairs: Iterable[tuple[Prompt, Prompt]]) -> list[float]:
-        """The summed log-probability of each continuation after its context. Each is a string or a list of ids."""
-        return [total for total, _ in self._engine.scores(pairs)]
+    def score(self, pairs: Iterable[tuple[Prompt | Conversation, Prompt]], **template_options: Any) -> list[float]:
+        """The summed log-probability of each continuation after its context.
+
+        Each is a string or a list of ids. A context may also be empty, or a conversation that the continuation answers.
+        """
+        self._check_template_options(template_options)
+        return [total for total, _ in self._engine.scores(pairs, template_options)]
+
+    def embed(self, texts: Sequence[Prompt] | Prompt) -> Tensor:
+        """Returns fp32 `[n, hidden]` on the CPU: each text's last final state, scaled to a length of 1."""
+        return self._engine.embeddings(_listed("texts", texts))
 
     def add(self, prompt: Prompt | Conversation, params: SamplingParams | None = None, **template_options: Any) -> int:
         """Queues a request for `step` to run, and returns its id."""
@@ -143,6 +149,14 @@ class LLM:
     def _check_template_options(self, options: dict[str, Any]) -> None:
         if self._engine.tokenizer is not None:
             self._engine.tokenizer.template.check_options(options)
+
+
+def _listed(name: str, prompts: Any) -> list[Prompt]:
+    """A single prompt counts as a list of one."""
+    refuse_unordered(name, prompts)
+    given: Any = prompts.tolist() if hasattr(prompts, "tolist") else prompts
+    given = [given] if isinstance(given, str) else list(given)
+    return [given] if given and isinstance(given[0], numbers.Integral) else given
 
 
 def _one_for_each(params: Params, count: int) -> list[SamplingParams]:

@@ -36,6 +36,7 @@ class Loop:
         self.on_step: Callable[[StepReport], None] | None = None
         self._requests: dict[Request, None] = {}  # Those that have not ended, oldest first.
         self._by_sequence: dict[Sequence, Request] = {}
+        self._constrained: set[Request] = set()
         self._budgets: weakref.WeakKeyDictionary[Request, GuessBudget] = weakref.WeakKeyDictionary()
         self._cancelled: collections.deque[Request] = collections.deque()
         self._started: _Started | None = None  # On a GPU: the step whose choices have not been read.
@@ -43,6 +44,10 @@ class Loop:
         self.unreported: dict[int, Request] = {}
         # An exception such as Ctrl-C may come at any instruction. This stays set if one came in the middle of a change.
         self._is_changing = False
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._requests or self._cancelled or self._started)
 
     def add(self, request: Request) -> None:
         self._begin_change()
@@ -67,6 +72,7 @@ class Loop:
         """After an interrupted change the cache may be half written, so all of it is dropped."""
         if self._is_changing:
             self.scheduler, self._by_sequence, self._started = self._make_scheduler(), {}, None
+            self._constrained.clear()
             for request in list(self._requests):
                 if request.finish_reason is None:
                     request.restart()
@@ -79,16 +85,19 @@ class Loop:
     def _schedule(self, request: Request) -> None:
         self._by_sequence[request.sequence] = request
         self.scheduler.add(request.sequence)
+        if request.constraint is not None:
+            self._constrained.add(request)
 
     def _advance(self) -> None:
         began = time.perf_counter()
         while self._cancelled:
             self._remove(self._cancelled[0])
             self._cancelled.popleft()
-        step = self._start_step()
-        # A guess follows from the last token, so speculation has to wait for it.
-        if self._runner.runs_ahead and self._proposer is None:
-            step, self._started = self._started, step
+        # A guess follows from the last token, and so does a grammar's mask, so those have to wait for it.
+        if self._runner.runs_ahead and self._proposer is None and not self._constrained:
+            step, self._started = self._started, self._start_step()
+        else:
+            step, self._started = self._started or self._start_step(), None
         if step is None:
             return
         chosen, row = step.choices.wait(), 0
@@ -117,7 +126,7 @@ class Loop:
         counts = {}
         for span in spans:
             request = self._by_sequence[span.owner]
-            if span.logits and not request.scores:
+            if span.logits and span.end == len(request.sequence.tokens):
                 wanted = min(self._budgets.setdefault(request, GuessBudget()).allowance(), share)
                 if count := self.scheduler.reserve_guesses(span.owner, wanted):
                     counts[span.owner] = count
@@ -127,7 +136,7 @@ class Loop:
     def _deliver(self, span: Span, request: Request, chosen: Chosen, row: int) -> None:
         if request.id is not None:
             self.unreported[request.id] = request
-        if span.guesses or request.logprob_count is not None or (token := chosen.tokens[row]) < 0:
+        if span.guesses or not request.wants_only_tokens or (token := chosen.tokens[row]) < 0:
             self._deliver_each_row(span, request, chosen, row)
         else:  # Nearly every span takes this short way, which lets the host keep up with a GPU.
             sequence = request.sequence
@@ -138,26 +147,30 @@ class Loop:
 
     def _deliver_each_row(self, span: Span, request: Request, chosen: Chosen, first_row: int) -> None:
         accepted = 0
-        for row in range(first_row, first_row + span.logits):
+        for row, length in enumerate(range(span.end - span.logits + 1, span.end + 1), first_row):
             if (token := chosen.tokens[row]) < 0:
                 request.finish("error", NOT_FINITE)
-                break
-            if request.logprob_count is not None:
+            elif length < request.prompt_length:
+                request.note_prompt_logprobs(chosen, row)
+                continue
+            elif request.sampler.embeds:
+                request.note_final_state(chosen, row)
+            else:
                 request.note_logprobs(chosen, row)
-            was_guessed = accepted < span.guesses and token == span.tokens[accepted - span.guesses]
-            if not request.scores:
+                was_guessed = accepted < span.guesses and token == span.tokens[accepted - span.guesses]
                 self.scheduler.append(request.sequence, token, was_guessed)
-            request.follow(token, request.prompt_length + request.answered)
-            accepted += was_guessed
-            # After a wrong guess, the later logits follow a token that was not chosen.
-            if request.finish_reason is not None or not (was_guessed or request.scores):
-                break
+                request.follow(token, length + 1)
+                accepted += was_guessed
+                if was_guessed and request.finish_reason is None:
+                    continue
+            break  # After a wrong guess, the later logits follow a token that was not chosen.
         if span.guesses:
             self._budgets[request].note(span.guesses, accepted)
 
     def _remove(self, request: Request) -> None:
         if request in self._requests:
             del self._requests[request], self._by_sequence[request.sequence]
+            self._constrained.discard(request)
             self.scheduler.remove(request.sequence)
 
 

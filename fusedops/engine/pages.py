@@ -29,6 +29,10 @@ class PagePool:
         self._digests: dict[int, bytes] = {}
 
     @property
+    def held(self) -> int:
+        return len(self._holders)
+
+    @property
     def available(self) -> int:
         return self.count - len(self._holders)
 

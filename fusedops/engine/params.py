@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusedops.engine.text import is_unicode
-from fusedops.models.sampling_settings import Settings, as_integer, checked_setting, settled
+from fusedops.models.sampling_settings import MAX_LOGIT_BIASES, Settings, as_integer, checked_setting, settled
 
 MAX_STOPS, MAX_STOP_CHARACTERS = 256, 4096
 
 # The settings that a caller may leave to the checkpoint.
 _OPTIONAL = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_ADDED_PENALTIES = ("presence_penalty", "frequency_penalty")
+_CONSTRAINTS = ("json_schema", "regex", "choices")
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,13 @@ class SamplingParams:
         stop_token_ids: tokens that end it as the EOS does.
         ignore_eos: go on past the model's own EOS tokens.
         logprobs: for each new token, report its log-probability and those of so many of the likeliest, up to 20.
+        json_schema: the answer is JSON that follows this schema, given as an object or as text.
+        regex: the whole answer matches this.
+        choices: the answer is one of these strings. Only one of these three constraints may be given.
+        logit_bias: for each token id, a number from -100 to 100 that is added to its logit.
+        min_tokens: nothing but `max_tokens` ends the answer before it has so many tokens.
+        frequency_penalty: is taken off a token's logit for each time that the answer has it.
+        prompt_logprobs: as `logprobs`, for the tokens of the prompt.
     """
 
     temperature: float | None = None
@@ -45,14 +54,24 @@ class SamplingParams:
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     logprobs: int | None = None
+    json_schema: Mapping[str, Any] | str | None = None
+    regex: str | None = None
+    choices: Sequence[str] | None = None
+    logit_bias: Mapping[int, float] | None = None
+    min_tokens: int = 0
+    frequency_penalty: float = 0.0
+    prompt_logprobs: int | None = None
 
     def __post_init__(self) -> None:
-        for name in (*_OPTIONAL, "presence_penalty", "seed", "max_tokens", "logprobs"):
+        for name in (*_OPTIONAL, *_ADDED_PENALTIES, "seed", "max_tokens", "min_tokens", "logprobs", "prompt_logprobs"):
             value = getattr(self, name)
             keeps_all = name == "top_k" and as_integer(value) in (0, -1)
             object.__setattr__(self, name, int(value) if keeps_all else checked_setting(name, value))
-        if self.max_tokens is None:
-            raise ValueError("max_tokens must be an integer of at least 0, got None")
+        for name in ("max_tokens", "min_tokens"):
+            if getattr(self, name) is None:
+                raise ValueError(f"{name} must be an integer of at least 0, got None")
+        if self.min_tokens > self.max_tokens:
+            raise ValueError(f"min_tokens must be at most max_tokens, {self.max_tokens}, got {self.min_tokens}")
         if self.ignore_eos not in (False, True):
             raise ValueError(f"ignore_eos must be true or false, got {self.ignore_eos!r:.80}")
         stops = _as_tuple("stop", [self.stop] if isinstance(self.stop, str) else self.stop, _as_text, "strings")
@@ -63,9 +82,41 @@ class SamplingParams:
                 raise ValueError(f"a stop string must have 1 to {MAX_STOP_CHARACTERS} characters, got {len(stop)}")
         object.__setattr__(self, "stop", stops)
         object.__setattr__(self, "stop_token_ids", _as_tuple("stop_token_ids", self.stop_token_ids, as_integer, "ids"))
+        if self.logit_bias is not None:
+            object.__setattr__(self, "logit_bias", _as_biases(self.logit_bias))
+        self._check_constraint()
+
+    def _check_constraint(self) -> None:
+        """Only the types are checked here. A schema or a pattern that cannot be compiled fails its own request."""
+        if not isinstance(self.json_schema, Mapping | str | None):
+            raise ValueError(f"json_schema must be a dict or JSON text, got {self.json_schema!r:.80}")
+        if self.regex is not None and _as_text(self.regex) is None:
+            raise ValueError(f"regex must be a string, got {self.regex!r:.80}")
+        if self.choices is not None:
+            if isinstance(self.choices, str) or not (
+                choices := _as_tuple("choices", self.choices, _as_text, "strings")
+            ):
+                raise ValueError(f"choices must be a list of at least one string, got {self.choices!r:.80}")
+            object.__setattr__(self, "choices", choices)
+        given = [name for name in _CONSTRAINTS if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise ValueError(f"{given[0]} and {given[1]} cannot be combined")
 
     def _settings(self, defaults: Settings) -> Settings:
-        return settled(defaults, **{name: getattr(self, name) for name in (*_OPTIONAL, "presence_penalty")})
+        return settled(defaults, **{name: getattr(self, name) for name in (*_OPTIONAL, *_ADDED_PENALTIES)})
+
+
+def _as_biases(given: Any) -> dict[int, float]:
+    """JSON can have only strings as keys, so an id may be given in digits."""
+    if not isinstance(given, Mapping) or len(given) > MAX_LOGIT_BIASES:
+        raise ValueError(f"logit_bias must be a dict of up to {MAX_LOGIT_BIASES} token ids, got {given!r:.80}")
+    biases = {}
+    for key, bias in given.items():
+        token = int(key) if isinstance(key, str) and key.isdecimal() else as_integer(key)
+        if token is None or bias is None:
+            raise ValueError(f"logit_bias must map token ids to numbers, got {key!r:.80}: {bias!r:.80}")
+        biases[token] = checked_setting("logit_bias", bias)
+    return biases
 
 
 def _as_text(value: Any) -> str | None:
@@ -92,6 +143,9 @@ class Completion:
         logprobs: if asked for, a dict for each new token from id to log-probability, before any penalty or filter.
         cached_tokens: the prompt's tokens that an earlier request had already computed.
         error: the cause, with `"error"`.
+        prompt_tokens: the length of the prompt, with any chat template.
+        prompt_logprobs: if asked for, a dict like those of `logprobs` for each token of the prompt; None for the first.
+        answer: the text without any thinking at its start.
     """
 
     text: str | None
@@ -100,3 +154,6 @@ class Completion:
     logprobs: list[dict[int, float]] | None = None
     cached_tokens: int = 0
     error: str | None = None
+    prompt_tokens: int = 0
+    prompt_logprobs: list[dict[int, float] | None] | None = None
+    answer: str | None = None

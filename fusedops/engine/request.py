@@ -4,49 +4,65 @@ from array import array
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
+import numpy as np
+
+from fusedops.engine.constraints import Constraint
 from fusedops.engine.params import Completion
 from fusedops.engine.scheduler import Sequence
 from fusedops.engine.text import TextStream
+from fusedops.engine.thinking import Thinking, answer_in
 from fusedops.models.runner import Chosen
 from fusedops.models.sampling import Sampler
 from fusedops.models.sampling_settings import Settings
+
+Logprobs = dict[int, float]  # The token itself comes first, and then those of the likeliest that are others.
 
 
 @dataclass(eq=False)
 class Request:
     sequence: Sequence
     prompt_length: int
-    settings: Settings = field(default_factory=Settings)
-    seed: int = 0
+    sampler: Sampler
     stop_ids: Collection[int] = ()
     new_text: Callable[[], TextStream] | None = None  # If the model has a tokenizer.
     has_stop_strings: bool = False
+    thinking: Thinking = Thinking.OVER  # As the prompt leaves it.
+    constraint: Constraint | None = None
     logprob_count: int | None = None
-    # The tokens after the prompt are given, and this request only reports their log-probabilities.
-    scores: bool = False
+    prompt_logprob_count: int | None = None
+    first_scored: int = 1  # The first of the prompt's tokens that gets a log-probability.
     error_at_max_length: str | None = None  # If it is the pool of pages that sets `max_length`.
     id: int | None = None  # If `LLM.add` made it.
 
-    sampler: Sampler = field(init=False)
     _text: TextStream | None = None
-    logprobs: list[dict[int, float]] = field(default_factory=list)
+    logprobs: list[Logprobs] = field(default_factory=list)
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)
+    final_state: "array[float] | None" = None  # If it embeds.
     finish_reason: str | None = None
     error: str | None = None
 
     def __post_init__(self) -> None:
-        self.sampler = Sampler(
-            self.settings, self.seed, self.prompt_length, self.sequence.tokens,
-            logprobs=self.logprob_count is not None, scores=self.scores,
-        )  # fmt: skip
+        self.wants_only_tokens = self.logprob_count is self.prompt_logprob_count is None and not self.sampler.embeds
+        self.sequence.next_logits = self._next_logits()
+        self._end_if_all_is_scored()
 
     @classmethod
     def refused(cls, error: str) -> "Request":
-        return cls(Sequence(array("i"), 0, 0), 0, finish_reason="error", error=error)
+        return cls(Sequence(array("i"), 0, 0), 0, Sampler(Settings()), finish_reason="error", error=error)
 
     @property
     def answered(self) -> int:
-        """The tokens after the prompt that have been chosen, or scored."""
-        return len(self.logprobs) if self.scores else len(self.sequence.tokens) - self.prompt_length
+        return len(self.sequence.tokens) - self.prompt_length
+
+    def _next_logits(self) -> int:
+        """The first position whose logits it has not seen."""
+        scored = self.first_scored + len(self.prompt_logprobs)
+        return (self.prompt_length if self.prompt_logprob_count is None else scored) + self.answered - 1
+
+    def _end_if_all_is_scored(self) -> None:
+        """A request that has no room for an answer needs no logits after its last token."""
+        if self.finish_reason is None and self.sequence.max_length == self.prompt_length == self._next_logits() + 1:
+            self.finish("length")
 
     def restart(self) -> None:
         """Forgets all that was scheduled, and keeps the answer so far.
@@ -57,21 +73,30 @@ class Request:
         old = self.sequence
         del self.logprobs[self.answered :]
         if self.answered:
-            self.follow(old.tokens[self.prompt_length + self.answered - 1], self.prompt_length + self.answered)
-        next_logits = self.prompt_length + self.answered - 1
+            self.follow(old.tokens[-1], len(old.tokens))
+        self._end_if_all_is_scored()
         self.sequence = Sequence(
-            old.tokens, old.max_length, next_logits, old.prompt_length, cached_tokens=old.cached_tokens
+            old.tokens, old.max_length, self._next_logits(), old.prompt_length, cached_tokens=old.cached_tokens
         )
 
     def note_logprobs(self, chosen: Chosen, row: int) -> None:
-        assert self.logprob_count is not None
-        self.logprobs.append(
-            dict(zip(chosen.reported_ids[row][: 1 + self.logprob_count], chosen.logprobs[row], strict=False))
-        )
+        if self.logprob_count is not None:
+            self.logprobs.append(_logprobs_at(chosen, row, self.logprob_count))
+
+    def note_prompt_logprobs(self, chosen: Chosen, row: int) -> None:
+        assert self.prompt_logprob_count is not None
+        self.prompt_logprobs.append(_logprobs_at(chosen, row, self.prompt_logprob_count))
+        self._end_if_all_is_scored()
+
+    def note_final_state(self, chosen: Chosen, row: int) -> None:
+        self.final_state = array("f", chosen.states[row])
+        self.finish("stop")
 
     def follow(self, token: int, length: int) -> None:
         """Takes the token that has made the sequence so long, and ends the request if it should."""
-        if token in self.stop_ids or (self.has_stop_strings and self._read_text().stopped):
+        if self.constraint is not None and self.constraint.error is not None:
+            self.finish("error", self.constraint.error)
+        elif token in self.stop_ids or (self.has_stop_strings and self._read_text().stopped):
             self.finish("stop")
         elif length == self.sequence.max_length:
             self.finish("length" if self.error_at_max_length is None else "error", self.error_at_max_length)
@@ -80,6 +105,11 @@ class Request:
         self.error = error
         # This comes last: another thread, or the recovery from an interrupt, takes it to mean that all is done.
         self.finish_reason = reason
+
+    def embedding(self, dimensions: int | None = None) -> np.ndarray:
+        """The final state, or its first dimensions, scaled to a length of 1."""
+        state = np.array(self.final_state, np.float32)[:dimensions]
+        return state / max(float(np.linalg.norm(state)), 1e-12)
 
     def pieces(self) -> list[str]:
         """The text so far, in a list that only grows."""
@@ -98,11 +128,19 @@ class Request:
         return text
 
     def completion(self, has_tokenizer: bool) -> Completion:
+        text = "".join(self.pieces()) if has_tokenizer else None
         return Completion(
-            text="".join(self.pieces()) if has_tokenizer else None,
+            text=text,
             token_ids=self.sequence.tokens[self.prompt_length :].tolist(),
             finish_reason=self.finish_reason,
             logprobs=None if self.logprob_count is None else list(self.logprobs),
             cached_tokens=self.sequence.cached_tokens or 0,
             error=self.error,
+            prompt_tokens=self.prompt_length,
+            prompt_logprobs=None if self.prompt_logprob_count is None else [None, *self.prompt_logprobs],
+            answer=text and answer_in(text, self.thinking),
         )
+
+
+def _logprobs_at(chosen: Chosen, row: int, likeliest: int) -> Logprobs:
+    return dict(zip(chosen.reported_ids[row][: 1 + likeliest], chosen.logprobs[row], strict=False))

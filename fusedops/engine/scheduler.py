@@ -21,7 +21,7 @@ _new_span = functools.partial(tuple.__new__, Span)  # It takes all the fields, a
 class Sequence:
     tokens: "array[int]"  # Those that the host knows.
     max_length: int  # It ends with so many tokens, the last of which is never computed.
-    next_logits: int  # The first position whose logits are still to be computed.
+    next_logits: int = 0  # The first position whose logits are still to be computed.
     prompt_length: int = 0  # The tokens that were given, and not generated.
     computed: int = 0  # The positions whose keys and values a started step has written, or will.
     unread: int = 0  # Tokens that a started step chooses, and that the host has not seen yet.

@@ -6,9 +6,11 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+THINKING_MARKS, TOOL_CALL_MARKS = ("<think>", "</think>"), ("<tool_call>", "</tool_call>")
+
 _INCOMPLETE = "\ufffd"  # What the bytes of an unfinished character decode to.
 _CHARACTER_TOKENS = 4  # A character has up to four bytes, and so spans up to four tokens.
-_MOST_UNSETTLED = 32  # After so many tokens that end inside a character, the text up to that one is given anyway.
+MOST_UNSETTLED = 32  # After so many tokens that end inside a character, the text up to that one is given anyway.
 _SURROGATE = re.compile("[\ud800-\udfff]")  # What Python makes of bytes that are not UTF-8.
 
 
@@ -21,7 +23,10 @@ class Vocabulary:
 
     def __init__(self, backend: Any) -> None:
         self.decode, self._token_of = backend.decode, backend.id_to_token
-        self.special = {i: token.content for i, token in backend.get_added_tokens_decoder().items() if token.special}
+        added = backend.get_added_tokens_decoder().items()
+        self.special = {i: token.content for i, token in added if token.special}
+        # The tokens that divide a reply into its parts, by their text.
+        self.marks = {token.content: i for i, token in added if token.content in THINKING_MARKS + TOOL_CALL_MARKS}
         # Other decoders join words in ways that depend on both neighbours.
         is_simple = type(backend.decoder).__name__ in ("ByteLevel", "Metaspace", "Fuse", "Sequence")
         self.whole_token = functools.cache(self._whole_token if is_simple else lambda _: None)
@@ -46,7 +51,7 @@ class _Detokenizer:
     def __init__(self, vocabulary: Vocabulary, continued: Sequence[int]) -> None:
         self._vocabulary, self._decode, self._window, self._given = vocabulary, vocabulary.decode, list[int](), ""
         self._is_settled = False  # The window ends with a whole character, and all of its text has been given.
-        self._start_after([token for token in continued[-_MOST_UNSETTLED:] if vocabulary.has_text(token)])
+        self._start_after([token for token in continued[-MOST_UNSETTLED:] if vocabulary.has_text(token)])
 
     def add(self, token: int) -> str:
         """Returns the text that is now settled."""
@@ -59,7 +64,7 @@ class _Detokenizer:
         self._window.append(token)
         text = self._decode(self._window)
         is_whole = not text.endswith(_INCOMPLETE)
-        if not is_whole and len(self._window) < _MOST_UNSETTLED:
+        if not is_whole and len(self._window) < MOST_UNSETTLED:
             return ""
         new = self._new_part(text if is_whole else text[:-1])
         self._start_after(self._window)
@@ -89,12 +94,19 @@ class _Detokenizer:
 class TextStream:
     """`pieces` only grows, and never holds part of a character or of a stop string."""
 
-    def __init__(self, vocabulary: Vocabulary, stops: Sequence[str], continued: Sequence[int] = ()) -> None:
-        """With the prompt as `continued`, the answer keeps its leading space."""
+    def __init__(
+        self, vocabulary: Vocabulary, stops: Sequence[str], continued: Sequence[int] = (), min_tokens: int = 0
+    ) -> None:
+        """With the prompt as `continued`, the answer keeps its leading space. No stop string begins in the first
+        `min_tokens` tokens."""
+        self._min_tokens = min_tokens
         self._vocabulary, self._detokenizer = vocabulary, _Detokenizer(vocabulary, continued)
         # A special token has no text, but a stop string may name it. There it stands as a mark that no text can hold.
         joined = "\0".join(stops)
-        named = [token for token, text in vocabulary.special.items() if text in joined] if stops else []
+        special = vocabulary.special.items() if stops else ()
+        named = [token for token, text in special if text in joined and text not in vocabulary.marks]
+        # A reply is taken apart at its marks, so they have text even in a tokenizer that calls them special.
+        self._shown = {token: text for text, token in vocabulary.marks.items() if token in vocabulary.special}
         self._marks = {token: chr(0xD800 + i // 1024) + chr(0xDC00 + i % 1024) for i, token in enumerate(named)}
         self._stops = {*stops, *map(self._with_marks, stops)}
         self._any_stop = re.compile("|".join(map(re.escape, sorted(self._stops)))) if stops else None
@@ -106,9 +118,9 @@ class TextStream:
     def add(self, token: int) -> bool:
         """Returns whether the text has reached a stop string."""
         self.token_count += 1
-        text = self._detokenizer.add(token) or self._marks.get(token)
-        if text and self._stops:
-            self._release(text)
+        text = self._detokenizer.add(token) or self._shown.get(token)
+        if self._stops and self.token_count > self._min_tokens:
+            self._release(text or self._marks.get(token, ""))
         elif text:
             self.pieces.append(text)
         return self.stopped

@@ -30,7 +30,7 @@ class Tokenizer:
         self._check(text)
         return self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
-    def encode_chat(self, conversation: Conversation, **options: Any) -> list[int]:
+    def encode_chat(self, conversation: Conversation, /, **options: Any) -> list[int]:
         """The ids of the conversation, up to where the assistant's answer begins."""
         messages = self.template.checked(conversation, options)
         ids = self.encode(self.template.apply(messages, options), add_special_tokens=False)

@@ -66,13 +66,17 @@ class Decoder:
 
     def run_blocks(self, embedded: Embedded, batch: Batch, state: State) -> Tensor:
         """For one rank, and with all tokens wanted, this uses only fused ops and views, so a CPU can record it."""
+        return self.head(self.final_states(embedded, batch, state))
+
+    def final_states(self, embedded: Embedded, batch: Batch, state: State) -> Tensor:
+        """The head's input, for the wanted tokens."""
         residual, rotations = embedded
         for block, block_state in zip(self.blocks, state, strict=True):
             residual = block.attend(residual, batch, rotations, block_state)
             if batch.wanted is not None and block is self.blocks[-1]:
                 residual = residual[batch.wanted]  # The other tokens feed nothing more.
             residual = block.feed_forward(residual)
-        return self.head(self.final_norm(residual))
+        return self.final_norm(residual)
 
     def _fitting_chunk_tokens(self) -> int:
         """A chunk is as long as the device profits from, if its activations fit in an eighth of the free memory."""

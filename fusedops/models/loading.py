@@ -1,8 +1,8 @@
 """Builds a Model from a checkpoint."""
 
+import dataclasses
 import importlib
 import os
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,10 +14,11 @@ from fusedops.checkpoints.checkpoint import Checkpoint
 from fusedops.checkpoints.files import ADAPTER_CONFIG_FILE, GENERATION_FILE, read_json
 from fusedops.checkpoints.hub import local_folder, resolve_adapter
 from fusedops.checkpoints.packing import Packer
+from fusedops.checkpoints.pooling import Pooling
 from fusedops.dtypes import FLOAT_DTYPES, FP8
-from fusedops.models.architecture import FINAL_NORM
+from fusedops.models.architecture import FINAL_NORM, HEAD, Architecture
 from fusedops.models.checkpoint_source import CheckpointSource
-from fusedops.models.config import Config, read_config
+from fusedops.models.config import read_config
 from fusedops.models.decoder import Decoder
 from fusedops.models.devices import traits_of
 from fusedops.models.finding import resolve
@@ -84,8 +85,12 @@ def load(
         check.dtype("dtype", dtype, FLOAT_DTYPES)
     device = usable_device(device)
     ranks, folder = Ranks(process_group), resolve(source, revision=revision)
-    config = read_config(folder)
-    checkpoint = _checked_checkpoint(folder, config, ranks)
+    config, pooling = read_config(folder), Pooling.read(folder)
+    checkpoint, architecture = Checkpoint(folder, config.family.renames, config.open_matrix), config.architecture
+    # An embedding model may be published without its head. The embedding table then fills that place, unused.
+    has_head = architecture.tied or checkpoint.has(f"{HEAD}.weight") or not pooling.is_declared
+    architecture = architecture if has_head else dataclasses.replace(architecture, tied=True)
+    _check_tensors(checkpoint, architecture, ranks)
     if adapter is not None or (folder / ADAPTER_CONFIG_FILE).exists():
         apply_adapter(checkpoint, folder if adapter is None else resolve_adapter(adapter))
     candidates = (dtype, config.dtype, checkpoint.tensors.dtype(f"{FINAL_NORM}.weight"), torch.float32)
@@ -97,7 +102,7 @@ def load(
 
     keeps_rows = optimize == "throughput" and traits_of(device).is_gpu and dtype.itemsize == 2
     packer = Packer(device, dtype, keeps_rows, int(group_size))
-    reader, architecture = CheckpointSource(checkpoint, ranks, dtype, packer, quant), config.architecture
+    reader = CheckpointSource(checkpoint, ranks, dtype, packer, quant)
     with tqdm(total=len(architecture.blocks), desc="loading", leave=False, disable=not progress) as bar:
 
         def after_each_block() -> None:
@@ -116,16 +121,16 @@ def load(
         places=packer.places,
         stacks=reader.stacks,
         vectors=reader.vectors,
+        pooling=pooling,
+        has_head=has_head,
     )
     return Model(Decoder(architecture, weights, ranks, cache_dtype, config.context), origin)
 
 
-def _checked_checkpoint(folder: Path, config: Config, ranks: Ranks) -> Checkpoint:
+def _check_tensors(checkpoint: Checkpoint, architecture: Architecture, ranks: Ranks) -> None:
     """Raises for a tensor that is missing, malformed or unexpected, before any weight is read."""
-    checkpoint = Checkpoint(folder, config.family.renames, config.open_matrix)
-    config.architecture.load(Inventory(checkpoint.claim, ranks, checkpoint.tensors))
+    architecture.load(Inventory(checkpoint.claim, ranks, checkpoint.tensors))
     checkpoint.refuse_unclaimed()
-    return checkpoint
 
 
 def _refuse_large_key_biases(vectors: dict[str, torch.Tensor]) -> None:

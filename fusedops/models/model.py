@@ -193,6 +193,7 @@ class Model:
 
     def _runner(self, cache: KVCache) -> Runner:
         if cache not in self._runners:
+            self._origin.require_head()
             limits = {"max_rows": len(cache._lengths), "max_keys": cache.max_len}
             self._runners[cache] = Runner(self._decoder, cache._layers, cache._capacity, **limits)
         return self._runners[cache]

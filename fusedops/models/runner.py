@@ -32,16 +32,18 @@ class Chosen(NamedTuple):
     # If any sampler asked: the chosen or the scored token and then the likeliest, and their log-probabilities.
     reported_ids: Sequence[list[int]] = ()
     logprobs: Sequence[list[float]] = ()
+    states: Sequence[list[float]] = ()  # If any sampler asked for them.
 
 
 class Choices:
     """A step's choices, which the device may still be working on."""
 
     def __init__(self, sampled: Sampled, count: int) -> None:
-        self._download = Download(*(tensor[:count] for tensor in sampled if tensor is not None))
+        tensors = {name: tensor[:count] for name, tensor in sampled._asdict().items() if tensor is not None}
+        self._names, self._download = list(tensors), Download(*tensors.values())
 
     def wait(self) -> Chosen:
-        return Chosen(*self._download.wait())
+        return Chosen(**dict(zip(self._names, self._download.wait(), strict=True)))
 
 
 class Runner:
@@ -103,7 +105,8 @@ class Runner:
     @without_autocast
     def _step(self, step: Step, samplers: Sequence[Sampler] | None) -> Any:
         """Returns the logits, or with samplers what they chose. Either may be padded, and lasts until the next step."""
-        decoder, (shape, records) = self._decoder, self._shape_of(step)
+        embeds = any(sampler.embeds for sampler in samplers or ())  # A recording keeps only the logits.
+        decoder, (shape, records) = self._decoder, self._shape_of(step, may_record=self._can_record and not embeds)
         parts = step.parts_by_kind() if self._traits.is_gpu and not records else _one_part(shape)
         if self._traits.repeats_exactly and step.has_lone_prompt_token:
             shape = BatchShape(len(step.tokens), len(step.spans), int(step.ends.max()), decodes=False)
@@ -116,17 +119,17 @@ class Runner:
         if samplers is not None:
             rows = shape.tokens if records else len(step.wanted)
             plan, sampler_arrays = sampling.sampler_arrays(step, samplers, rows, shape.max_keys, decoder.vocab)
-            arrays |= sampler_arrays
+            plan, arrays = plan._replace(embeds=embeds), arrays | sampler_arrays
         if records and self._traits.is_gpu:
             return self._replay_graph(arrays, shape, plan)
         forward = functools.partial(self._replay_layers, shape) if records else self._decoder.forward
         return self._run(Upload(arrays, self._decoder.device).tensors, shape, parts, plan, forward)
 
-    def _shape_of(self, step: Step) -> tuple[BatchShape, bool]:
+    def _shape_of(self, step: Step, *, may_record: bool) -> tuple[BatchShape, bool]:
         """Also says whether the step is one to record. Prefill is not, since its sizes seldom repeat."""
         tokens, rows, longest = len(step.tokens), len(step.spans), int(step.ends.max())
         bucket, is_short = self._bucket_for(tokens), tokens == rows or step.counts.max() <= self.cheap_tokens
-        if bucket is None or not (len(step.wanted) == tokens and is_short and self._can_record):
+        if bucket is None or not (len(step.wanted) == tokens and is_short and may_record):
             return BatchShape(tokens, rows, longest, tokens == rows), False
         max_keys = _LEAST_MAX_KEYS
         while max_keys < longest:
@@ -146,13 +149,16 @@ class Runner:
             batch = batch._replace(
                 tokens=(batch.tokens + self._chosen.index_select(0, inputs["chosen_rows"])).clamp_min_(0)
             )
-        logits = forward(batch, self._state)
+        states = None
+        if plan is not None and plan.embeds:
+            states = self._decoder.final_states(self._decoder.embed(batch), batch, self._state)
+        logits = forward(batch, self._state) if states is None else self._decoder.head(states)
         if plan is None:
             return logits
         last = batch.tokens, batch.positions
         if plan.history and batch.wanted is not None:
             last = batch.tokens[batch.wanted], batch.positions[batch.wanted]
-        return sampling.sample(logits, inputs, plan, *last, self._decoder.ranks.agree_on)
+        return sampling.sample(logits, inputs, plan, *last, self._decoder.ranks.agree_on)._replace(states=states)
 
     def _replay_graph(self, arrays: Mapping[str, np.ndarray], shape: BatchShape, plan: Plan | None) -> Any:
         """A GPU's graph holds the whole step, from the embedding to the sampler."""

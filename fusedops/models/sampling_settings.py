@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 MAX_LOGPROBS = 20
+MAX_LOGIT_BIASES = 1024
 
 
 class Settings(NamedTuple):
@@ -20,10 +21,11 @@ class Settings(NamedTuple):
     min_p: float = 0.0
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
 
     @property
     def penalises(self) -> bool:
-        return self.repetition_penalty != 1 or self.presence_penalty != 0
+        return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
 
 
 # For each setting that a caller can give: its type, its range, and those two in words.
@@ -34,10 +36,14 @@ _RULES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
     "min_p": (float, lambda x: 0 <= x <= 1, "from 0 to 1"),
     "repetition_penalty": (float, lambda x: 1e-6 <= x <= 1e6, "from 1e-6 to 1e6"),
     "presence_penalty": (float, lambda x: abs(x) <= 1e6, "from -1e6 to 1e6"),
+    "frequency_penalty": (float, lambda x: abs(x) <= 1e6, "from -1e6 to 1e6"),
+    "logit_bias": (float, lambda x: abs(x) <= 100, "from -100 to 100"),
+    "min_tokens": (int, lambda x: x >= 0, "an integer of at least 0"),
     "max_tokens": (int, lambda x: x >= 0, "an integer of at least 0"),
     "max_new_tokens": (int, lambda x: x >= 0, "an integer of at least 0"),
     "seed": (int, lambda x: 0 <= x < 2**64, "an integer from 0 to 2**64 - 1"),
     "logprobs": (int, lambda x: 0 <= x <= MAX_LOGPROBS, f"an integer from 0 to {MAX_LOGPROBS}"),
+    "prompt_logprobs": (int, lambda x: 0 <= x <= MAX_LOGPROBS, f"an integer from 0 to {MAX_LOGPROBS}"),
 }
 
 

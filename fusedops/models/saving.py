@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fusedops.checkpoints import files, hub
 from fusedops.checkpoints.packing import Place
+from fusedops.checkpoints.pooling import Pooling
 from fusedops.checkpoints.writing.layers import LayerWriter, Stack
 from fusedops.checkpoints.writing.shards import as_os_error, write_json, write_shards
 from fusedops.checkpoints.writing.staging import staged
@@ -30,6 +31,12 @@ class Origin(NamedTuple):
     places: list[Place]
     stacks: list[Stack]
     vectors: dict[str, Tensor]  # The norms and biases as they were stored, on the CPU.
+    pooling: Pooling
+    has_head: bool
+
+    def require_head(self) -> None:
+        if not self.has_head:
+            raise ValueError("this checkpoint has no head, so it can only embed")
 
 
 def save(decoder: Decoder, origin: Origin, folder: Path, *, with_tokenizer: bool) -> None:
@@ -42,9 +49,10 @@ def save(decoder: Decoder, origin: Origin, folder: Path, *, with_tokenizer: bool
     layers = LayerWriter(origin.places, origin.stacks, decoder.dtype, in_float=(EMBEDDING, HEAD))
     with staged(folder) as stage:
         write_shards(stage, itertools.chain(layers.tensors(), [origin.vectors]))
-        write_json(stage / files.CONFIG_FILE, _config(decoder, origin.config, layers.quantization_config(HEAD)))
+        write_json(stage / files.CONFIG_FILE, _config(decoder, origin, layers.quantization_config(HEAD)))
         if origin.generation_config is not None:
             write_json(stage / files.GENERATION_FILE, origin.generation_config)
+        origin.pooling.write(stage)
         if hf_tokenizer is not None:
             with as_os_error():
                 hf_tokenizer.save_pretrained(stage)
@@ -61,9 +69,9 @@ def _tokenizer_of(origin: Origin) -> Any:
     return None
 
 
-def _config(decoder: Decoder, config: Config, quantization: dict[str, Any] | None) -> dict[str, Any]:
-    fields = {name: value for name, value in config.fields.items() if name not in _OUTDATED_FIELDS}
-    fields["architectures"] = [config.family.class_name]
+def _config(decoder: Decoder, origin: Origin, quantization: dict[str, Any] | None) -> dict[str, Any]:
+    fields = {name: value for name, value in origin.config.fields.items() if name not in _OUTDATED_FIELDS}
+    fields["architectures"] = [origin.config.family.class_name]
     fields["dtype"] = str(decoder.dtype).removeprefix("torch.")
-    fields["tie_word_embeddings"] = decoder.head.weight is decoder.embedding
+    fields["tie_word_embeddings"] = origin.has_head and decoder.head.weight is decoder.embedding
     return fields if quantization is None else fields | {"quantization_config": quantization}

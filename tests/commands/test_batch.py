@@ -60,6 +60,9 @@ def test_each_line_gets_its_completion(batch, tiny):
         "logprobs",
         "cached_tokens",
         "error",
+        "prompt_tokens",
+        "prompt_logprobs",
+        "answer",
         "digest",
     ]
     assert [(r["text"], r["token_ids"]) for r in results] == [(c.text, c.token_ids) for c in expected]

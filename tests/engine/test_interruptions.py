@@ -8,11 +8,12 @@ import pytest
 
 from fusedops import LLM, SamplingParams
 
-PROMPTS = ["a", "hello there", "abcabcabcabc", ""]
+PROMPTS = ["abc", "hello there", "abcabcabcabc", "</think>", ""]
 PARAMS = [
-    SamplingParams(max_tokens=4, logprobs=1),
+    SamplingParams(max_tokens=4, logprobs=1, prompt_logprobs=0),
     SamplingParams(max_tokens=5, temperature=1.5, seed=1, stop=["zzz", "e"]),
     SamplingParams(max_tokens=6, presence_penalty=-5),
+    SamplingParams(regex="[ab]c[de]"),
     SamplingParams(),
 ]
 
@@ -40,12 +41,13 @@ def run(llm, interrupts=()):
         assert all(latest[id].finish_reason is None for id in advanced if id in latest)
         latest |= advanced
     answers = [latest[id] for id in ids]
-    return [(c.text, c.token_ids, c.finish_reason, c.logprobs and list(map(list, c.logprobs))) for c in answers], lines
+    scored = [[entry and list(entry) for entry in (c.prompt_logprobs or []) + (c.logprobs or [])] for c in answers]
+    return [scored, *((c.text, c.token_ids, c.finish_reason) for c in answers)], lines
 
 
-@pytest.mark.parametrize("stride", [23, pytest.param(1, marks=pytest.mark.slow)])
-def test_ctrl_c_at_any_line_of_a_step_loses_nothing(tiny, stride):
-    llm, rng = LLM(tiny, speculate="lookup"), random.Random(0)
+@pytest.mark.parametrize("stride", [47, pytest.param(3, marks=pytest.mark.slow)])
+def test_ctrl_c_at_any_line_of_a_step_loses_nothing(babbler, stride):
+    llm, rng = LLM(babbler, speculate="lookup"), random.Random(0)
     run(llm)
     expected, lines = run(llm)
     for line in range(1, lines, stride):

@@ -333,7 +333,7 @@ def test_a_request_whose_logits_are_nan_spares_the_others(cpu_or_gpu, tmp_path, 
         (lambda f: LLM(f).generate([[1]], [SamplingParams()] * 2), "one for each of the 1 prompts, got 2"),
         (lambda f: LLM(f).generate([[1]], {"temperature": 1}), "params must be a SamplingParams"),
         (lambda f: LLM(f).stream([1]), "stream needs a tokenizer"),
-        (lambda f: LLM(f).score([([1], [2]), ([], [2])]), "score: pair 1: the prompt is empty"),
+        (lambda f: LLM(f).score([([1], [2]), ([], [2])]), "score: pair 1: an empty context needs a tokenizer"),
     ],
 )
 def test_bad_arguments(folder, call, message):

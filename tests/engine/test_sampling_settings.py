@@ -4,7 +4,9 @@ import shutil
 
 import numpy as np
 import pytest
-from support.checkpoints import edit_json
+import transformers
+from support.checkpoints import edit_json, their_logits
+from support.distributions import filtered
 
 from fusedops import LLM, SamplingParams
 
@@ -63,3 +65,46 @@ def test_a_checkpoints_stop_strings_and_harmless_settings(llm, tiny, tmp_path):
     free, harmless = text(llm), {"num_beams": 1, "typical_p": 1.0, "max_new_tokens": 2048, "chat_format": "chatml"}
     folder = with_generation_config(tiny, tmp_path, stop_strings=[free[4:7]], **harmless)
     assert text(LLM(folder)) == free.partition(free[4:7])[0]
+
+
+def test_biases_and_the_frequency_penalty_give_transformers_greedy_tokens(babbler):
+    reference, biases = transformers.AutoModelForCausalLM.from_pretrained(babbler), {0: 6.0, 9: 7.5, 200: -100}
+    params = SamplingParams(max_tokens=30, logit_bias=biases | {"11": 5}, frequency_penalty=0.4, ignore_eos=True)
+    prompt, answer = [9, 9, 9, 0], []
+    for _ in range(30):
+        logits = their_logits(reference, prompt + answer)[-1]
+        for token, bias in (biases | {11: 5}).items():
+            logits[token] += bias
+        answer.append(int(filtered(logits, prompt, answer, frequency_penalty=0.4).argmax()))
+    assert LLM(babbler).generate(prompt, params)[0].token_ids == answer
+    assert 1 < answer.count(9) < 20
+
+
+@pytest.mark.parametrize("speculate", [None, "lookup"])
+def test_nothing_ends_an_answer_before_min_tokens(babbler, speculate):
+    llm = LLM(babbler, speculate=speculate)
+    (x,), eos = llm.tokenizer.encode("x"), llm.tokenizer.eos_token_id
+    for fields in ({"logit_bias": {eos: 100, x: 50}}, {"logit_bias": {x: 50}, "stop": "x"}):
+        (completion,) = llm.generate("xxxxx", SamplingParams(min_tokens=9, **fields))
+        assert (completion.text, completion.finish_reason, len(completion.token_ids)) == ("x" * 9, "stop", 10)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"logit_bias": {1: 101}},
+        {"logit_bias": {"a": 1}},
+        {"logit_bias": [1]},
+        {"logit_bias": dict.fromkeys(range(1025), 1)},
+        {"min_tokens": 257},
+        {"prompt_logprobs": 21},
+        {"frequency_penalty": float("nan")},
+    ],
+)
+def test_a_setting_for_data_jobs_that_is_out_of_range(fields):
+    with pytest.raises(ValueError, match=next(iter(fields))):
+        SamplingParams(**fields)
+
+
+def test_a_bias_for_a_token_that_the_model_lacks(babbler):
+    assert "logit_bias has 288" in LLM(babbler).generate("a", SamplingParams(logit_bias={288: 1}))[0].error

@@ -32,6 +32,7 @@ def sample(logits, samplers, position):
         Settings(2.0, top_k=100, top_p=0.7),
         Settings(1.0, top_p=0.9, min_p=0.05),
         Settings(1.0, top_k=9, repetition_penalty=1.5, presence_penalty=0.7),
+        Settings(1.0, presence_penalty=-0.5, frequency_penalty=0.6),
     ],
     ids=str,
 )
@@ -63,8 +64,8 @@ def test_the_presence_penalty_spares_the_prompt(cpu_or_gpu):
 def test_log_probabilities_are_the_models_own(cpu_or_gpu):
     logits, settings = torch.randn(2, 50), Settings(0.3, 5, repetition_penalty=9.0)
     chooses = Sampler(settings, 0, 1, [int(logits[0].argmax())], logprobs=True)
-    scores = Sampler(Settings(), 0, 1, [3, 7], scores=True)
-    tokens, ids, logprobs = (tensor.cpu() for tensor in sample(logits.to(cpu_or_gpu), [chooses, scores], 0))
+    scores = Sampler(Settings(), 0, 2, [3, 7], scores=True)
+    tokens, ids, logprobs = (tensor.cpu() for tensor in sample(logits.to(cpu_or_gpu), [chooses, scores], 0)[:3])
     assert ids[:, 0].tolist() == [int(tokens[0]), 7]
     assert torch.equal(ids[:, 1:], logits.topk(20).indices)
     torch.testing.assert_close(logprobs, logits.log_softmax(1).gather(1, ids))

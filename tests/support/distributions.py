@@ -6,11 +6,13 @@ import transformers
 
 def filtered(
     logits, prompt=(), answer=(), temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, repetition_penalty=1.0,
-    presence_penalty=0.0,
+    presence_penalty=0.0, frequency_penalty=0.0,
 ):  # fmt: skip
     ids, logits = torch.tensor([[*prompt, *answer]], dtype=torch.int64), logits[None].double()
     logits = transformers.RepetitionPenaltyLogitsProcessor(float(repetition_penalty))(ids, logits)
     logits[0, sorted(set(answer))] -= presence_penalty
+    for token in answer:
+        logits[0, token] -= frequency_penalty
     logits = transformers.TopKLogitsWarper(top_k or logits.shape[1])(ids, logits / temperature)
     logits = transformers.TopPLogitsWarper(top_p)(ids, logits)
     return transformers.MinPLogitsWarper(min_p)(ids, logits).softmax(1)[0]
