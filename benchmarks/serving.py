@@ -105,7 +105,10 @@ async def _misbehave(url: str, rng: random.Random) -> None:
     body |= {"stream": rng.random() < 0.5, "n": rng.randint(1, 2), "logprobs": rng.choice([None, 2])}
     body |= rng.choice([{}, {"regex": f"[a-z]{{{rng.randint(1, 500)}}}"}])
     kind = rng.choice(["sound"] * 4 + ["leaves", "leaves", "cut off", "bad"])
-    body |= {"leaves": {"max_tokens": 500}, "bad": rng.choice([{"top_p": 7}, {"regex": "("}, {"x": 1}])}.get(kind, {})
+    if kind == "leaves":
+        body["max_tokens"] = 500
+    elif kind == "bad":
+        body[rng.choice(["top_p", "regex", "unknown"])] = "("
     data, (host, port) = json.dumps(body).encode(), re.findall(r"//(.*):(\d+)", url)[0]
     head = f"POST /v1/completions HTTP/1.1\r\nHost: {host}\r\nConnection: close\r\nContent-Type: application/json\r\n"
     reader, writer = await asyncio.open_connection(host, port)

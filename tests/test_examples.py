@@ -48,10 +48,14 @@ def test_compile_example(run_example, tiny):
 
 @pytest.mark.parametrize(
     ("page", "blocks", "expected"),
-    [("README.md", 2, r"The capital of France is Paris\..*\n"), ("docs/generating.md", 1, r".+\[-[\d.]+, -[\d.]+\]\n")],
+    [
+        ("README.md", (0, 1), r"The capital of France is Paris\..*\n"),
+        ("docs/generating.md", (0, 2), r".+\[-[\d.]+, -[\d.]+\]\n\{'city': '.+'\}\nParis\n"),
+    ],
 )
 def test_the_first_examples_of_a_page(capsys, page, blocks, expected):
-    exec("".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[:blocks]), {})
+    code = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    exec("".join(code[block] for block in blocks), {})
     assert re.fullmatch(expected, capsys.readouterr().out, re.DOTALL)
 
 

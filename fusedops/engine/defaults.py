@@ -54,6 +54,6 @@ def checkpoint_defaults(folder: Path) -> Defaults:
         refuse_unknown("generation", switched_on(read_by_transformers), _HONOURED_KEYS)
         params = SamplingParams(**given, stop=fields.get("stop_strings") or ())
     except ValueError as error:
-        advice = "to run without this file's settings, pass checkpoint_sampling=False, or leave out --sample"
+        advice = "remove it from a copy of this file, pass checkpoint_sampling=False, or leave out any --sample"
         raise ValueError(f"{path}: {error}; {advice}") from error
     return Defaults(params._settings(Settings()), tuple(params.stop))

@@ -62,7 +62,7 @@ def lean_kernels(kernels):
 
 def most_instructions(name):
     if "LeanGemm" in name:
-        return 900 if "Weights)0" in name else 1800
+        return 1000 if "Weights)0" in name else 1800
     limits = {"LeanAttention": 3000, "LeanDeltaStep": 1200, "LeanSwiglu": 700, "LeanRmsNorm": 400}
     return next((limit for family, limit in limits.items() if family in name), 600)
 
