@@ -25,9 +25,12 @@ struct GemmParams {
   View weight;        // [n, k] with any strides if plain, else [panels, words, ...]
   View weight_scale;  // [panels, groups, kPanelWidth], for quantised weights
   int64_t weight_group;
-  View bias;      // [n], or [weights, n] if it is grouped
-  View residual;  // [m, n]; may be `out` itself
-  View out;       // [m, n]
+  // These two repeat the format's traits, which a GPU's kernels would otherwise look up in each step.
+  ScaleLines scale_lines;
+  int plane_bits;  // 0 unless it has planes.
+  View bias;       // [n], or [weights, n] if it is grouped
+  View residual;   // [m, n]; may be `out` itself
+  View out;        // [m, n]
   bool grouped;
   RowGroups groups;
   bool swiglu;    // The first half of the n outputs are gates, the rest their ups, and `out` is [m, n / 2].

@@ -60,12 +60,17 @@ def make_parser() -> argparse.ArgumentParser:
     _add_model_arguments(serving)
     _add_server_arguments(serving.add_argument_group("server"))
     quantizing = command("quantize", quantize.run, "quantise a model, and save it in compressed-tensors")
-    quantizing.add_argument("--model", required=True, help="folder or hub id")
+    quantizing.add_argument("--model", required=True, help="folder, GGUF file or hub id")
     quantizing.add_argument("--revision", help="a branch, tag or commit of the model on the hub")
     quantizing.add_argument("--quant", required=True, choices=QUANT_FORMATS, help="the format of the projections")
     quantizing.add_argument(
         "--group-size", type=int, default=32, choices=(32, 64, 128), help="inputs that share a scale (default: 32)"
     )
+    quantizing.add_argument(
+        "--calibrate", nargs="?", const=quantize.OWN_TEXT, metavar="TEXT_FILE",
+        help="fit the rounding to sample text: the file's, or what the model writes itself",
+    )  # fmt: skip
+    quantizing.add_argument("--device", default="cpu", help="cpu (the default), cuda, npu, or auto")
     quantizing.add_argument("--dtype", choices=_DTYPES, help="of everything else (default: the checkpoint's)")
     quantizing.add_argument("--output", required=True, metavar="DIR", help="a new or empty folder")
     timing = command("bench", bench.run, "time the ops and a whole model against this machine's limits and PyTorch")
@@ -85,7 +90,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
     model = parser.add_argument_group("model").add_argument
-    model("--model", help="folder or hub id (default: Qwen/Qwen3-0.6B)")
+    model("--model", help="folder, GGUF file, hub id or owner/repo:Q4_K_M (default: Qwen/Qwen3-0.6B)")
     model("--revision", help="a branch, tag or commit of the model on the hub")
     model("--device", default="cpu", help="cpu (the default), cuda for NVIDIA and AMD, npu for Ascend, or auto")
     model("--dtype", choices=_DTYPES, help="default: the checkpoint's")

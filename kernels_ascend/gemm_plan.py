@@ -14,6 +14,7 @@ from fusedops.weights.formats import FORMATS, WeightFormat
 
 from . import tiling
 from .device import dense, has_whole_rows, matrix, strided
+from .gemm_tile import GGUF_FORMAT
 
 _CUBE_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32, torch.int8: tl.int8}
 _DEEPEST_INT8_SUM = 2**31 // 128**2 - 1
@@ -40,7 +41,8 @@ def plan(operands: Operands, rows: int, columns: int, widest: int = tiling.GEMM_
     x_scales = operands.x_scale if x_group else dense(operands.x_scale)
     weight = _plain(operands.weight) if operands.format == WeightFormat.PLAIN else _packed(operands)
     scale_bits, dtype = dense(operands.weight_scale), weight.values.dtype
-    scales = None if scale_bits is None else layout.scales_of(scale_bits)
+    has_lines = scale_bits is not None and FORMATS[operands.format].lines
+    scales = scale_bits if scale_bits is None or has_lines else layout.scales_of(scale_bits)
 
     cube_dtype = torch.float32 if x_group or operands.group else _exact_dtype(x.dtype, dtype, k)
     decodes_x = x.element_size() == 1 and x.dtype != cube_dtype
@@ -52,11 +54,18 @@ def plan(operands: Operands, rows: int, columns: int, widest: int = tiling.GEMM_
         "CUBE_DTYPE": _CUBE_DTYPES[cube_dtype],
         "X_FP8": x.dtype == FP8,
         "X_GROUP": x_group,
-        "FORMAT": operands.format if dtype.itemsize == 1 else 0,  # Otherwise packed and plain differ only in strides.
+        "FORMAT": _format_constant(operands.format) if dtype.itemsize == 1 else 0,  # Others differ only in strides.
         "WEIGHT_GROUP": operands.group,
         "TRANSPOSED": weight.transposed,
     }
     return Plan(tile, arguments, constants, (weight.values.stride(0), 0 if scales is None else scales.stride(0)))
+
+
+def _format_constant(weight_format: int) -> int:
+    row = FORMATS[weight_format]
+    if row.lines is not None:
+        return GGUF_FORMAT.value + sum(is_set << bit for bit, is_set in enumerate(row.lines))
+    return int(WeightFormat.INT8) if row.has_planes else weight_format
 
 
 def _plain(weight: Tensor) -> _Weight:
@@ -68,7 +77,7 @@ def _plain(weight: Tensor) -> _Weight:
 def _packed(operands: Operands) -> _Weight:
     """`preshuffle` stores the words first, so nothing is copied here."""
     row = FORMATS[operands.format]
-    words = operands.weight.transpose(-3, -2).contiguous().view(torch.int8 if row.bits == 4 else row.dtype)
+    words = operands.weight.transpose(-3, -2).contiguous().view(torch.int8 if row.bits < 8 else row.dtype)
     return _Weight(words, words.shape[-1] // layout.PANEL_WIDTH, words.stride(-3))
 
 

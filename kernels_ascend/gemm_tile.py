@@ -7,7 +7,7 @@ Operands that the cube unit can multiply go straight to it. The vector unit firs
 import triton
 import triton.language as tl
 
-from fusedops.weights import layout
+from fusedops.weights import layout, scale_lines
 from fusedops.weights.formats import FORMATS, WeightFormat
 
 from . import e4m3, tiling
@@ -23,6 +23,9 @@ FP8_FORMAT, INT8_FORMAT = const(int(WeightFormat.FP8)), const(int(WeightFormat.I
 INT4_FORMAT, UINT4_FORMAT = const(int(WeightFormat.INT4)), const(int(WeightFormat.UINT4))
 MXFP4_FORMAT = const(int(WeightFormat.MXFP4))
 INT4_LOWEST = const(FORMATS[WeightFormat.INT4].lowest_value)
+RUN = const(scale_lines.RUN)
+# GGUF's formats all have int8 codes here, so FORMAT is this number plus a bit for each field of their ScaleLines.
+GGUF_FORMAT, OFFSET_LINES, MULTIPLIER_LINES, HALVES = const(64), const(1), const(2), const(4)
 
 
 @triton.jit
@@ -76,6 +79,44 @@ def _scaled_weights(tile, scales, columns, step, k, GROUP: const, ZERO_POINTS: c
 
 
 @triton.jit
+def _scale_line(lines, index, stride, panels, COLUMNS: const):
+    """Returns int16."""
+    line = load_tile(lines + index * PANEL, stride, panels, stride - index * PANEL, COLUMNS // PANEL, PANEL)
+    return tl.reshape(line, (COLUMNS,))
+
+
+@triton.jit
+def _gguf_weights(tile, lines, columns, step, k, GROUP: const, LINES: const):
+    """The same for scales that lie in the lines of weights/scale_lines.py."""
+    COLUMNS: const = tile.shape[0]
+    OFFSETS: const = (LINES & OFFSET_LINES) > 0
+    MULTIPLIERS: const = (LINES & MULTIPLIER_LINES) > 0
+    SLICE: const = RUN // 2 if (LINES & HALVES) > 0 or tile.shape[1] == RUN else RUN
+    per_group = _lines_per_group(GROUP, LINES)
+    tile, panels, stride = tile.to(tl.float32), tl.cdiv(columns, PANEL), tl.cdiv(k, GROUP) * per_group * PANEL
+    for start in tl.static_range(0, tile.shape[1], SLICE):
+        first = (step + start) // GROUP * per_group
+        scale = _scale_line(lines, first, stride, panels, COLUMNS).to(tl.float16, bitcast=True).to(tl.float32)
+        if MULTIPLIERS:
+            pair = _scale_line(lines, first + 1 + OFFSETS + (step + start) % GROUP // RUN, stride, panels, COLUMNS)
+            is_second_half = (LINES & HALVES) > 0 and start % RUN > 0
+            scale *= ((pair if is_second_half else pair << 8) >> 8).to(tl.float32)
+        part = extract_slice(tile, (0, start), (COLUMNS, SLICE), (1, 1)) * scale[:, None]
+        if OFFSETS:
+            offset = _scale_line(lines, first + 1, stride, panels, COLUMNS).to(tl.float16, bitcast=True).to(tl.float32)
+            if MULTIPLIERS:
+                offset *= (pair >> 8).to(tl.float32)
+            part += offset[:, None]
+        tile = insert_slice(tile, part, (0, start), (COLUMNS, SLICE), (1, 1))
+    return tile
+
+
+@triton.jit
+def _lines_per_group(GROUP: const, LINES: const):
+    return 1 + ((LINES & OFFSET_LINES) > 0) + ((LINES & MULTIPLIER_LINES) > 0) * (GROUP // RUN)
+
+
+@triton.jit
 def _weight_tile(word, stride, scales, columns, step, k, COLUMNS: const, DEPTH: const, FORMAT: const, GROUP: const):
     if FORMAT == INT4_FORMAT:
         tile = _nibble_tile(word, stride, columns, step, k, COLUMNS) + INT4_LOWEST
@@ -86,9 +127,13 @@ def _weight_tile(word, stride, scales, columns, step, k, COLUMNS: const, DEPTH: 
     elif FORMAT == FP8_FORMAT:
         tile = e4m3.decode_finite(load_tile(word + step % WORD, stride, columns, k - step, COLUMNS, DEPTH))
     else:
-        tl.static_assert(FORMAT == 0 or FORMAT == INT8_FORMAT, "this weight format has no widening")
+        tl.static_assert(
+            (FORMAT == 0 or FORMAT == INT8_FORMAT) or FORMAT >= GGUF_FORMAT, "this weight format has no widening"
+        )
         tile = load_tile(word + step % WORD, stride, columns, k - step, COLUMNS, DEPTH)
-    if GROUP:
+    if FORMAT >= GGUF_FORMAT:
+        tile = _gguf_weights(tile, scales, columns, step, k, GROUP, FORMAT - GGUF_FORMAT)
+    elif GROUP:
         tile = _scaled_weights(tile, scales, columns, step, k, GROUP, FORMAT == UINT4_FORMAT)
     return tile
 
@@ -108,7 +153,9 @@ def product(
     weight += column if TRANSPOSED else column * weight_stride
     if x_scales is not None:
         x_scales += row * x_scale_stride
-    if weight_scales is not None:
+    if FORMAT >= GGUF_FORMAT:
+        weight_scales += column * tl.cdiv(k, WEIGHT_GROUP) * _lines_per_group(WEIGHT_GROUP, FORMAT - GGUF_FORMAT)
+    elif weight_scales is not None:
         weight_scales += column * tl.cdiv(k, WEIGHT_GROUP) if WEIGHT_GROUP else column
 
     sums = tl.zeros((ROWS, COLUMNS), tl.int32 if CUBE_DTYPE == tl.int8 else tl.float32)  # noqa: SIM300

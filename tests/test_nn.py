@@ -8,7 +8,7 @@ from support.inputs import BF16, QUANTS, randn
 import fusedops
 from fusedops import nn
 
-every_quant = pytest.mark.parametrize("quant", [None, *QUANTS])
+every_quant = pytest.mark.parametrize("quant", [None, *QUANTS, "int5", "int6"])
 
 
 class Block(torch.nn.Module):

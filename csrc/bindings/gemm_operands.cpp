@@ -43,8 +43,6 @@ Dtype check_packed_weight(const Checker& check, const GemmOperands& in) {
   const auto format = static_cast<WeightFormat>(clamped(in.format, -1, INT32_MAX));
   const FormatTraits traits = traits_of(format);
   check.that(traits.bits > 0 && in.n >= 0 && in.k >= 0 && in.weight.dim() >= 3, malformed);
-  const int64_t word_depth = word_bytes(format) * 8 / traits.bits;
-  const int64_t words = round_up(in.k, std::max(kDepthAlignment, 4 * word_depth)) / word_depth;
   const auto holds_panels = [&](const Tensor& tensor, int64_t rows, int64_t width) {
     Shape shape(in.weight.sizes().begin(), in.weight.sizes().end() - 3);
     shape.insert(shape.end(), {ceil_div(in.n, kPanelWidth), rows, width});
@@ -52,16 +50,18 @@ Dtype check_packed_weight(const Checker& check, const GemmOperands& in) {
   };
   const bool aligned = reinterpret_cast<uintptr_t>(in.weight.data_ptr()) % word_bytes(format) == 0;
   check.that(dtype_of(in.weight) == Dtype::kInt8 && aligned &&
-                 holds_panels(in.weight, words, kPanelWidth * word_bytes(format)),
+                 holds_panels(in.weight, words_in_row(format, in.k), kPanelWidth * word_bytes(format)),
              malformed);
   check.that(in.weight_scale ? traits.allows_group(in.group) : traits.groups == 0 && in.group == 0, malformed);
   if (in.weight_scale) {
     check.device("weight_scale", *in.weight_scale);
     check.storage("weight_scale", *in.weight_scale);
     const Dtype bits = dtype_of(*in.weight_scale);
-    check.that(((bits == Dtype::kInt32 && traits.fp32_scales) || (bits == Dtype::kInt16 && traits.bf16_scales)) &&
-                   holds_panels(*in.weight_scale, in.group ? ceil_div(in.k, in.group) : 1, kPanelWidth),
-               malformed);
+    const int64_t lines = in.group ? ceil_div(in.k, in.group) * traits.lines.per_group(in.group) : 1;
+    check.that(
+        bits == Dtype::kInt32 ? traits.fp32_scales : bits == Dtype::kInt16 && (traits.bf16_scales || traits.lines.fp16),
+        malformed);
+    check.that(holds_panels(*in.weight_scale, lines, kPanelWidth), malformed);
   }
   return traits.dtype;
 }
@@ -96,10 +96,13 @@ GemmParams check_operands(const Checker& check, const GemmOperands& in, bool gro
 }
 
 void view_weight(GemmParams& p, const GemmOperands& in) {
+  const FormatTraits traits = traits_of(p.format);
   p.weight = view_of(in.weight);
+  p.scale_lines = traits.lines, p.plane_bits = traits.has_planes() ? traits.gpu_bits() : 0;
   if (p.format != WeightFormat::kPlain && in.weight_scale) {
     p.weight_scale = view_of(*in.weight_scale);
-    p.weight_scale.dtype = p.weight_scale.dtype == Dtype::kInt16 ? Dtype::kBFloat16 : Dtype::kFloat32;
+    const Dtype narrow = traits.lines.fp16 ? Dtype::kFloat16 : Dtype::kBFloat16;
+    p.weight_scale.dtype = p.weight_scale.dtype == Dtype::kInt16 ? narrow : Dtype::kFloat32;
   }
   if (p.grouped) {
     p.groups.weight_bytes = drop_groups(p.weight);

@@ -13,6 +13,7 @@
 #include "cpu/gemm/integer_formats.h"
 #include "cpu/gemm/integer_inputs.h"
 #include "cpu/gemm/integer.h"
+#include "cpu/gemm/scale_lines.h"
 #include "cpu/gemm/kernels.h"
 #include "cpu/gemm/packed.h"
 #include "cpu/gemm/plain.h"

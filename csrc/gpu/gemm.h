@@ -34,9 +34,8 @@ inline View aligned_inputs(const GemmParams& p, Dtype dtype, const Queue& queue)
   return aligned;
 }
 
-template <typename T, Weights Kind, bool GroupedX>
-void multiply_on_matrix_units(GemmParams p, const Queue& queue) {
-  using Step = MatrixStep<T, Kind, GroupedX>;
+template <typename T, typename Step>
+void multiply_by_steps(GemmParams p, const Queue& queue) {
   p.x = aligned_inputs(p, kIsBFloat16<T> ? Dtype::kBFloat16 : Dtype::kFloat16, queue);
   // The rows that share a weight. Groups differ in size, so their tiles have room for more than the average.
   const int64_t average = p.grouped ? p.m / larger(p.groups.count, 1) : p.m;
@@ -52,6 +51,11 @@ void multiply_on_matrix_units(GemmParams p, const Queue& queue) {
     if (rows > kTileSize) return launch_gemm<TiledGemm<Step, 4>>(p, queue);
   }
   launch_gemm<StreamingGemm<Step>>(p, queue);
+}
+
+template <typename T, Weights Kind, bool GroupedX>
+void multiply_on_matrix_units(const GemmParams& p, const Queue& queue) {
+  multiply_by_steps<T, MatrixStep<T, Kind, GroupedX>>(p, queue);
 }
 
 template <Weights Kind>
@@ -72,9 +76,10 @@ void multiply_weights(const GemmParams& p, Dtype dtype, bool grouped_x, const Qu
 
 inline void gemm(const GemmParams& p, const Queue& queue) {
   const Dtype dtype = product_dtype(p);
-  if (dtype == Dtype::kFloat32) return launch_gemm<FmaGemm>(p, queue);
-  if (try_lean_gemm(p, queue)) return;
   const bool grouped_x = p.scales_x_along_k();
+  if (dtype == Dtype::kFloat32 || (p.plane_bits && grouped_x)) return launch_gemm<FmaGemm>(p, queue);
+  if (p.plane_bits) return visit_16_bit(dtype, [&]<typename T>() { multiply_by_steps<T, PlaneStep<T>>(p, queue); });
+  if (try_lean_gemm(p, queue)) return;
   if (!has_words(p)) return multiply_weights<Weights::kStrided>(p, dtype, grouped_x, queue);
   visit_weights(p.format, [&](auto kind) { multiply_weights<kind.value>(p, dtype, grouped_x, queue); });
 }

@@ -3,12 +3,14 @@
 #pragma once
 
 #include "gpu/gemm_block.h"
+#include "gpu/gemm_planes.h"
 #include "gpu/weight_words.h"
 
 namespace fusedops::gpu {
 
 // The real values of an output's eight weights from `k` on. Packed 16-bit weights never come here.
 FUSEDOPS_DEVICE Octet load_weights(const GemmParams& p, int64_t weight, int64_t output, int64_t k) {
+  if (p.plane_bits) return Planes{p}.real(weight, output, k);
   std::byte* const data = p.weight.data + weight * p.groups.weight_bytes;
   const int64_t stride = p.weight.byte_strides[1];
   if (p.format == WeightFormat::kPlain) {

@@ -16,6 +16,9 @@ struct MatrixStep : WeightWords<T, Kind> {
   // Scales and addresses take registers from the sums, so these operands get smaller tiles or fewer loads in flight.
   static constexpr bool kHeavy = Kind == Weights::kStrided || GroupedX;
   static constexpr int kMaxRowTiles = Words::kBits == 4 && GroupedX ? 1 : kHeavy ? 4 : 8;
+  // A streaming warp loads this many steps, or 4 to 8 KiB, before it uses any. An SM needs about 20 KiB in flight to
+  // hide memory's latency.
+  static constexpr int kStepsInFlight = kMaxRowTiles == 1 ? 1 : kQuantized || kHeavy ? 2 : 4;
 
   static FUSEDOPS_DEVICE int octets(const GemmParams& p) { return ceil_div(p.k, kOctet); }
   static FUSEDOPS_DEVICE bool exists(const GemmParams& p, int step) {

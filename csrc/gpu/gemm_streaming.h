@@ -14,9 +14,7 @@ struct StreamingGemm {
   // A block's panels share each load of x, which comes from L2.
   static constexpr int kPanels = 2;
   static constexpr int kHeight = kTileSize, kWidth = kPanels * kPanelWidth, kDepth = Step::kDepth;
-  // A warp loads this many steps, or 4 to 8 KiB, before it uses any. An SM needs about 20 KiB in flight to hide
-  // memory's latency.
-  static constexpr int kInFlight = Step::kMaxRowTiles == 1 ? 1 : Step::kQuantized || Step::kHeavy ? 2 : 4;
+  static constexpr int kInFlight = Step::kStepsInFlight;
 
   struct Shared {
     float sums[kThreads / kLanes][kHeight][kWidth + kSumsPadding];

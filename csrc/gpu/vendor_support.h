@@ -53,7 +53,25 @@ void launch_expand_weights(const VendorGemmParams& chunk, const Queue& queue) {
                  ceil_div(chunk.columns, kPanelWidth) * steps * kLanes);
 }
 
+// The same for a format that has planes, with a thread for each octet.
+struct ExpandPlanes {
+  static constexpr int kThreads = kBlockThreads;
+
+  VendorGemmParams chunk;
+
+  FUSEDOPS_DEVICE void run(int64_t block) const {
+    const GemmParams& p = chunk.gemm;
+    int64_t column = grid_thread(block);
+    const int64_t k = take(column, ceil_div(p.k, kOctet)) * kOctet;
+    if (column >= chunk.columns) return;
+    store(chunk.scratch.at(column) + k, Planes{p}.real(0, weight_row(chunk.first_column + column, p.n, p.swiglu), k),
+          kOctet);
+  }
+};
+
 inline void expand_weights(const VendorGemmParams& chunk, const Queue& queue) {
+  if (chunk.gemm.plane_bits)
+    return launch_threads(queue, ExpandPlanes{chunk}, chunk.columns * ceil_div(chunk.gemm.k, kOctet));
   visit_16_bit(chunk.scratch.dtype, [&]<typename T>() {
     visit_weights(chunk.gemm.format, [&](auto kind) { launch_expand_weights<T, kind.value>(chunk, queue); });
   });

@@ -20,18 +20,22 @@ enum class Weights {
 };
 
 // Calls body(Kind), with Kind as a constant, for a weight that is not fp32, taking a plain one to have aligned words.
+// The formats that have planes never come here.
 template <typename Body>
 constexpr void visit_weights(WeightFormat format, Body body) {
-  switch (format) {
-    case WeightFormat::kPlain:
-    case WeightFormat::kBFloat16:
-    case WeightFormat::kFloat16:
-    case WeightFormat::kFloat32: return body(std::integral_constant<Weights, Weights::k16Bit>());
-    case WeightFormat::kFloat8: return body(std::integral_constant<Weights, Weights::kFloat8>());
-    case WeightFormat::kInt8: return body(std::integral_constant<Weights, Weights::kInt8>());
-    case WeightFormat::kInt4: return body(std::integral_constant<Weights, Weights::kInt4>());
-    case WeightFormat::kUint4: return body(std::integral_constant<Weights, Weights::kUint4>());
-    case WeightFormat::kMxfp4: return body(std::integral_constant<Weights, Weights::kMxfp4>());
+  switch (traits_of(format).codes) {
+    case Codes::kNone:
+    case Codes::kBFloat16:
+    case Codes::kFloat16:
+    case Codes::kFloat32: return body(std::integral_constant<Weights, Weights::k16Bit>());
+    case Codes::kFloat8: return body(std::integral_constant<Weights, Weights::kFloat8>());
+    case Codes::kInt8: return body(std::integral_constant<Weights, Weights::kInt8>());
+    case Codes::kInt4: return body(std::integral_constant<Weights, Weights::kInt4>());
+    case Codes::kUint4: return body(std::integral_constant<Weights, Weights::kUint4>());
+    case Codes::kMxfp4: return body(std::integral_constant<Weights, Weights::kMxfp4>());
+    case Codes::kInt5:
+    case Codes::kInt6:
+    case Codes::kIq4: break;
   }
 }
 

@@ -13,7 +13,7 @@ STEPS = 8
 MOST_ROUNDS = 16  # Of decoding, by an engine that does not rewind.
 
 # The relative error of the logits above which a weight format must be broken, and not merely coarse.
-TOLERANCES = {None: 0.1, "int8": 0.2, "fp8": 0.4, "int4": 0.8, "uint4": 0.8, "mxfp4": 1.0}
+TOLERANCES = {None: 0.1, "int8": 0.2, "fp8": 0.4, "int6": 0.4, "int5": 0.6, "int4": 0.8, "uint4": 0.8, "mxfp4": 1.0}
 
 
 def random_prompts(vocab: int, batch: int, length: int) -> list[list[int]]:

@@ -1,4 +1,4 @@
-"""A folder's weights, checked against those that a model expects."""
+"""A checkpoint's weights, checked against those that a model expects."""
 
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -25,12 +25,15 @@ class Expected(NamedTuple):
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, renames: Renames, open_matrix: Opener) -> None:
-        self.renames, self._open_matrix = renames, open_matrix
-        self.tensors = Tensors(folder, *weight_files(folder), lambda name: canonical(name, renames))
+    def __init__(self, tensors: Tensors, renames: Renames, open_matrix: Opener) -> None:
+        self.tensors, self.renames, self._open_matrix = tensors, renames, open_matrix
         self._layers = {name.rpartition(".")[0] for name in self.tensors}
         self.matrices: dict[str, StoredMatrix] = {}  # By the weight's name.
         self.vectors: dict[str, Tensors] = {}  # The files that each is read from.
+
+    @classmethod
+    def of_folder(cls, folder: Path, renames: Renames, open_matrix: Opener) -> "Checkpoint":
+        return cls(Tensors(folder, *weight_files(folder), lambda name: canonical(name, renames)), renames, open_matrix)
 
     def claim(self, expected: Expected) -> None:
         """Raises if the tensor is missing or malformed."""

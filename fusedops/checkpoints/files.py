@@ -11,7 +11,6 @@ SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_CONFIG_FILE, ADAPTER_WEIGHT_FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 TOKENIZER_FILES = ("tokenizer*", "vocab.json", "merges.txt", "*_tokens*.json", "chat_template.*", "*_chat_templates/*")
 POOLING_FILES = ("modules.json", "*_Pooling/config.json", "config_sentence_transformers.json")
-GGUF_REFUSAL = "GGUF is not supported; use the model in safetensors, and pass quant if you want fewer bits"
 
 _WEIGHT_FILES = (SINGLE_FILE, INDEX_FILE, "pytorch_model.bin", "pytorch_model.bin.index.json")
 _MAX_JSON_BYTES = 256 << 20  # The index of the largest mixtures has about a tenth of this.
@@ -51,8 +50,8 @@ def adapter_advice(folder: Path) -> str:
 
 
 def missing_file(folder: Path, name: str) -> Exception:
-    if any(folder.glob("*.gguf")):
-        return ValueError(f"{folder}: {GGUF_REFUSAL}")
+    if files := sorted(folder.glob("*.gguf")):
+        return ValueError(f"{folder} holds GGUF files; name one, such as {files[0]}")
     return FileNotFoundError(f"{folder} has no {name}{adapter_advice(folder)}")
 
 

@@ -1,4 +1,4 @@
-"""Turns a folder or a hub id into a local folder."""
+"""Turns a folder or a hub id into a local folder, and a file or `owner/repo:TYPE` into a local GGUF."""
 
 import contextlib
 import glob
@@ -8,7 +8,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from fusedops.checkpoints import files
-from fusedops.checkpoints.files import CONFIG_FILE, GENERATION_FILE, GGUF_REFUSAL, one_line
+from fusedops.checkpoints.files import CONFIG_FILE, GENERATION_FILE, one_line
+from fusedops.checkpoints.gguf import choosing
+from fusedops.checkpoints.gguf.header import SHARD, is_gguf
 
 _ADAPTER_FILES = (files.ADAPTER_CONFIG_FILE, *files.ADAPTER_WEIGHT_FILES)
 
@@ -16,7 +18,7 @@ Source = str | os.PathLike[str]
 
 
 def require_models_extra() -> None:
-    for module in ("transformers", "huggingface_hub", "tqdm", "psutil", "llguidance", "pydantic"):
+    for module in ("transformers", "huggingface_hub", "tqdm", "psutil", "gguf", "llguidance", "pydantic"):
         if importlib.util.find_spec(module) is None:
             raise ImportError(f"fusedops.models needs {module}: install fusedops with its [models] extra")
 
@@ -28,7 +30,9 @@ def fetch(source: Source, revision: str | None, *, tokenizer: bool, check_config
     """
     if (folder := local_folder(source, revision)) is not None:
         return folder
-    repository = str(source)
+    repository, has_tag, tag = str(source).partition(":")
+    if has_tag:
+        return _fetch_gguf(repository, tag, revision)
     folder = download(
         repository,
         [CONFIG_FILE, GENERATION_FILE, *files.POOLING_FILES, *(files.TOKENIZER_FILES if tokenizer else ())],
@@ -40,12 +44,18 @@ def fetch(source: Source, revision: str | None, *, tokenizer: bool, check_config
             if (download(repository, [glob.escape(name)], revision) / name).exists():
                 shards = [glob.escape(shard) for shard in files.weight_files(folder)[0]]
                 return download(repository, [*shards, *_ADAPTER_FILES], revision)
-    if _holds_gguf(repository, revision):
-        raise ValueError(f"{repository}: {GGUF_REFUSAL}")
+    with contextlib.suppress(OSError):  # This only chooses the words of an error.
+        if models := choosing.models_among(_files_of(repository, revision)):
+            raise ValueError(f"{repository} holds GGUF files; name one, as in {repository}:{models[0]}")
     if (folder / CONFIG_FILE).exists():
         raise FileNotFoundError(f"{repository} has no {files.SINGLE_FILE}")
     download(repository, [files.ADAPTER_CONFIG_FILE], revision)
     raise FileNotFoundError(f"{repository} has no {CONFIG_FILE}{files.adapter_advice(folder)}")
+
+
+def _fetch_gguf(repository: str, tag: str, revision: str | None) -> Path:
+    name = choosing.chosen(_files_of(repository, revision), tag, f"{repository}:{tag}")
+    return download(repository, [SHARD.sub(r"-?????-of-\2", glob.escape(name))], revision) / name
 
 
 def resolve_adapter(source: Source) -> Path:
@@ -53,18 +63,18 @@ def resolve_adapter(source: Source) -> Path:
 
 
 def local_folder(source: Source, revision: str | None = None) -> Path | None:
-    """None if `source` can only be an id on the hub."""
+    """The folder or the GGUF file. None if `source` can only be an id on the hub."""
     require_models_extra()
     path = Path(source).expanduser()
-    if path.is_dir():
+    if path.is_dir() or (is_gguf(path) and path.exists()):
         if revision is not None:
-            raise ValueError(f"revision is for a model on the hub, but {source} is a folder")
+            raise ValueError(f"revision is for a model on the hub, but {source} is on this machine")
         return path
-    if path.suffix.lower() == ".gguf":
-        raise ValueError(f"{source}: {GGUF_REFUSAL}")
+    if is_gguf(path) and ":" not in str(source):
+        raise FileNotFoundError(f"there is no file {source}")
     if path.exists():
         raise NotADirectoryError(f"{source} is a file; give the checkpoint's folder")
-    if not isinstance(source, str) or source.startswith((".", "/", "~")) or source.count("/") > 1:
+    if not isinstance(source, str) or source.startswith((".", "/", "~")) or source.partition(":")[0].count("/") > 1:
         raise FileNotFoundError(f"there is no folder {source}")
     return None
 
@@ -86,9 +96,11 @@ def download(repository: str, patterns: Sequence[str], revision: str | None) -> 
         raise OSError(f"{repository} is not a folder, and the hub did not serve it ({cause})") from error
 
 
-def _holds_gguf(repository: str, revision: str | None) -> bool:
+def _files_of(repository: str, revision: str | None) -> list[str]:
+    """If the hub cannot be reached, those that have been downloaded."""
     from huggingface_hub import list_repo_files
 
-    with contextlib.suppress(Exception):  # This only chooses the words of an error.
-        return any(name.endswith(".gguf") for name in list_repo_files(repository, revision=revision))
-    return "gguf" in repository.lower()
+    with contextlib.suppress(Exception):  # `download` then says why, unless it has the files already.
+        return list_repo_files(repository, revision=revision)
+    folder = download(repository, ["README.md"], revision)
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*")]

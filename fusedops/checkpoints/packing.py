@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fusedops.checker import Checker
 from fusedops.checkpoints.input_order import InputOrder, input_orders
-from fusedops.checkpoints.stored.matrix import QuantizedMatrix, StoredMatrix
+from fusedops.checkpoints.stored.matrix import BlockMatrix, QuantizedMatrix, StoredMatrix
 from fusedops.weights.formats import FORMATS, WeightFormat, WeightRows, joined
 from fusedops.weights.frozen_rows import FrozenRows, FrozenWeight
 from fusedops.weights.packed_weight import PackedWeight
@@ -28,6 +28,7 @@ class Place(NamedTuple):
     expert: int | None  # Which of the weight's matrices has them.
     rows: range  # The rows of that matrix.
     is_in_order: bool  # Whether the inputs are in the layer's own order.
+    is_sensitive: bool
 
 
 class Piece(NamedTuple):
@@ -47,6 +48,9 @@ class Piece(NamedTuple):
 
     def kept_format(self, quant: str | None) -> WeightFormat | None:
         """The format of its stored codes, unless it has none or another format is asked for."""
+        if isinstance(self.matrix, BlockMatrix):
+            is_kept = self.own_quant(quant) is None and self.matrix.group_in(self.columns) is not None
+            return self.matrix.format if is_kept else None
         if isinstance(self.matrix, QuantizedMatrix) and self.own_quant(quant) in (
             None,
             FORMATS[self.matrix.format].quant,
@@ -60,6 +64,8 @@ class Piece(NamedTuple):
             return False
         if self.kept_format(quant) is None:
             return self.own_quant(quant) == other.own_quant(quant)
+        if isinstance(self.matrix, BlockMatrix):
+            return True
         own, others = (_quantized(piece).group_of_each_input() for piece in (self, other))
         return own is others or torch.equal(own.long(), others.long())
 
@@ -74,7 +80,7 @@ class Packer:
     device: torch.device
     dtype: torch.dtype
     keeps_rows: bool  # Whether 16-bit weights stay plain rows, for the vendor's GEMM.
-    group_size: int  # For weights that it quantises to 4 bits.
+    group_size: int  # For weights that it quantises in groups.
     places: list[Place] = field(default_factory=list)  # Where each piece so far has gone.
 
     def pack(
@@ -89,10 +95,13 @@ class Packer:
         formats, order = {piece.kept_format(quant) for piece in pieces}, None
         read_piece: Callable[[int, range], WeightRows]
         kind: type[FrozenWeight]
-        if len(formats) == 1 and (kept := formats.pop()) is not None:
+        kept = formats.pop() if len(formats) == 1 else None
+        if kept is not None and FORMATS[kept].lines:
+            read_piece, kind = functools.partial(self._block_rows, pieces), PackedWeight
+        elif kept is not None:
             orders = _orders(pieces, kept)
             Checker("load").that(
-                self.group_size in (32, orders[0].group) or FORMATS[kept].bits > 4,
+                self.group_size in (32, orders[0].group) or FORMATS[kept].bits == 8,
                 f"group_size is {self.group_size}, but {pieces[0].layer} is stored in groups of {orders[0].group}",
             )
             scale_dtypes = {_quantized(piece).scale_dtype for piece in pieces}
@@ -116,7 +125,15 @@ class Packer:
         for piece, start in zip(pieces, starts, strict=False):
             rows = range(start % height, start % height + len(piece.rows))
             self.places.append(
-                Place(piece.layer, piece.first_row, weight, experts and start // height, rows, order is None)
+                Place(
+                    piece.layer,
+                    piece.first_row,
+                    weight,
+                    experts and start // height,
+                    rows,
+                    order is None,
+                    piece.is_sensitive,
+                )
             )
         return weight, order
 
@@ -127,6 +144,11 @@ class Packer:
         codes = matrix.codes(rows, slice(piece.columns.start, piece.columns.stop), piece.expert)
         stored = orders[index].apply(matrix.format, codes._replace(scales=codes.scales.to(scale_dtype)))
         return stored.checked(Checker("load"), matrix.name).to(self.device)
+
+    def _block_rows(self, pieces: Sequence[Piece], index: int, rows: range) -> WeightRows:
+        matrix, columns = pieces[index].matrix, pieces[index].columns
+        assert isinstance(matrix, BlockMatrix)
+        return matrix.weight_rows(rows, columns).checked(Checker("load"), matrix.name).to(self.device)
 
     def _converted_rows(self, pieces: Sequence[Piece], quant: str | None, index: int, rows: range) -> WeightRows:
         piece = pieces[index]

@@ -14,17 +14,17 @@ from fusedops.checkpoints.files import blaming, one_line
 from fusedops.dtypes import FP8
 
 # By their names in safetensors, which the errors use too.
-_DTYPES = {
+DTYPES = {
     "BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64, "F8_E4M3": FP8,
     "U8": torch.uint8, "I8": torch.int8, "I32": torch.int32, "I64": torch.int64,
 }  # fmt: skip
-_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 FLOATS = ("BF16", "F16", "F32", "F64")
 
 _KEPT_WHOLE = 4  # As many tensors as stand for one quantised matrix.
 
 
-class _Entry(NamedTuple):
+class Entry(NamedTuple):
     file: Path
     key: str  # Its name in that file.
     shape: tuple[int, ...]
@@ -50,7 +50,7 @@ def _open(path: Path) -> Any:
     return safe_open(path, "pt") if path.suffix == ".safetensors" else _Pickled(path)
 
 
-def _entries_of(path: Path) -> list[_Entry]:
+def _entries_of(path: Path) -> list[Entry]:
     if not path.is_file():
         raise FileNotFoundError(f"{path.parent} has no {path.name}")
     try:
@@ -59,10 +59,10 @@ def _entries_of(path: Path) -> list[_Entry]:
         raise ValueError(f"{path} is cut off or damaged: {one_line(error)}") from error
     if isinstance(file, _Pickled):
         return [
-            _Entry(path, k, tuple(t.shape), _DTYPE_NAMES.get(t.dtype, str(t.dtype))) for k, t in file.tensors.items()
+            Entry(path, k, tuple(t.shape), _DTYPE_NAMES.get(t.dtype, str(t.dtype))) for k, t in file.tensors.items()
         ]
     slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (not a dict)
-    return [_Entry(path, key, tuple(each.get_shape()), each.get_dtype()) for key, each in slices.items()]
+    return [Entry(path, key, tuple(each.get_shape()), each.get_dtype()) for key, each in slices.items()]
 
 
 class Tensors:
@@ -75,7 +75,7 @@ class Tensors:
     def __init__(
         self, folder: Path, names: Sequence[str], index: Mapping[str, str], rename: Callable[[str], str | None]
     ) -> None:
-        self.folder, self._entries = folder, dict[str, _Entry]()
+        self.folder, self._entries = folder, dict[str, Entry]()
         for entry in (entry for name in names for entry in _entries_of(folder / name)):
             if (name := rename(entry.key)) is None:
                 continue
@@ -107,7 +107,7 @@ class Tensors:
 
     def dtype(self, name: str) -> torch.dtype | None:
         """None for one that nothing here reads."""
-        return _DTYPES.get(self._entry(name).dtype)
+        return DTYPES.get(self._entry(name).dtype)
 
     def claim(self, name: str, shape: Sequence[int] | None, dtypes: Collection[str]) -> None:
         """Checks a tensor that the model needs. Whatever nothing claims is unexpected."""
@@ -147,7 +147,7 @@ class Tensors:
             del self._whole[next(iter(self._whole))]
         return tensor
 
-    def _entry(self, name: str) -> _Entry:
+    def _entry(self, name: str) -> Entry:
         if name not in self._entries:
             raise self.error(f"missing tensor {name}")
         return self._entries[name]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fusedops.checkpoints import files
+from fusedops.checkpoints.gguf.header import is_gguf, read_header
 
 _BLOCK_BYTES = 1 << 20
 
@@ -21,8 +22,11 @@ def settings_digest(folder: Path, flags: Mapping[str, Any]) -> str:
     paths = {
         path for pattern in (*patterns, *files.POOLING_FILES, *files.TOKENIZER_FILES) for path in folder.glob(pattern)
     }
+    weights = (
+        read_header(folder).paths if is_gguf(folder) else [folder / name for name in files.weight_files(folder)[0]]
+    )
     contents = hashlib.sha256()
-    for path in filter(Path.is_file, sorted(paths | {folder / name for name in files.weight_files(folder)[0]})):
+    for path in filter(Path.is_file, sorted({*paths, *weights})):
         with path.open("rb") as file:
             while block := file.read(_BLOCK_BYTES):
                 contents.update(block)

@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fusedops.checkpoints.files import GENERATION_FILE, read_json
+from fusedops.checkpoints.files import GENERATION_FILE
 from fusedops.checkpoints.settings import refuse_unknown
 from fusedops.engine.params import SamplingParams
+from fusedops.models.opening import read_generation_config
 from fusedops.models.sampling_settings import Settings
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -44,14 +45,14 @@ def switched_on(options: dict[str, Any]) -> dict[str, Any]:
 def checkpoint_defaults(folder: Path) -> Defaults:
     from transformers import GenerationConfig
 
-    path = folder / GENERATION_FILE
-    fields = read_json(path) if path.exists() else {}
+    path, fields = folder if folder.is_file() else folder / GENERATION_FILE, read_generation_config(folder) or {}
     given: dict[str, Any] = {name: fields.get(name) for name in _SAMPLING_KEYS}
     if fields.get("do_sample") is False or given["temperature"] is None:
         given["temperature"] = 1.0 if fields.get("do_sample") else 0.0
     try:
         read_by_transformers = {key: fields[key] for key in GenerationConfig().to_dict() if key in fields}
-        refuse_unknown("generation", switched_on(read_by_transformers), _HONOURED_KEYS)
+        of_llama_cpp = {key: value for key, value in fields.items() if key.startswith("general.sampling.")}
+        refuse_unknown("generation", switched_on(read_by_transformers) | of_llama_cpp, _HONOURED_KEYS)
         params = SamplingParams(**given, stop=fields.get("stop_strings") or ())
     except ValueError as error:
         advice = "remove it from a copy of this file, pass checkpoint_sampling=False, or leave out any --sample"

@@ -36,10 +36,20 @@ class Architecture:
         return [block.attention for block in self.blocks if isinstance(block.attention, Attention)]
 
     def load(self, source: Source, after_each_block: Callable[[], object] = lambda: None) -> Weights:
+        embedding, head = self.load_embedding_and_head(source)
+        blocks: list[Block] = []
+        for index in range(len(self.blocks)):
+            blocks.append(self.load_block(source, index))
+            after_each_block()
+        return Weights(embedding, blocks, self.load_final_norm(source), head)
+
+    def load_embedding_and_head(self, source: Source) -> tuple[FrozenWeight, Projection]:
         table = Linear(EMBEDDING, self.vocab, self.hidden)
         embedding, head = source.embedding_and_head(table, table._replace(name=HEAD), self.tied)
-        blocks: list[Block] = []
-        for index, block in enumerate(self.blocks):
-            blocks.append(block.load(source, f"model.layers.{index}", self.hidden))
-            after_each_block()
-        return Weights(embedding.weight, blocks, self.final_norm.load(source, FINAL_NORM, self.hidden), head)
+        return embedding.weight, head
+
+    def load_block(self, source: Source, index: int) -> Block:
+        return self.blocks[index].load(source, f"model.layers.{index}", self.hidden)
+
+    def load_final_norm(self, source: Source) -> NormLayer:
+        return self.final_norm.load(source, FINAL_NORM, self.hidden)

@@ -11,7 +11,9 @@ import torch
 
 from fusedops.checkpoints import stored
 from fusedops.checkpoints.files import CONFIG_FILE, GENERATION_FILE, blaming, read_json
+from fusedops.checkpoints.gguf.header import is_gguf, read_header
 from fusedops.checkpoints.settings import object_at, require
+from fusedops.models import gguf_config
 from fusedops.models.architecture import Architecture
 from fusedops.models.families import FAMILIES
 from fusedops.models.families.family import Family
@@ -38,6 +40,11 @@ class Config:
 
 
 def read_config(folder: Path) -> Config:
+    """Here and elsewhere, a GGUF file may stand in the place of the folder."""
+    if is_gguf(folder):
+        header = read_header(folder)
+        with blaming(folder):
+            return parse_config(gguf_config.config_fields(header))
     fields = read_json(folder / CONFIG_FILE)
     with blaming(folder / CONFIG_FILE):
         config = parse_config(fields)

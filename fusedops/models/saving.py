@@ -16,6 +16,7 @@ from fusedops.models.architecture import EMBEDDING, HEAD
 from fusedops.models.config import Config
 from fusedops.models.decoder import Decoder
 from fusedops.models.tokenizer_files import has_tokenizer, load_tokenizer
+from fusedops.weights.formats import GGUF_FORMATS
 
 _OUTDATED_FIELDS = ("quantization_config", "torch_dtype", "transformers_weights")
 
@@ -44,9 +45,14 @@ def save(decoder: Decoder, origin: Origin, folder: Path, *, with_tokenizer: bool
         raise ValueError("save: each rank holds only its share of the model; load it without process_group")
     if not all(place.is_in_order for place in origin.places):
         raise ValueError("save: compressed-tensors cannot hold this model's activation order (desc_act)")
+    # Few loaders take a quantised embedding or head, and `quant` leaves a GGUF's small layers as they were.
+    in_blocks = [place for place in origin.places if place.weight.quant in GGUF_FORMATS]
+    in_float = {EMBEDDING, HEAD, *(place.layer for place in in_blocks if place.is_sensitive)}
+    for place in in_blocks:
+        if place.layer not in in_float:
+            raise ValueError(f"save: compressed-tensors cannot hold GGUF's {place.weight.quant}; load it with quant")
     hf_tokenizer = _tokenizer_of(origin) if with_tokenizer else None
-    # Few loaders take a quantised embedding or head.
-    layers = LayerWriter(origin.places, origin.stacks, decoder.dtype, in_float=(EMBEDDING, HEAD))
+    layers = LayerWriter(origin.places, origin.stacks, decoder.dtype, in_float)
     with staged(folder) as stage:
         write_shards(stage, itertools.chain(layers.tensors(), [origin.vectors]))
         write_json(stage / files.CONFIG_FILE, _config(decoder, origin, layers.quantization_config(HEAD)))

@@ -3,16 +3,24 @@
 from pathlib import Path
 from typing import Any
 
-from fusedops.checkpoints.files import CONFIG_FILE, one_line, read_json
+from fusedops.checkpoints.files import CONFIG_FILE, blaming, one_line, read_json
+from fusedops.checkpoints.gguf import tokenizer as gguf_tokenizer
+from fusedops.checkpoints.gguf.header import is_gguf, read_header
 from fusedops.models.families import FAMILIES
 
 
 def has_tokenizer(folder: Path) -> bool:
     """Without these files, transformers makes an empty tokenizer and says nothing."""
+    if is_gguf(folder):
+        return folder.exists() and gguf_tokenizer.has_tokenizer(read_header(folder))
     return any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
 
 
 def load_tokenizer(folder: Path) -> Any:
+    if is_gguf(folder):
+        header = read_header(folder)
+        with blaming(folder):
+            return gguf_tokenizer.load(header)
     from transformers import AutoConfig, AutoTokenizer
 
     if not has_tokenizer(folder):

@@ -75,7 +75,7 @@ class Operands(NamedTuple):
             return False
         if bits is None:
             return not row.groups and group == 0
-        shape = (*self.weight.shape[:-2], ceil_div(self.k, group) if group else 1, layout.PANEL_WIDTH)
+        shape = (*self.weight.shape[:-2], row.scale_count(self.k, group), layout.PANEL_WIDTH)
         return group in row.groups and bits.shape == shape and bits.dtype in map(layout.bits_dtype, row.scale_dtypes)
 
     def _x_group(self, check: Checker) -> int:

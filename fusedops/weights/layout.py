@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fusedops.sizes import ceil_div, round_up
-from fusedops.weights.formats import FORMATS, Format, WeightFormat, WeightRows
+from fusedops.weights import planes
+from fusedops.weights.formats import FORMATS, IQ4_VALUES, Format, WeightFormat, WeightRows, widen_iq4
 
 PANEL_WIDTH = 16
 
@@ -23,6 +24,7 @@ CUBE_WORD_INPUTS = 256
 CUBE_NIBBLE_SPAN = 64
 # A word is what one GPU lane loads at once. This is the layout of AMD's aiter.
 _GPU_WORD_BYTES = 16
+_GPU_PLANE_STEP = 128
 
 # A zero point takes the place of the lowest four bits of its fp32 scale, so one load brings both. A scale that came
 # from bf16 or fp16 has only zeros there.
@@ -51,9 +53,24 @@ class Layout(NamedTuple):
         return FORMATS[self.format]
 
     @property
+    def _looks_up_first(self) -> bool:
+        """Only a CPU has an instruction for IQ4's table, so other devices hold the table's values."""
+        return self._format.widen is widen_iq4 and self.target is not Target.CPU
+
+    @property
+    def bits(self) -> int:
+        """That each value takes here."""
+        is_widened = self._looks_up_first or (self._format.has_planes and self.target is Target.CUBE)
+        return 8 if is_widened else self._format.bits
+
+    @property
+    def _has_gpu_planes(self) -> bool:
+        return self._format.has_planes and self.target is Target.GPU
+
+    @property
     def word_bytes(self) -> int:
         if self.target is Target.CUBE:
-            return CUBE_WORD_INPUTS * self._format.bits // 8
+            return CUBE_WORD_INPUTS * self.bits // 8
         return _GPU_WORD_BYTES if self.target is Target.GPU else self._format.cpu_word_bytes
 
     @property
@@ -65,10 +82,10 @@ class Layout(NamedTuple):
         """K with its padding: a multiple of 32 inputs, and of four words or one of the cube unit's."""
         if self.target is Target.CUBE:
             return round_up(k, CUBE_WORD_INPUTS)
-        return round_up(k, max(32, 4 * self.word_bytes * 8 // self._format.bits))
+        return round_up(k, _GPU_PLANE_STEP if self._has_gpu_planes else max(32, 4 * self.word_bytes * 8 // self.bits))
 
     def shape(self, n: int, k: int) -> tuple[int, int, int]:
-        words = self.depth(k) * self._format.bits // 8 // self.word_bytes
+        words = self.depth(k) * self.bits // 8 // self.word_bytes
         return ceil_div(n, PANEL_WIDTH), words, PANEL_WIDTH * self.word_bytes
 
     def arrange(self, storage: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -83,26 +100,48 @@ class Layout(NamedTuple):
         if panels.numel() == 0:
             return
         n, k = values.shape
-        values = values.view(_INTEGERS[values.element_size()])
+        values = widen_iq4(values).to(torch.int8) if self._looks_up_first else values.view(_INTEGERS[values.itemsize])
         padded = values.new_zeros(n, self.depth(k))
         padded[:, :k] = values
-        padded = self._reordered(padded.view(torch.int8))
-        if self._format.bits == 4:
-            low, high = (padded - self._format.lowest_value).unflatten(1, (-1, 2, self._nibble_span)).unbind(2)
-            padded = (low | high << 4).flatten(1)
         target = _by_row(panels)
-        target.copy_(to_panels(padded.view(target.dtype)).view(target.shape))
+        target.copy_(to_panels(self._packed(padded.view(torch.int8)).view(target.dtype)).view(target.shape))
 
     def values(self, panels: Tensor, k: int, ids: Tensor | None = None) -> Tensor:
         """The plain values of the rows `ids`, or else of all rows, as `[..., panels, 16, k]`."""
         words = _by_row(panels) if ids is None else self._words_of_rows(panels, ids)
         if words.numel() == 0:
             return words.new_empty(*words.shape[:-2], k, dtype=self._format.dtype)
-        values = words.flatten(-2).contiguous().view(torch.int8)
-        if self._format.bits == 4:
-            nibbles = values.unflatten(-1, (-1, self._nibble_span))
-            values = torch.stack([nibbles & 15, nibbles >> 4 & 15], -2).flatten(-3) + self._format.lowest_value
-        return self._reordered(values).view(self._format.dtype)[..., :k]
+        values = self._unpacked(words.flatten(-2).contiguous().view(torch.int8))
+        if self._looks_up_first:
+            values = torch.bucketize(values.int(), values.new_tensor(IQ4_VALUES, dtype=torch.int32)).to(torch.int8)
+        return values.view(self._format.dtype)[..., :k]
+
+    @property
+    def _lowest(self) -> int:
+        return -128 if self._looks_up_first else self._format.lowest_value
+
+    def _packed(self, values: Tensor) -> Tensor:
+        """From the bytes of padded rows to those of their words."""
+        if self._has_gpu_planes:
+            return planes.pack_for_gpu((values - self._lowest).view(torch.uint8), self.bits)
+        if self.bits in (5, 6):  # A CPU holds these negated, for the reason that its kernels give.
+            return planes.pack_for_cpu((self._lowest + (1 << self.bits) - 1 - values).view(torch.uint8), self.bits)
+        values = self._reordered(values)
+        if self.bits != 4:
+            return values
+        low, high = (values - self._lowest).view(torch.int32).unflatten(1, (-1, 2, self._nibble_span // 4)).unbind(2)
+        return (low | high << 4).flatten(1)
+
+    def _unpacked(self, words: Tensor) -> Tensor:
+        if self._has_gpu_planes:
+            return planes.unpack_from_gpu(words.view(torch.uint8), self.bits).view(torch.int8) + self._lowest
+        if self.bits in (5, 6):
+            negated = planes.unpack_from_cpu(words.view(torch.uint8), self.bits).view(torch.int8)
+            return self._lowest + (1 << self.bits) - 1 - negated
+        if self.bits == 4:
+            nibbles = words.unflatten(-1, (-1, self._nibble_span))
+            words = torch.stack([nibbles & 15, nibbles >> 4 & 15], -2).flatten(-3) + self._lowest
+        return self._reordered(words)
 
     def _words_of_rows(self, panels: Tensor, ids: Tensor) -> Tensor:
         if self.target is not Target.CUBE:
@@ -113,10 +152,12 @@ class Layout(NamedTuple):
 
     def _reordered(self, values: Tensor) -> Tensor:
         """Between the order of the inputs and that of the words. Each case is its own inverse."""
-        if self == (WeightFormat.INT8, Target.CPU):
+        if self.target is Target.CPU and (
+            self.format in (WeightFormat.INT8, WeightFormat.Q8_0) or self._format.widen is widen_iq4
+        ):
             # Four inputs to a word, the first two in the low bytes of its halves.
             return torch.stack(values.unflatten(-1, (-1, 2, 2)).unbind(-2), -1).flatten(-3)
-        if self._format.bits == 4 and self.target is Target.GPU:
+        if self.bits == 4 and self.target is Target.GPU:
             # A matrix instruction takes eight inputs from each of four words, and those 32 must share a scale.
             return values.unflatten(-1, (-1, 4, 4, 8)).transpose(-3, -2).flatten(-4)
         return values
@@ -189,4 +230,4 @@ class Packed(NamedTuple):
             rows, bits = rows._replace(zero_points=(bits & ZERO_POINT_MASK).to(torch.uint8)), bits & ~ZERO_POINT_MASK
         if self.displaced_bits is not None:
             bits = bits | per_group(self.displaced_bits)
-        return rows._replace(scales=scales_of(bits))
+        return rows._replace(scales=bits if FORMATS[rows.format].lines else scales_of(bits))

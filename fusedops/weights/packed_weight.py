@@ -13,16 +13,24 @@ from fusedops.checker import Checker
 from fusedops.dtypes import FLOAT_DTYPES, INDEX_DTYPES
 from fusedops.sizes import ceil_div, round_up
 from fusedops.weights import aiter, float8, layout
-from fusedops.weights.formats import FORMATS, QUANT_FORMATS, WHOLE_ROW, WeightFormat, WeightRows, check_quant
+from fusedops.weights.formats import (
+    FORMATS,
+    GGUF_FORMATS,
+    QUANT_FORMATS,
+    WHOLE_ROW,
+    WeightFormat,
+    WeightRows,
+    check_quant,
+)
 from fusedops.weights.huge_pages import allocate_bytes
 from fusedops.weights.layout import PANEL_WIDTH
-from fusedops.weights.prequantized import as_given, given_rows
+from fusedops.weights.prequantized import as_given, given_lines, given_rows
 from fusedops.weights.quantizers import quantize
 
 ReadRows = Callable[[int, int], WeightRows]
 
 _STATE_KEYS = ("values", "scale", "zero_point")
-_SAVED_FORMAT = 3
+_SAVED_FORMAT = 4
 # Packed at a time: few enough to stay in a CPU's cache, or enough to be worth an accelerator's launches.
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 1 << 18, 1 << 24
 
@@ -105,7 +113,7 @@ class PackedWeight(torch.nn.Module):
 
     @property
     def quant(self) -> str | None:
-        """`"fp8"`, `"int8"`, `"int4"`, `"uint4"`, `"mxfp4"` or None."""
+        """As `preshuffle` takes it, or the name of one of GGUF's types."""
         return FORMATS[self._description[0]].quant
 
     @property
@@ -222,7 +230,7 @@ class PackedWeight(torch.nn.Module):
 
 def _rebuild(version: int, *arguments: Any) -> PackedWeight:
     """Format 1 has the values, scale, quant and group size. Format 2 adds the zero points and K. Format 3 holds FP8
-    values as bytes, since pickle cannot load a tensor of that dtype."""
+    values as bytes, since pickle cannot load a tensor of that dtype. Format 4 adds int5, int6 and GGUF's types."""
     if not 1 <= version <= _SAVED_FORMAT:
         raise ValueError(f"this PackedWeight was saved in format {version}; upgrade fusedops to load it")
     values, scale, quant, *others = arguments
@@ -247,12 +255,13 @@ def preshuffle(
     For `grouped_gemm`, the weight, its scale and its zero points have a leading `G`.
 
     Args:
-        weight: bf16, fp16 or fp32. With `scale` it is already quantised: e4m3fn or int8; for `"int4"`, int8 from -8 to
-            7; for `"uint4"`, uint8 from 0 to 15; for `"mxfp4"`, uint8 `[N, K/2]`. A `PackedWeight` is returned
-            as it is.
-        quant: `"fp8"` or `"int8"` for a scale per output; `"int4"`, `"uint4"` or `"mxfp4"` for one per group of inputs.
+        weight: bf16, fp16 or fp32. With `scale` it is already quantised: e4m3fn or int8; for `"int4"`, `"int5"` and
+            `"int6"`, int8 that fit in so many bits; for `"uint4"`, uint8 from 0 to 15; for `"mxfp4"`, uint8 `[N, K/2]`.
+            A `PackedWeight` is returned as it is.
+        quant: `"fp8"` or `"int8"` for a scale per output; `"int6"`, `"int5"`, `"int4"`, `"uint4"` or `"mxfp4"` for one
+            per group of inputs.
         scale: what the values are multiplied by. For 8 bits: `[N]`, `[ceil(N/128), ceil(K/128)]` or
-            `[N, ceil(K/128)]`. For 4 bits: `[N, ceil(K/group_size)]`, which for `"mxfp4"` holds uint8 exponents.
+            `[N, ceil(K/128)]`. For fewer: `[N, ceil(K/group_size)]`, which for `"mxfp4"` holds uint8 exponents.
         zero_point: for `"uint4"`, what is taken off the values first: integers from 0 to 15, shaped like `scale`.
         group_size: 32, 64 or 128; for `"mxfp4"`, 32.
     """
@@ -265,6 +274,10 @@ def pack(
 ) -> PackedWeight:  # fmt: skip
     """`preshuffle`, with `k` for an mxfp4 weight whose last byte holds only one input."""
     check = Checker("preshuffle")
+    if k is not None and quant in GGUF_FORMATS:  # Only a saved weight comes with `k`.
+        assert isinstance(weight, Tensor)
+        read_lines = _slicer(given_lines(check, GGUF_FORMATS[quant], weight, scale, group_size))
+        return PackedWeight(weight.shape[:-1], lambda i, j: read_lines(i, j).checked(check, "weight"))
     check_quant(check, quant)
     check.that(group_size in (32, 64, 128), "group_size must be 32, 64 or 128, got ", group_size)
     row = FORMATS[QUANT_FORMATS[quant] if quant else WeightFormat.INT8]

@@ -45,6 +45,18 @@ def given_rows(
     return WeightRows(weight_format, values, scale, group_size, zero_point), False
 
 
+def given_lines(
+    check: Checker, weight_format: WeightFormat, values: Tensor, lines: Tensor | None, group_size: int
+) -> WeightRows:
+    """The same for one of GGUF's formats."""
+    row = FORMATS[weight_format]
+    check.that(lines is not None and group_size in row.groups, f"a weight in {row.quant} needs its scales and group")
+    check.dtype("weight", values.dtype, [row.dtype])
+    shape = [*values.shape[:-1], row.scale_count(values.shape[-1], group_size)]
+    check.tensor("scale", lines, shape, "the lines of each group", row.scale_dtypes)
+    return WeightRows(weight_format, values, lines, group_size)
+
+
 def _as_bytes(check: Checker, name: str, tensor: Tensor, own_dtype: torch.dtype) -> Tensor:
     check.dtype(name, tensor.dtype, [torch.uint8, own_dtype])
     return tensor.view(torch.uint8)
@@ -69,7 +81,9 @@ def as_given(rows: WeightRows, block_scales: bool) -> tuple[Tensor, Tensor | Non
     values, scales = rows.values, rows.scales
     if rows.format == WeightFormat.MXFP4 and scales is not None:
         return join_nibbles(values), to_e8m0(scales).contiguous()
-    if scales is not None:
+    if FORMATS[rows.format].lines and scales is not None:
+        scales = scales.clone(memory_format=torch.contiguous_format)
+    elif scales is not None:
         scales = scales[..., :: SCALE_BLOCK if block_scales else 1, :] if rows.group else scales[..., 0]
         scales = scales.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     return float8.cloned(values), scales

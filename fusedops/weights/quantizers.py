@@ -1,5 +1,6 @@
 """Chooses the low-bit values and scales that stand for a float weight."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable
 
@@ -14,8 +15,8 @@ from fusedops.weights import float8
 from fusedops.weights.bit_fields import from_e8m0
 from fusedops.weights.formats import E2M1_MAGNITUDES, FLOAT_FORMATS, FORMATS, QUANT_FORMATS, WeightFormat, WeightRows
 
-# The codes to which int4's search tries mapping a group's largest weight. Those past -8 clip it.
-_INT4_PEAK_CODES = (-8.0, -7.0, -7.5, -8.4, -8.9)
+# How far above the lowest code a symmetric format's search tries putting a group's largest weight. Below 0 clips it.
+_PEAK_MARGINS = (0.0, 1.0, 0.5, -0.4, -0.9)
 # The steps into which uint4's search tries cutting a group's range. More than 15 clip its ends.
 _UINT4_STEPS = (15.0, 14.0, 14.5, 15.5, 16.0, 16.6)
 
@@ -70,17 +71,17 @@ def _best_scale(groups: Tensor, roundings: Iterable[Tensor]) -> Tensor:
     return best_fit
 
 
-def _int4(groups: Tensor) -> tuple[Tensor, Tensor, None]:
-    """A scale may be negative, so that the largest weight can take -8 whatever its sign.
+def _symmetric(lowest: int, groups: Tensor) -> tuple[Tensor, Tensor, None]:
+    """A scale may be negative, so that the largest weight can take the lowest code whatever its sign.
 
     Scales are rounded to bf16, which saves a tenth of the bytes.
     """
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     peak = torch.where(high > -low, high, low)
     relative = _divided(groups, peak)
-    roundings = ((relative * peak_code).round_().clamp_(-8, 7) for peak_code in _INT4_PEAK_CODES)
+    roundings = ((relative * (lowest + margin)).round_().clamp_(lowest, ~lowest) for margin in _PEAK_MARGINS)
     scales = (_best_scale(relative, roundings) * peak).bfloat16()
-    return _divided(groups, scales).round_().clamp_(-8, 7), scales, None
+    return _divided(groups, scales).round_().clamp_(lowest, ~lowest), scales, None
 
 
 def _uint4(groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -121,7 +122,10 @@ def _mxfp4(groups: Tensor) -> tuple[Tensor, Tensor, None]:
 _BY_ROW = {WeightFormat.FP8: _fp8, WeightFormat.INT8: _int8}
 # Each takes [rows, groups, group size], and returns the codes, scales and zero points.
 _BY_GROUP: dict[WeightFormat, Callable[[Tensor], tuple[Tensor, Tensor, Tensor | None]]] = {
-    WeightFormat.INT4: _int4,
+    **{
+        each: functools.partial(_symmetric, FORMATS[each].lowest_value)
+        for each in (WeightFormat.INT4, WeightFormat.INT5, WeightFormat.INT6)
+    },
     WeightFormat.UINT4: _uint4,
     WeightFormat.MXFP4: _mxfp4,
 }

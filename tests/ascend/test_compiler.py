@@ -48,6 +48,8 @@ OPERANDS = {
     "int4": (WeightFormat.INT4, 32, BF16, None),
     "uint4": (WeightFormat.UINT4, 128, BF16, None),
     "mxfp4": (WeightFormat.MXFP4, 32, BF16, None),
+    "Q4_K": (WeightFormat.Q4_K, 256, BF16, None),
+    "Q6_K": (WeightFormat.Q6_K, 256, BF16, None),
     "int8 by int8": (WeightFormat.INT8, 0, torch.int8, 0),
     "fp8 blocks by fp8 groups": (WeightFormat.FP8, 128, FP8, 128),
 }
@@ -94,7 +96,9 @@ def operands(kind, rows, n, k, *experts):
     panels = words.arrange(empty(math.prod(shape), dtype=torch.int8), shape)
     scales = None
     if scale_dtypes := FORMATS[weight_format].scale_dtypes:
-        scales = empty(*shape[:-2], math.ceil(k / (group or k)), 16, dtype=layout.bits_dtype(scale_dtypes[0]))
+        scales = empty(
+            *shape[:-2], FORMATS[weight_format].scale_count(k, group), 16, dtype=layout.bits_dtype(scale_dtypes[0])
+        )
     x_scale = None if x_group is None else empty(rows, math.ceil(k / (x_group or k)), dtype=FP32)
     return (empty(rows, k, dtype=x_dtype), x_scale), (panels, scales, int(weight_format), n, k, group, True)
 

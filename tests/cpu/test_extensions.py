@@ -35,20 +35,21 @@ def decode(heads):
     return case("flash_decode_attention", [75], heads, 2, 128, BF16)
 
 
-FOUR_BITS = [gemm(3, kind) for kind in ("int4", "uint4", "mxfp4")]
+LOW_BITS = [gemm(2, kind) for kind in ("int4", "uint4", "mxfp4", "int5", "Q6_K", "IQ4_XS")]
 INTEGER_KINDS = [kind for kind in inputs.WEIGHT_KINDS[2:] if "fp8" not in kind]
 X86_USES = [
     *(
         (isa, each, "vpdpbusd")
         for isa in ("avx_vnni", "avx512_vnni", "avx512_bf16", "amx")
-        for each in (gemm(3, "int8"), *FOUR_BITS)
+        for each in (gemm(3, "int8"), *LOW_BITS)
     ),
     *((isa, gemm(40, "int8"), "vpdpbusd") for isa in ("avx_vnni", "avx512_vnni")),
     *(("avx512_bf16", gemm(rows, kind), "vdpbf16ps") for rows in (1, 40) for kind in ("packed", "plain")),
     *(("avx512_bf16", each, "vdpbf16ps") for each in (prefill(BF16), decode(14))),
     *(("avx512_bf16", each, None) for each in (gemm(3, "transposed"), prefill(FP16), decode(4))),
     *(("amx", gemm(rows, kind), "tdpbf16ps") for rows in (1, 32) for kind in ("fp8", "fp8 blocks")),
-    *(("amx", gemm(32, kind), "tdpbsud") for kind in INTEGER_KINDS),
+    *(("amx", gemm(32, kind), "tdpbsud") for kind in (*INTEGER_KINDS, "Q8_0", "Q4_K", "IQ4_NL")),
+    ("amx", gemm(3, "Q5_K"), "tdpbsud"),
     ("amx", gemm(1, "packed"), "tdpbf16ps"),
     ("amx", case("grouped_gemm", [3, 0, 40], 40, 64), "tdpbf16ps"),
     ("amx", prefill(BF16), "tdpbf16ps"),
@@ -87,8 +88,8 @@ def test_the_cases_that_are_chosen_for_a_tile_reach_it(name, tile):
 @pytest.mark.parametrize(
     ("name", "older_processor", "each"),
     [
-        *(("neon_dot", "cortex-a53", each) for each in (gemm(3, "int8"), *FOUR_BITS)),
-        *(("neon_i8mm_bf16", "neoverse-n1", each) for each in (gemm(3, "int8"), *FOUR_BITS)),
+        *(("neon_dot", "cortex-a53", each) for each in (gemm(3, "int8"), *LOW_BITS)),
+        *(("neon_i8mm_bf16", "neoverse-n1", each) for each in (gemm(3, "int8"), *LOW_BITS)),
         *(
             ("neon_i8mm_bf16", "neoverse-n1", each)
             for each in (gemm(1, "packed"), gemm(1, "plain"), prefill(BF16), decode(14))

@@ -27,6 +27,7 @@ def test_every_op_launches_a_kernel(launches, case):
             for kind in WEIGHT_KINDS
             for rows in ((3,) if kind == "plain" else (3, 40))
         ),
+        *(case("preshuffle_gemm", (rows,), 70, 8201, "Q5_K") for rows in (3, 40)),
         *(case("swiglu_gemm", (rows,), 70, 8201, "int4", bias=FP32) for rows in (3, 40)),
         case("preshuffle_gemm", (3,), 20, 16384, "packed", FP32),
         case("down_proj_writeback", (3,), 70, 8192, "fp8", x_dtype=FP8, x_group=128, residual=FP32),
@@ -38,6 +39,13 @@ def test_k_is_split_when_n_cannot_fill_the_chip(launches, case):
     *_, multiplying, summing = launches()
     assert multiplying.blocks >= 4
     assert summing.family == "SumSplits"
+
+
+@pytest.mark.parametrize("kind", inputs.PLANE_KINDS)
+@pytest.mark.parametrize(("rows", "family"), [(1, "StreamingGemm"), (40, "TiledGemm")])
+def test_planes_are_multiplied_on_the_matrix_units(launches, kind, rows, family):
+    verify("preshuffle_gemm", inputs.gemm((rows,), 32, 256, kind))
+    assert launches()[0].family == family
 
 
 def test_the_attention_grid_does_not_depend_on_the_lengths(launches):

@@ -22,6 +22,8 @@ def calls(backend):
 
 
 def dense_cases():
+    for kind in ("int5", "Q4_K", "Q6_K", "IQ4_XS"):
+        yield case("swiglu_gemm", (3, 86), 2 * 37, 300, kind, BF16 if "K" in kind else FP16, bias=FP32)
     for kind in (*WEIGHT_KINDS, "frozen", "transposed"):
         rows = (17,) if kind in ("plain", "frozen", "transposed") else (2, 65) if kind == "packed" else (3, 86)
         for dtype in (BF16, FP16):

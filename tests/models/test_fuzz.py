@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import resource
 import shutil
 import subprocess
@@ -11,11 +12,13 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from support.checkpoints import HYBRID_MOE, MOE, make_model, save_as_fp8
+from support.gguf_files import add_tokenizer, write_gguf
 from support.low_bit_checkpoints import save_as_awq, save_as_compressed_tensors, save_as_gptq
 
-from fusedops import models
+from fusedops import LLM, SamplingParams, models
 
 ROUNDS = 120
 VALUES = [
@@ -107,11 +110,52 @@ def fuzz(root):
     print(*counts)
 
 
+def damage_header(data, rng):
+    """A number becomes an absurd or a nearby one, a byte any other, or the file ends early."""
+    place, kind = rng.randrange(data.index(b"blk.1.") + 1500), rng.random()
+    if kind < 0.1:
+        return data[: rng.choice([place, rng.randrange(len(data))])]
+    if kind < 0.6:  # What follows a name is its type or its rank, and then its value or its sizes.
+        place = rng.choice([match.end() for match in re.finditer(rb"[a-z_.]{9,}", data[: place + 200])])
+        place += rng.choice([0, 4, 4, 4, 8, 12, 20, 24])
+    number = rng.choice([0, 1, 2, 7, 33, 2**16, 2**31 - 1, 2**32 - 1, 2**40, 2**64 - 1, rng.randrange(256)])
+    new = number.to_bytes(8, "little")[: rng.choice([1, 4, 4, 8])]
+    return data[:place] + new + data[place + len(new) :]
+
+
+def fuzz_gguf(root):
+    rng, counts, path = random.Random(0), [0, 0], root / "damaged.gguf"
+    tokenizer, sizes = (
+        transformers.Qwen2Tokenizer().train_new_from_iterator(["the theory"], 270),
+        SIZES | {"head_dim": 32},
+    )
+    tokenizer.chat_template = "{{ messages }}"
+
+    def describe(writer):
+        add_tokenizer(writer, tokenizer, "qwen2", 300)
+
+    for fields in (KINDS[0][0], HYBRID_MOE | {"num_experts": 4, "linear_value_head_dim": 32}):
+        data = write_gguf(make_model(**fields | sizes), root / "whole.gguf", lambda _: "Q5_1", describe).read_bytes()
+        for _ in range(4 * ROUNDS):
+            path.unlink(missing_ok=True)
+            path.write_bytes(damage_header(data, rng))
+            try:
+                LLM(path, cache_tokens=64, max_batch=1).generate([1], SamplingParams(max_tokens=1))
+                counts[0] += 1
+            except Exception as error:
+                counts[1] += 1
+                names_a_place = str(path) in str(error) or str(error).startswith("load: ")
+                if not (isinstance(error, ValueError) and names_a_place) or "\n" in str(error):
+                    print(f"{error!r:.300}")
+    print(*counts)
+
+
 @pytest.mark.slow
-def test_every_outcome_is_clear(tmp_path):
+@pytest.mark.parametrize("function", ["fuzz", "fuzz_gguf"])
+def test_every_outcome_is_clear(tmp_path, function):
     tests = Path(__file__).parents[1]
     code = f"import runpy, sys; sys.path.insert(0, {str(tests)!r}); runpy.run_path({__file__!r}, run_name='__main__')"
-    result = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True)
+    result = subprocess.run([sys.executable, "-c", code, tmp_path, function], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     *unclear, counts = result.stdout.splitlines()
     assert not unclear, "\n".join(unclear)
@@ -123,4 +167,4 @@ if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30))
     resource.setrlimit(resource.RLIMIT_CPU, (300, 300))
     warnings.simplefilter("ignore")
-    fuzz(Path(sys.argv[1]))
+    globals()[sys.argv[2]](Path(sys.argv[1]))

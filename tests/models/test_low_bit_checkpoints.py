@@ -22,6 +22,7 @@ from support.checkpoints import (
 from support.low_bit_checkpoints import save_as_awq, save_as_compressed_tensors, save_as_gptq
 
 from fusedops import models
+from fusedops.checkpoints.files import POOLING_FILES
 
 IDS = random_prompt(30)
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 64, "num_hidden_layers": 2}
@@ -168,16 +169,7 @@ def test_another_format_is_refused_by_name_before_its_weights_download(folder, m
     )
     with pytest.raises(ValueError, match=f"config.json: unsupported .*{name}"):
         models.load("someone/model")
-    assert asked == ["config.json", "generation_config.json"]
-
-
-def test_gguf_is_refused_by_name(tmp_path, monkeypatch):
-    (tmp_path / "model.gguf").write_bytes(b"GGUF")
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: tmp_path / "nothing")
-    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda *_, **__: ["README.md", "q4.gguf"])
-    for source in (tmp_path, tmp_path / "model.gguf", "someone/model"):
-        with pytest.raises(ValueError, match="GGUF is not supported"):
-            models.load(source)
+    assert asked == ["config.json", "generation_config.json", *POOLING_FILES]
 
 
 @pytest.mark.parametrize("bits", [4, 8])

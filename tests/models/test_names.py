@@ -85,13 +85,6 @@ def test_an_error_names_the_file_and_the_field(tmp_path, file, changes, message)
         models.load(tmp_path)
 
 
-def test_gguf_is_refused_by_name(tmp_path):
-    (tmp_path / "model.gguf").touch()
-    for source in (tmp_path, tmp_path / "model.gguf"):
-        with pytest.raises(ValueError, match="GGUF"):
-            models.load(source)
-
-
 def test_a_gated_repository_gives_the_advice_to_log_in(monkeypatch):
     error = huggingface_hub.errors.GatedRepoError("401\nAccess is restricted.", response=mock.MagicMock(headers={}))
     monkeypatch.setattr(huggingface_hub, "snapshot_download", mock.Mock(side_effect=error))

@@ -61,7 +61,7 @@ def check_round_trip(model, folder, in_transformers=True):
 
 
 @pytest.mark.parametrize("kind", MODELS)
-@pytest.mark.parametrize("quant", [None, *QUANTS])
+@pytest.mark.parametrize("quant", [None, *QUANTS, "int5", "int6"])
 def test_a_quantized_model_comes_back_and_loads_in_transformers(tmp_path, quant, kind):
     (tmp_path / "source").mkdir()
     (save_stacked if kind == "mixture" else type(make_model()).save_pretrained)(

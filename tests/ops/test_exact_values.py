@@ -20,7 +20,7 @@ def test_sums_are_rounded_only_once(backend, pack):
     assert fusedops.out_proj_residual(x, weight, torch.tensor([[-256]], dtype=BF16)).item() == 1
 
 
-@pytest.mark.parametrize("kind", inputs.WEIGHT_KINDS)
+@pytest.mark.parametrize("kind", [*inputs.WEIGHT_KINDS, "Q5_K", "Q6_K"])
 @pytest.mark.parametrize("rows", [2, 20])
 @pytest.mark.extensions
 def test_a_nan_spoils_its_own_row_and_no_other(backend, kind, rows):
@@ -201,18 +201,21 @@ def test_offsets_past_32_bits(backend):
 
 
 @pytest.mark.parametrize("x_group", [256, 32])
-@pytest.mark.parametrize("quant", ["int8", "int4", "uint4", "mxfp4"])
+@pytest.mark.parametrize("quant", ["int8", "int6", "int5", "int4", "uint4", "mxfp4"])
 @pytest.mark.parametrize("rows", [1, 20])
 @pytest.mark.extensions
 def test_int8_inputs_times_integer_weights_are_exact(backend, rows, quant, x_group):
     """The first rows have the extreme codes, which would show a sum that overflows."""
     x = torch.cat([torch.full((1, 256), -128), torch.full((1, 256), 127), torch.randint(-100, 100, (rows, 256))])
-    low, high = {"int8": (-128, 127), "int4": (-8, 7), "uint4": (0, 15), "mxfp4": (0x77, 0xFF)}[quant]
+    low, high = {"uint4": (0, 15), "mxfp4": (0x77, 0xFF)}.get(quant) or (
+        -(2 ** int(quant[3])) // 2,
+        2 ** int(quant[3]) // 2 - 1,
+    )
     codes = torch.randint(low, high + 1, (104, 128 if quant == "mxfp4" else 256))
     codes[0], codes[1] = low, high
     given = {
         "int8": {"scale": torch.ones(104)},
-        "int4": {"scale": torch.ones(104, 8)},
+        **{name: {"scale": torch.ones(104, 8)} for name in ("int6", "int5", "int4")},
         "uint4": {"scale": torch.ones(104, 8), "zero_point": torch.arange(104)[:, None].expand(-1, 8) * 15 % 16},
         "mxfp4": {"scale": torch.full((104, 8), 127, dtype=torch.uint8)},
     }[quant]
@@ -222,7 +225,7 @@ def test_int8_inputs_times_integer_weights_are_exact(backend, rows, quant, x_gro
     assert torch.equal(result.double(), x.double() / 4 @ weight.dequantize().double().T)
 
 
-@pytest.mark.parametrize("kind", inputs.WEIGHT_KINDS[2:])
+@pytest.mark.parametrize("kind", [*inputs.WEIGHT_KINDS[2:], *inputs.PLANE_KINDS])
 @pytest.mark.extensions
 def test_one_huge_input_does_not_drown_the_rest(isa, kind):
     """The error is compared with what the other inputs add, which the huge one would otherwise hide."""

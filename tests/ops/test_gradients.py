@@ -160,7 +160,7 @@ def test_second_derivatives_are_refused():
         torch.autograd.grad(fusedops.swiglu(x).sum(), x, create_graph=True)[0].sum().backward()
 
 
-@pytest.mark.parametrize("kind", inputs.WEIGHT_KINDS[1:])
+@pytest.mark.parametrize("kind", [*inputs.WEIGHT_KINDS[1:], "int5", "Q4_K", "Q6_K", "IQ4_NL"])
 @pytest.mark.parametrize("dtype", inputs.FLOATS)
 @pytest.mark.parametrize("rows", [19, 33])
 def test_the_gradient_through_a_packed_weight_never_expands_it_whole(kind, dtype, rows, monkeypatch):

@@ -51,7 +51,8 @@ def verify_scattered(op, seed, make, *args, **kwargs):
 
 @given(
     seed=seeds, op=st.sampled_from(["preshuffle_gemm", "out_proj_residual", "down_proj_writeback"]), rows=row_shapes,
-    n=st.integers(0, 140), k=st.integers(0, 600), kind=st.sampled_from(("plain", "plain", *WEIGHT_KINDS)), dtype=dtypes,
+    kind=st.sampled_from(("plain", "plain", *WEIGHT_KINDS, *inputs.PLANE_KINDS[::2])),
+    n=st.integers(0, 140), k=st.integers(0, 600), dtype=dtypes,
     x_dtype=st.sampled_from([None, None, FP8, torch.int8]), x_group=st.sampled_from([None, 32, 128]),
     bias=st.none() | dtypes, residual=dtypes, out=st.none() | dtypes,
 )  # fmt: skip

@@ -11,7 +11,7 @@ import fusedops
 
 FORMATS = [
     *itertools.product(("plain", "packed"), (BF16, FP16, FP32)),
-    *((kind, BF16) for kind in inputs.WEIGHT_KINDS[2:]),
+    *((kind, BF16) for kind in (*inputs.WEIGHT_KINDS[2:], *inputs.PLANE_KINDS)),
 ]
 
 

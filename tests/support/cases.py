@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from support import delta_oracles, inputs, training_formulas
-from support.inputs import BF16, FLOATS, FP8, FP16, FP32, WEIGHT_KINDS
+from support.inputs import BF16, FLOATS, FP8, FP16, FP32, PLANE_KINDS, WEIGHT_KINDS
 
 
 class Case(NamedTuple):
@@ -85,6 +85,23 @@ def gemm_cases():
     for kind in ("plain", "packed", "int4"):
         yield case("out_proj_residual", (70_000,), 3, 5, kind, residual=FP32)
         yield case("preshuffle_gemm", (200,), 20, 9728, kind, out_dtype=FP32)
+
+
+def plane_cases():
+    """Each kind meets streams, blocks of rows and fp32. The rarer paths take turns among the kinds."""
+    for index, kind in enumerate(PLANE_KINDS):
+        for rows in (1, 2, 21):
+            yield case("preshuffle_gemm", (rows,), 150, 1061, kind, FP16 if rows == 2 else BF16, out_dtype=FP32)
+        yield case("out_proj_residual", (5,), 35, 300, kind, FP32, bias=BF16, residual=FP32)
+        yield [
+            case("swiglu_gemm", (3,), 2 * 83, 300, kind, bias=FP32, out_dtype=FP32),
+            case("swiglu_gemm", (70,), 2 * 21, 136, kind, FP16),
+            case("grouped_gemm", [70, 0, 1, 33], 40, 300, kind, spare_rows=1, bias=FP32),
+            case("preshuffle_gemm", (3,), 40, 300, kind, x_dtype=FP8, x_group=128),
+            case("down_proj_writeback", (8,), 40, 300, kind, x_dtype=torch.int8, residual=FP32),
+            case("grouped_gemm", [2, 0, 1], 40, 136, kind, x_dtype=torch.int8, x_group=32),
+            case("out_proj_residual", (3,), 5, 0, kind, residual=BF16),
+        ][index % 7]
 
 
 GATINGS = ({"activation": "gelu_tanh"}, {"activation": "gpt_oss", "clamp": 7.0})
@@ -258,6 +275,7 @@ def row_cases():
 
 CASES = [
     *gemm_cases(),
+    *plane_cases(),
     *swiglu_gemm_cases(),
     *grouped_cases(),
     *attention_cases(),

@@ -2,7 +2,7 @@
 
 from support.inputs import BF16
 
-_INTEGER = {"int8", "4 bits"}
+_INTEGER = {"int8", "low bits"}
 # By the name of the instruction set. One that builds on another lists only the tiles that it adds.
 TILES = {
     "avx_vnni": _INTEGER,
@@ -25,7 +25,7 @@ def tiles_for(case):
     kind = fields.get("kind", "transposed").split()[0]
     if kind in ("packed", "plain", "transposed"):
         return {f"{kind} bf16"} if is_bf16 else set()
-    return {"fp8": {"fp8 as bf16"} if is_bf16 else set(), "int8": {"int8"}}.get(kind, {"4 bits"})
+    return {"fp8": {"fp8 as bf16"} if is_bf16 else set(), "int8": {"int8"}}.get(kind, {"low bits"})
 
 
 def is_worth_running(item):

@@ -6,8 +6,9 @@ import mmap
 import torch
 
 import fusedops
-from fusedops.weights.formats import WeightFormat, WeightRows
+from fusedops.weights.formats import FORMATS, GGUF_FORMATS, WeightFormat, WeightRows
 from fusedops.weights.frozen_rows import FrozenRows
+from fusedops.weights.packed_weight import pack
 
 BF16, FP16, FP32, FP8 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
 FLOATS = (BF16, FP16, FP32)
@@ -23,6 +24,22 @@ def positive(*shape):
     return torch.rand(shape) + 0.5
 
 
+def gguf_weight(rows, k, name, group=None):
+    """Random codes and scales, which give weights of about 1."""
+    row = FORMATS[GGUF_FORMATS[name]]
+    group = int(group or max(row.groups))
+    values = (torch.randint(1 << row.bits, (*rows, k)) + row.lowest_value).to(row.dtype)
+    typical = (128 if name.startswith("IQ4") else 2**row.bits / 2) * (64 if row.lines.multipliers else 1)
+    scales = randn(*rows, -(-k // group), 1) / typical
+    offsets = [-scales * 2**row.bits / 2 * positive(*scales.shape)] * row.lines.offsets
+    multipliers = randn(*scales.shape[:-1], row.lines.multipliers * group // 32, 2, dtype=torch.int8)
+    if row.lines.offsets:
+        multipliers &= 63
+    floats = torch.cat([scales, *offsets], -1).half().view(torch.int16)
+    lines = torch.cat([floats, multipliers.view(torch.int16)[..., 0]], -1).flatten(-2)
+    return pack(values, lines, name, group, k=k)
+
+
 def make_weight(n, k, kind, dtype, groups=()):
     if kind in ("fp8 blocks", "int8 blocks"):
         values = randn(*groups, n, k, dtype=FP8 if kind == "fp8 blocks" else torch.int8)
@@ -34,6 +51,11 @@ def make_weight(n, k, kind, dtype, groups=()):
         values, zero_point = (torch.randint(16, (*groups, n, width), dtype=torch.uint8) for width in (k, -(-k // 128)))
         scale = randn(*zero_point.shape) / 4
         return fusedops.preshuffle(values, quant="uint4", scale=scale, zero_point=zero_point, group_size=128)
+    if kind.split()[0] in GGUF_FORMATS:
+        return gguf_weight((*groups, n), k, *kind.split())
+    if kind == "int6 given":
+        values = torch.randint(-32, 32, (*groups, n, k), dtype=torch.int8)
+        return fusedops.preshuffle(values, quant="int6", scale=randn(*groups, n, -(-k // 128)) / 8, group_size=128)
     if kind == "transposed":
         return randn(*groups, k, n, dtype=dtype).mT
     weight = randn(*groups, n, k, dtype=dtype)
@@ -46,6 +68,8 @@ def make_weight(n, k, kind, dtype, groups=()):
 
 QUANTS = ("fp8", "int8", "int4", "uint4", "mxfp4")
 WEIGHT_KINDS = ("plain", "packed", *QUANTS, "fp8 blocks", "int8 blocks", "int4 given", "uint4 given")
+# These share their tiles and epilogues with the others, so they get fewer cases.
+PLANE_KINDS = ("int5", "int6", "int6 given", *GGUF_FORMATS, "Q4_K 64", "Q6_K 32")
 
 
 def gemm(rows, n, k, kind="packed", dtype=BF16, x_dtype=None, x_group=None, bias=None, residual=None, **more):

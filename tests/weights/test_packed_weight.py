@@ -8,14 +8,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import backends
-from support.inputs import BF16, FLOATS, FP8, QUANTS, WEIGHT_KINDS, make_weight, positive, randn
+from support.inputs import BF16, FLOATS, FP8, PLANE_KINDS, QUANTS, WEIGHT_KINDS, make_weight, positive, randn
 from support.oracles import same_bits
 
 import fusedops
 from fusedops import PackedWeight, preshuffle
 from fusedops.weights import packed_weight
 
-every_kind = pytest.mark.parametrize("kind", WEIGHT_KINDS[1:])
+every_kind = pytest.mark.parametrize("kind", [*WEIGHT_KINDS[1:], *PLANE_KINDS])
 
 
 def assert_same_weight(a, b):
@@ -79,7 +79,11 @@ def test_every_mxfp4_code_and_scale():
     assert_same_weight(typed, packed)
 
 
-@given(quant=st.sampled_from(QUANTS), k=st.integers(0, 70), size=st.sampled_from([0, 1e-42, 1e-30, 1, 1e37]))
+@given(
+    quant=st.sampled_from([*QUANTS, "int5", "int6"]),
+    k=st.integers(0, 70),
+    size=st.sampled_from([0, 1e-42, 1e-30, 1, 1e37]),
+)
 def test_any_finite_weight_quantizes_to_a_finite_one_and_can_be_copied(quant, k, size):
     weight = torch.cat([randn(3, k), torch.ones(1, k), -torch.rand(1, k)]) * size
     packed = preshuffle(weight, quant=quant)
@@ -89,7 +93,15 @@ def test_any_finite_weight_quantizes_to_a_finite_one_and_can_be_copied(quant, k,
 
 @pytest.mark.parametrize(
     ("quant", "error", "bits"),
-    [("fp8", 0.028, 8.1), ("int8", 0.009, 8.1), ("int4", 0.083, 4.5), ("uint4", 0.078, 5), ("mxfp4", 0.113, 4.5)],
+    [
+        ("fp8", 0.028, 8.1),
+        ("int8", 0.009, 8.1),
+        ("int6", 0.021, 6.5),
+        ("int5", 0.042, 5.5),
+        ("int4", 0.083, 4.5),
+        ("uint4", 0.078, 5),
+        ("mxfp4", 0.113, 4.5),
+    ],
 )
 def test_quantization_error_and_size(quant, error, bits):
     # Rounding int4 to nearest with the plain absmax scale gives 0.097.
@@ -209,7 +221,7 @@ def test_a_grouped_weight_is_its_matrices(kind):
     assert values.shape == (3, 150, 100 if grouped.quant == "mxfp4" else 200)
     for index, real in enumerate(grouped.dequantize()):
         options["zero_point"] = None if grouped.zero_point is None else grouped.zero_point[index]
-        matrix = preshuffle(values[index], scale=None if scale is None else scale[index], **options)
+        matrix = packed_weight.pack(values[index], None if scale is None else scale[index], **options, k=200)
         assert torch.equal(matrix.dequantize(), real)
     with pytest.raises(ValueError, match=r"must have shape \[N, K\], got \[3, 150, 200\]"):
         grouped.rows(torch.tensor([0]))
@@ -222,6 +234,7 @@ def test_a_grouped_weight_is_its_matrices(kind):
         ("grouped_weights_format_1.pt", 7),
         ("packed_weights_format_2.pt", 6),
         ("packed_weights_format_3.pt", 4),
+        ("packed_weights_format_4.pt", 15),
     ],
 )
 def test_saved_files_still_open(name, count):

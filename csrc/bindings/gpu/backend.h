@@ -15,6 +15,13 @@ constexpr bool kChecksIndices = false;  // It would have to wait for the device.
 
 constexpr int64_t word_bytes(WeightFormat) { return 16; }
 
+// The words in a packed row of `k` inputs, which is padded to whole steps: of four words, and any plane of high bits.
+constexpr int64_t words_in_row(WeightFormat format, int64_t k) {
+  const FormatTraits traits = traits_of(format);
+  const int64_t step = traits.has_planes() ? 128 : std::max<int64_t>(kDepthAlignment, 4 * 128 / traits.bits);
+  return round_up(k, step) * traits.gpu_bits() / 128;
+}
+
 using gpu::kernels;
 
 template <typename Params>

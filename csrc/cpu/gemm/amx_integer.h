@@ -44,7 +44,7 @@ void multiply_amx_integer_tile(const Tile& tile) {
 }
 
 inline void multiply_integers_with_amx(const GemmParams& p, const WideRows& x, int64_t first_panel, int64_t panels) {
-  if (x.count <= kUnpackingRows) return multiply_panels_by_tiles(p, x, first_panel, panels);
+  if (x.count <= packed_kernel(p).tile_rows) return multiply_panels_by_tiles(p, x, first_panel, panels);
   const uint8_t depth = amx_byte_depth(run_depth<AmxInputs>(p), round_up(p.k, kDepthAlignment)), words = depth / 4;
   AmxTiles tiles;
   tiles.shape({kAmxRows, kAmxRows, kAmxRows, kAmxRows, kAmxRows, 0, words, words}, depth);
@@ -61,5 +61,5 @@ constexpr PackedKernel kAmxIntegerKernel = [] {
 }();
 
 inline const PackedKernel* amx_integer_kernel(const GemmParams& p) {
-  return kernel_for_bytes<Vnni::kByteOffset>(p, []<typename Format>(Format) { return &kAmxIntegerKernel<Format>; });
+  return kernel_for_bytes<Vnni>(p, []<typename Format>(Format) { return &kAmxIntegerKernel<Format>; });
 }

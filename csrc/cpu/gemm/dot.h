@@ -15,26 +15,30 @@ struct ByteDots {
   static FUSEDOPS_INLINE Ints total(Ints products) { return products; }
 };
 
-// Calls choose(format) for an integer format, in which int8 has the given offset. Gives null for any other.
-template <int Int8Offset, typename Choose>
+// Calls choose(format) for an integer format, in the form that the instructions take. Gives null for any other.
+template <typename Instructions, typename Choose>
 const PackedKernel* kernel_for_bytes(const GemmParams& p, const Choose& choose) {
-  switch (p.format) {
-    case WeightFormat::kPlain:
-    case WeightFormat::kBFloat16:
-    case WeightFormat::kFloat16:
-    case WeightFormat::kFloat32:
-    case WeightFormat::kFloat8: break;
-    case WeightFormat::kInt8: return choose(Int8AsBytes<Int8Offset>{});
-    case WeightFormat::kInt4: return choose(Int4Format{});
-    case WeightFormat::kUint4: return choose(Uint4Format{});
-    case WeightFormat::kMxfp4: return choose(Mxfp4Format{});
+  switch (traits_of(p.format).codes) {
+    case Codes::kNone:
+    case Codes::kBFloat16:
+    case Codes::kFloat16:
+    case Codes::kFloat32:
+    case Codes::kFloat8: break;
+    case Codes::kInt8: return choose(Int8AsBytes<Instructions::kByteOffset>{});
+    case Codes::kInt4: return choose(Int4Format{});
+    case Codes::kUint4: return choose(Uint4Format{});
+    case Codes::kMxfp4: return choose(Mxfp4Format{});
+    case Codes::kInt5: return choose(Int5Format{});
+    case Codes::kIq4: return choose(Iq4AsBytes<Instructions::kByteOffset>{});
+    // Its runs are too short for a matrix unit, so there is nothing to choose.
+    case Codes::kInt6: return &kIntegerKernel<Int6Format, InRunsOf16<ByteDots<Instructions>>>;
   }
   return nullptr;
 }
 
 template <typename Instructions>
 const PackedKernel* byte_dot_kernel(const GemmParams& p) {
-  return kernel_for_bytes<Instructions::kByteOffset>(
+  return kernel_for_bytes<Instructions>(
       p, []<typename Format>(Format) { return &kIntegerKernel<Format, ByteDots<Instructions>>; });
 }
 

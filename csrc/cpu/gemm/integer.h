@@ -1,4 +1,4 @@
-// The inner loop on 8-bit integer and 4-bit weights. Widening them to fp32 is slower than memory delivers them, so the
+// The inner loop on integer weights of 4 to 8 bits. Widening them to fp32 is slower than memory delivers them, so the
 // products are integer ones. Those are exact, so every shape of tile gives the same bits.
 //
 // A `Unit` multiplies an operand of kDepth inputs by a word of x. These two need no dot product instruction.
@@ -15,7 +15,8 @@ struct ShortPairs {
   static FUSEDOPS_INLINE Ints total(Ints products) { return products; }
 };
 
-// For 4-bit weights. Each 16-bit lane sums 16 products. It may wrap on the way, but the sum without the offset fits.
+// For up to 5 bits, or for 6 in runs of 16. Each 16-bit lane sums half of a run's products. It may wrap on the way, but
+// the sum without the offset fits.
 struct BytePairs {
   static constexpr int kDepth = 4, kLongestRun = 32;
   static constexpr bool kPairsRows = false;
@@ -29,6 +30,12 @@ struct BytePairs {
   static FUSEDOPS_INLINE Ints total(Ints products) {
     return multiply_short_pairs((Words)products, Words{} + 0x00010001);
   }
+};
+
+// Q6_K has a scale for every 16 inputs.
+template <typename Unit>
+struct InRunsOf16 : Unit {
+  static constexpr int kLongestRun = 16;
 };
 
 // One group's stored scales, for each vector of a tile's outputs.
@@ -93,10 +100,12 @@ struct RunProducts {
     }
   }
 
-  FUSEDOPS_INLINE void add_step(const std::byte* step, int64_t panel_bytes, const uint32_t* x) {
+  // Takes two of a step's operands.
+  FUSEDOPS_INLINE void add_operands(const std::byte* step, int64_t panel_bytes, int first_operand, const uint32_t* x) {
     constexpr int kRowWords = sizeof(InputGroup<Unit>) / sizeof *x;
     const auto operand = [&](int v, int half) FUSEDOPS_INLINE_LAMBDA {
-      return Format::operand(step + v / kPanelVectors * panel_bytes + v % kPanelVectors * sizeof(Vec), half);
+      return Format::operand(step + v / kPanelVectors * panel_bytes + v % kPanelVectors * sizeof(Vec),
+                             first_operand + half);
     };
     if constexpr (kPairedRows > 0) {
       FUSEDOPS_UNROLL
@@ -134,7 +143,7 @@ void multiply_integer_tile(const Tile& tile) {
 
   for (uint64_t k = t.k_begin; k < static_cast<uint64_t>(t.k_end); k += t.run) {
     const InputGroup<Unit>* const groups = &input_group<Unit>(t, 0, k);
-    const uint64_t run = k % kInputGroup / kDepthAlignment;
+    const uint64_t run = k % kInputGroup / kShortestRun<Unit>;
     RunProducts<Format, Unit, Rows, Panels> products;
     FUSEDOPS_UNROLL
     for (int r = 0; r < Rows; ++r) {
@@ -151,13 +160,15 @@ void multiply_integer_tile(const Tile& tile) {
           prefetch(upcoming + p * t.upcoming_panel_bytes + line * kCacheLine);
         }
       }
-      products.add_step(step, t.panel_bytes, x);
-      x += 2, step += Format::kStepBytes, upcoming += t.upcoming_step * (Format::kStepBytes / kCacheLine);
+      FUSEDOPS_UNROLL
+      for (int i = 0; i < Format::kStepOperands; i += 2) products.add_operands(step, t.panel_bytes, i, x + i);
+      x += Format::kStepOperands, step += Format::kStepBytes,
+          upcoming += t.upcoming_step * (Format::kStepBytes / kCacheLine);
     };
     products.transpose_pairs();
-    if constexpr (Unit::kLongestRun == kDepthAlignment) {  // The end of so short a loop is dear.
+    if constexpr (Unit::kLongestRun <= kDepthAlignment) {  // The end of so short a loop is dear.
       FUSEDOPS_UNROLL
-      for (int i = 0; i < kDepthAlignment; i += 2 * Unit::kDepth) add_step();
+      for (int i = 0; i < Unit::kLongestRun; i += Format::kStepOperands * Unit::kDepth) add_step();
     } else {
       FUSEDOPS_NO_UNROLL
       for (const uint32_t* end = x + std::min<uint64_t>(t.run, t.k_end - k) / Unit::kDepth; x < end;) add_step();

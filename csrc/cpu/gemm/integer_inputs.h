@@ -8,16 +8,28 @@ constexpr int kInputGroup = 128, kLargestCode = 127;
 // Inputs whose products are summed as integers, since neither the weights' scale nor that of x changes among them.
 struct InputRun {
   float scale;
-  uint32_t start;     // The products start from this, which takes the format's offset off again.
-  uint32_t less_sum;  // Minus the sum of the codes, which a zero point multiplies.
+  uint32_t start;  // The products start from this, which takes the format's offset off again.
+  union {
+    uint32_t less_sum;  // Minus the sum of the codes, which a zero point multiplies.
+    float sum;  // Without zero points: the sum of the rounded inputs and any kept one, which an offset multiplies.
+  };
 };
+
+template <typename Unit>
+constexpr int kShortestRun = std::min<int>(Unit::kLongestRun, kDepthAlignment);
+
+// The inputs that share one of the scales that the tiles read.
+inline int64_t scaled_group(const GemmParams& p, int64_t whole_row) {
+  const ScaleLines lines = p.scale_lines;
+  return lines.halves ? 16 : lines.fp16 ? 32 : p.weight_group ? p.weight_group : whole_row;
+}
 
 // All the rows' first groups lie side by side, then their second ones. A tile thus reads one short stretch of memory,
 // at offsets that are constants.
 template <typename Unit>
 struct alignas(kCacheLine) InputGroup {
   uint32_t words[kInputGroup / Unit::kDepth];
-  InputRun runs[kInputGroup / kDepthAlignment];  // By the multiple of kDepthAlignment at which each starts.
+  InputRun runs[kInputGroup / kShortestRun<Unit>];  // By the multiple of kShortestRun at which each starts.
   float kept;
   int32_t kept_index;
 };
@@ -25,7 +37,7 @@ struct alignas(kCacheLine) InputGroup {
 template <typename Unit>
 int64_t run_depth(const GemmParams& p) {
   const int64_t x_group = p.x.dtype == Dtype::kInt8 && p.scales_x_along_k() ? p.x_group : kInputGroup;
-  return std::min<int64_t>({Unit::kLongestRun, x_group, p.weight_group ? p.weight_group : kInputGroup});
+  return std::min<int64_t>({Unit::kLongestRun, x_group, scaled_group(p, kInputGroup)});
 }
 
 // Where the largest magnitude lies, or a NaN. The index takes the place of each value's lowest bits.
@@ -65,7 +77,6 @@ void quantize_inputs(const GemmParams& p, float* wide, const WideRows& x, int64_
     auto& group = *reinterpret_cast<InputGroup<Unit>*>(x.row(i) + first / kInputGroup * x.group_stride);
     group.kept = 0, group.kept_index = 0;
     const float step = has_codes ? 1 : keep_largest(values, count, group), inverse = 1 / step;
-    group.kept *= Format::kUnit;
 
     for (int64_t begin = 0; begin < count; begin += run) {
       Vec total = {};
@@ -80,11 +91,18 @@ void quantize_inputs(const GemmParams& p, float* wide, const WideRows& x, int64_
       const Quad sums = sum_each(is_high ? Vec{} : total, is_high ? total : Vec{}, Vec{}, Vec{});
       const int32_t low = sums[0], high = sums[1];
       const float scale = has_codes ? p.x_scale.get<float>(x.first + i, (first + begin) / p.x_group) : step;
-      group.runs[begin / kDepthAlignment] = {scale * (Format::kUnit / Format::kFactor),
-                                             Unit::start(-Format::kOffset * low, -Format::kOffset * high),
-                                             static_cast<uint32_t>(-low - high)};
+      InputRun& own = group.runs[begin / kShortestRun<Unit>];
+      own.scale = scale * (Format::kUnit / Format::kFactor);
+      own.start = Unit::start(-Format::kOffset * low, -Format::kOffset * high);
+      if constexpr (Format::kHasZeroPoints) {
+        own.less_sum = -low - high;
+      } else {
+        own.sum = scale * (low + high) +
+                  (static_cast<uint64_t>(group.kept_index - begin) < static_cast<uint64_t>(run) ? group.kept : 0);
+      }
     }
-    if constexpr (Format::kFormat == WeightFormat::kInt8 && Unit::kDepth == 4) {  // Its words have their own order.
+    group.kept *= Format::kUnit;
+    if constexpr (Format::kIsCrossed && Unit::kDepth == 4) {
       for (uint32_t& word : group.words) word = (word & 0xff0000ff) | (word >> 8 & 0xff00) | (word << 8 & 0xff0000);
     }
   }
@@ -125,10 +143,10 @@ void add_kept_inputs(const Tile& tile, int64_t panels) {
           Vec sum = load(sums);
           FUSEDOPS_UNROLL
           for (int g = 0; g < kGroups; ++g) {
-            const std::byte* const line = lines + (inputs[g] - t.k_begin) / Format::kWordDepth * kCacheLine;
+            const std::byte* const block =
+                lines + (inputs[g] - t.k_begin) / Format::kBlockDepth * Format::kBlockLines * kCacheLine;
             const Vec stored = load(scales + (inputs[g] >> group_shift) * kPanelWidth + v * kLanes);
-            const Ints code =
-                Format::code(load_bits<Words>(line + v * sizeof(Vec)), inputs[g] % Format::kWordDepth, stored);
+            const Ints code = Format::code(block + v * sizeof(Vec), inputs[g] % Format::kBlockDepth, stored);
             sum = fma(__builtin_convertvector(code, Vec), scale_from<Format>(stored) * kept[g], sum);
           }
           store(sums, sum);

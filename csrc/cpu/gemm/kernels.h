@@ -22,6 +22,7 @@ struct PackedKernel {
   int64_t input_group_words;
   int64_t (*run_depth)(const GemmParams&);
   void (*add_kept_inputs)(const Tile&, int64_t panels);
+  void (*add_offsets)(const Tile&, const SegmentScales*, int64_t panels);
 
   // Set by a matrix unit, which takes the place of `multiply_panels_by_tiles` or prepares for it.
   void (*multiply)(const GemmParams&, const WideRows&, int64_t first_panel, int64_t panels);
@@ -65,7 +66,7 @@ constexpr PackedKernel integer_kernel(std::integer_sequence<int, I...>, std::int
   return {.prepare_inputs = quantize_inputs<Format, Unit>,
           .segment_depth = kIntegerSegmentDepth,
           .block_rows = 192,
-          .tile_rows = kUnpackingRows,
+          .tile_rows = sizeof...(I),
           .accumulators = kUnpackingAccumulators,
           .one_panel = {multiply_integer_tile<Format, Unit, I + 1, 1>...},
           .streams = {multiply_integer_tile<Format, Unit, I + 1, streams_for(I + 1, kUnpackingAccumulators)>...},
@@ -74,25 +75,30 @@ constexpr PackedKernel integer_kernel(std::integer_sequence<int, I...>, std::int
           .unpacked_bits = 32 / Unit::kDepth,
           .input_group_words = sizeof(InputGroup<Unit>) / 4,
           .run_depth = run_depth<Unit>,
-          .add_kept_inputs = add_kept_inputs<Format, Unit>};
+          .add_kept_inputs = add_kept_inputs<Format, Unit>,
+          .add_offsets = add_offsets<Unit>};
 }
 
 template <typename Format, typename Unit>
-constexpr PackedKernel kIntegerKernel = integer_kernel<Format, Unit>(Range<kUnpackingRows>(), Range<kWideRows>());
+constexpr PackedKernel kIntegerKernel =
+    integer_kernel<Format, Unit>(Range<std::min(kUnpackingRows, Format::kMostTileRows)>(), Range<kWideRows>());
 
 inline const PackedKernel& packed_kernel(const GemmParams& p) {
   const auto choose = extended_tiles().packed_kernel;
   if (const PackedKernel* extended = choose ? choose(p) : nullptr) return *extended;
-  switch (p.format) {
-    case WeightFormat::kPlain: break;
-    case WeightFormat::kBFloat16: return kFloatKernel<BFloat16>;
-    case WeightFormat::kFloat16: return kFloatKernel<Float16>;
-    case WeightFormat::kFloat32: return kFloatKernel<float>;
-    case WeightFormat::kFloat8: return kFloatKernel<Float8>;
-    case WeightFormat::kInt8: return kIntegerKernel<Int8AsShorts, ShortPairs>;
-    case WeightFormat::kInt4: return kIntegerKernel<Int4Format, BytePairs>;
-    case WeightFormat::kUint4: return kIntegerKernel<Uint4Format, BytePairs>;
-    case WeightFormat::kMxfp4: return kIntegerKernel<Mxfp4Format, BytePairs>;
+  switch (traits_of(p.format).codes) {
+    case Codes::kNone: break;
+    case Codes::kBFloat16: return kFloatKernel<BFloat16>;
+    case Codes::kFloat16: return kFloatKernel<Float16>;
+    case Codes::kFloat32: return kFloatKernel<float>;
+    case Codes::kFloat8: return kFloatKernel<Float8>;
+    case Codes::kInt8: return kIntegerKernel<Int8AsShorts, ShortPairs>;
+    case Codes::kInt4: return kIntegerKernel<Int4Format, BytePairs>;
+    case Codes::kUint4: return kIntegerKernel<Uint4Format, BytePairs>;
+    case Codes::kMxfp4: return kIntegerKernel<Mxfp4Format, BytePairs>;
+    case Codes::kInt5: return kIntegerKernel<Int5Format, BytePairs>;
+    case Codes::kInt6: return kIntegerKernel<Int6Format, InRunsOf16<BytePairs>>;
+    case Codes::kIq4: return kIntegerKernel<Iq4AsShorts, ShortPairs>;
   }
   std::abort();  // The bindings let only packed formats come here.
 }

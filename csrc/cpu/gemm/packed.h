@@ -19,7 +19,7 @@ inline Tile tile_at(const GemmParams& p, const PackedKernel& kernel, const WideR
           .panel_bytes = p.weight.byte_strides[0],
           .scales = p.weight_scale.at(panel),
           .scale_panel_bytes = p.weight_scale.byte_strides[0],
-          .group = p.weight_group ? p.weight_group : depth,
+          .group = scaled_group(p, depth),
           .k_begin = k,
           .k_end = std::min(depth, k + kernel.segment_depth),
           .rows = x.count,
@@ -27,6 +27,16 @@ inline Tile tile_at(const GemmParams& p, const PackedKernel& kernel, const WideR
           .depth = depth,
           .x_group_stride = x.group_stride,
           .upcoming_panel_bytes = p.weight.byte_strides[0]};
+}
+
+// Takes a segment of so many panels through `multiply`, with what must come before and after the tiles.
+template <typename Multiply>
+FUSEDOPS_INLINE void around_tiles(const GemmParams& p, const PackedKernel& kernel, const Tile& stored, int64_t panels,
+                                  SegmentScales* segments, const Multiply& multiply) {
+  const Tile tile = p.scale_lines.fp16 ? with_widened_scales(p, stored, panels, segments) : stored;
+  multiply(tile);
+  if (kernel.add_kept_inputs) kernel.add_kept_inputs(tile, panels);
+  if (p.scale_lines.offsets) kernel.add_offsets(tile, segments, panels);
 }
 
 // All of x fits one tile, so each weight is read once and memory sets the pace. The panels are cut into
@@ -39,6 +49,7 @@ inline void stream_panels(const GemmParams& p, const PackedKernel& kernel, const
   float* const outputs = task_scratch(x.count * width);
   Tile start = tile_at(p, kernel, x, first, 0);
   start.upcoming_step = kCacheLine;
+  SegmentScales segments[kMaxStreams];
 
   const auto multiply = [&](TileFunction function, int64_t panel, int64_t panels) {
     Vec sums[kAccumulators];
@@ -52,8 +63,7 @@ inline void stream_panels(const GemmParams& p, const PackedKernel& kernel, const
     for (; tile.k_begin < depth; tile.k_begin = tile.k_end, tile.weights += segment_bytes) {
       tile.k_end = std::min(depth, tile.k_begin + kernel.segment_depth);
       tile.upcoming = tile.weights + kBytesInFlight / panels;
-      function(tile);
-      if (kernel.add_kept_inputs) kernel.add_kept_inputs(tile, panels);
+      around_tiles(p, kernel, tile, panels, segments, function);
     }
     const Vec* sum = sums;
     for (int64_t r = 0; r < x.count; ++r) {
@@ -103,22 +113,23 @@ inline void multiply_block(const GemmParams& p, const PackedKernel& kernel, cons
   float* const unpacked = task_scratch(kUnpackedFloats + x.count * sums_stride);
   float* const sums = unpacked + kUnpackedFloats;
   std::fill_n(sums, x.count * sums_stride, 0.0f);
+  SegmentScales segments[kBlockPanels];
 
-  for (int64_t k = 0; k < depth; k += kernel.segment_depth) {
-    const auto tile_from = [&](int64_t panel) {
-      Tile tile = tile_at(p, kernel, x, panel, k);
-      tile.sums = sums + (panel - first_panel) * kPanelWidth, tile.sums_stride = sums_stride;
-      return tile;
-    };
+  const auto multiply = [&](Tile tile) {
     for (int64_t panel = first_panel, width; panel < last_panel; panel += width) {
-      const Tile tile = tile_from(panel);
       width = last_panel - panel >= kWidePanels ? kWidePanels : 1;
       const std::byte* next = panel + width < last_panel ? tile.weights + width * tile.panel_bytes
                               : tile.k_end < depth       ? p.weight.at(first_panel).data + packed_bytes(p, tile.k_end)
                                                          : p.weight.at(last_panel).data;
       multiply_segment(p, kernel, tile, width == kWidePanels, next, reinterpret_cast<std::byte*>(unpacked));
+      tile.weights += width * tile.panel_bytes, tile.sums += width * kPanelWidth;
+      if (tile.scales.data) tile.scales.data += width * tile.scale_panel_bytes;
     }
-    if (kernel.add_kept_inputs) kernel.add_kept_inputs(tile_from(first_panel), panels);
+  };
+  for (int64_t k = 0; k < depth; k += kernel.segment_depth) {
+    Tile tile = tile_at(p, kernel, x, first_panel, k);
+    tile.sums = sums, tile.sums_stride = sums_stride;
+    around_tiles(p, kernel, tile, panels, segments, multiply);
   }
   for (int64_t r = 0; r < x.count; ++r) {
     finish_outputs(p, x.first + r, first_panel * kPanelWidth, sums + r * sums_stride, panels * kPanelWidth);

@@ -1,7 +1,7 @@
 // Reads a packed weight of any format back as fp32 vectors, for the kernels that widen a block before they use it.
 //
 // Each function calls visit(k, v, first, second, scale) for inputs k and k + 1 of vector v of a panel. `first` and
-// `second` are the stored values less any zero point, and the real weights are those times `scale`.
+// `second` times `scale` are the real weights. For a float format, they are the stored values.
 
 template <typename T, typename Visit>
 FUSEDOPS_INLINE void visit_float_pairs(const std::byte* line, int64_t begin, int64_t end, const float* scales,
@@ -21,16 +21,17 @@ FUSEDOPS_INLINE void visit_float_pairs(const std::byte* line, int64_t begin, int
 
 template <typename Format, typename Visit>
 FUSEDOPS_INLINE void visit_integer_pairs(const std::byte* line, int64_t begin, int64_t end, const float* scales,
-                                         const Visit& visit) {
+                                         const float* offsets, const Visit& visit) {
   for (int v = 0; v < kPanelVectors; ++v) {
     const Vec stored = load(scales + v * kLanes), scale = scale_from<Format>(stored) * Format::kUnit;
-    const std::byte* words = line + v * sizeof(Vec);
-    for (int64_t k = begin; k < end; k += Format::kWordDepth, words += kCacheLine) {
-      const auto value = [&, word = load_bits<Words>(words)](int i) FUSEDOPS_INLINE_LAMBDA {
-        return __builtin_convertvector(Format::code(word, i, stored), Vec);
+    const Vec offset = load(offsets + v * kLanes);
+    const std::byte* block = line + v * sizeof(Vec);
+    for (int64_t k = begin; k < end; k += Format::kBlockDepth, block += Format::kBlockLines * kCacheLine) {
+      const auto value = [&](int i) FUSEDOPS_INLINE_LAMBDA {
+        return fma(__builtin_convertvector(Format::code(block, i, stored), Vec), scale, offset);
       };
-      FUSEDOPS_UNROLL
-      for (int i = 0; i < Format::kWordDepth; i += 2) visit(k + i, v, value(i), value(i + 1), scale);
+#pragma GCC unroll 4
+      for (int i = 0; i < Format::kBlockDepth; i += 2) visit(k + i, v, value(i), value(i + 1), splat(1));
     }
   }
 }
@@ -38,23 +39,32 @@ FUSEDOPS_INLINE void visit_integer_pairs(const std::byte* line, int64_t begin, i
 // For inputs [begin, end), which are multiples of kDepthAlignment.
 template <typename Visit>
 void visit_weight_pairs(const GemmParams& p, int64_t panel, int64_t begin, int64_t end, const Visit& visit) {
-  const int64_t group = p.weight_group ? p.weight_group : end;
+  const int64_t group = scaled_group(p, end);
+  const ScaleLines lines = p.scale_lines;
   for (int64_t k = begin, stop; k < end; k = stop) {
     stop = std::min(end, round_up(k + 1, group));
     const std::byte* const line = p.weight.at(panel).data + packed_bytes(p, k);
-    float scales[kPanelWidth];
-    std::fill_n(scales, kPanelWidth, 1.0f);
-    if (p.weight_scale) load_row(scales, p.weight_scale.at(panel) + k / group * kPanelWidth, kPanelWidth);
-    switch (p.format) {
-      case WeightFormat::kPlain: break;
-      case WeightFormat::kBFloat16: visit_float_pairs<BFloat16>(line, k, stop, scales, visit); break;
-      case WeightFormat::kFloat16: visit_float_pairs<Float16>(line, k, stop, scales, visit); break;
-      case WeightFormat::kFloat32: visit_float_pairs<float>(line, k, stop, scales, visit); break;
-      case WeightFormat::kFloat8: visit_float_pairs<Float8>(line, k, stop, scales, visit); break;
-      case WeightFormat::kInt8: visit_integer_pairs<Int8Format>(line, k, stop, scales, visit); break;
-      case WeightFormat::kInt4: visit_integer_pairs<Int4Format>(line, k, stop, scales, visit); break;
-      case WeightFormat::kUint4: visit_integer_pairs<Uint4Format>(line, k, stop, scales, visit); break;
-      case WeightFormat::kMxfp4: visit_integer_pairs<Mxfp4Format>(line, k, stop, scales, visit); break;
+    SegmentScales run;
+    float *const scales = run.lines[lines.halves && k % 32], *const offsets = run.lines[run.kOffsets];
+    std::fill_n(scales, kPanelWidth, 1.0f), std::fill_n(offsets, kPanelWidth, 0.0f);
+    if (lines.fp16) {
+      scale_widener(lines)(p, p.weight_scale.at(panel).data, k / 32 * 32, k / 32 * 32 + 32, run);
+    } else if (p.weight_scale) {
+      load_row(scales, p.weight_scale.at(panel) + k / group * kPanelWidth, kPanelWidth);
+    }
+    switch (traits_of(p.format).codes) {
+      case Codes::kNone: break;
+      case Codes::kBFloat16: visit_float_pairs<BFloat16>(line, k, stop, scales, visit); break;
+      case Codes::kFloat16: visit_float_pairs<Float16>(line, k, stop, scales, visit); break;
+      case Codes::kFloat32: visit_float_pairs<float>(line, k, stop, scales, visit); break;
+      case Codes::kFloat8: visit_float_pairs<Float8>(line, k, stop, scales, visit); break;
+      case Codes::kInt8: visit_integer_pairs<Int8Format>(line, k, stop, scales, offsets, visit); break;
+      case Codes::kInt4: visit_integer_pairs<Int4Format>(line, k, stop, scales, offsets, visit); break;
+      case Codes::kUint4: visit_integer_pairs<Uint4Format>(line, k, stop, scales, offsets, visit); break;
+      case Codes::kMxfp4: visit_integer_pairs<Mxfp4Format>(line, k, stop, scales, offsets, visit); break;
+      case Codes::kInt5: visit_integer_pairs<Int5Format>(line, k, stop, scales, offsets, visit); break;
+      case Codes::kInt6: visit_integer_pairs<Int6Format>(line, k, stop, scales, offsets, visit); break;
+      case Codes::kIq4: visit_integer_pairs<Iq4AsBytes<0>>(line, k, stop, scales, offsets, visit); break;
     }
   }
 }

@@ -1,4 +1,4 @@
-"""compressed-tensors, the format of llm-compressor and vLLM: W4A16, W8A16, W8A8, FP8 and MXFP4.
+"""compressed-tensors, the format of llm-compressor and vLLM: W4A16 to W8A16, W8A8, FP8 and MXFP4.
 
 A layer's own tensors show which scheme it has, so the config's patterns of names are never run.
 """
@@ -56,6 +56,7 @@ class _Schemes(NamedTuple):
     """What the config says of all its groups of layers together."""
 
     group_sizes: tuple[int, ...]
+    bits: tuple[int, ...]
     all_have_zero_points: bool
     all_have_group_indices: bool
 
@@ -83,12 +84,16 @@ def opener(settings: dict[str, Any]) -> Opener:
     sizes = (*map(_checked_group_size, weights), SCALE_BLOCK)
     asymmetric = all(not own.get("symmetric", True) for own in weights)
     scattered = all(own.get("actorder") in ("group", True) for own in weights)
-    return functools.partial(_open, _Schemes(sizes, asymmetric, scattered))
+    return functools.partial(
+        _open, _Schemes(sizes, tuple(own.get("num_bits", 8) for own in weights), asymmetric, scattered)
+    )
 
 
 def _checked_group_size(weights: dict[str, Any]) -> int:
     kind, bits, size = weights.get("type", "int"), weights.get("num_bits", 8), weights.get("group_size")
-    require("weights' num_bits", bits, bits in (4, 8), "4 or 8")
+    require(
+        "weights' num_bits", bits, bits in (4, 8) or (kind == "int" and bits in (5, 6)), "4 or 8, or for int 5 or 6"
+    )
     require("weights' type", kind, kind in ("int", "float"), "int or float")
     if (kind, bits) == ("float", 4):
         require("4-bit float format", "NVFP4" if size == 16 else f"in groups of {size}", size == 32, "MXFP4")
@@ -136,7 +141,8 @@ class _PackedIntegers(QuantizedMatrix):
     def __init__(self, tensors: Tensors, name: str, shape: tuple[int, ...], schemes: _Schemes) -> None:
         super().__init__(tensors, name, shape)
         (n, k), scale, zero_point, indices = shape, f"{name}_scale", f"{name}_zero_point", f"{name}_g_idx"
-        self._bits = 8 if tensors.shape(f"{name}_packed")[1:] == (ceil_div(k, 4),) else 4
+        width = tensors.shape(f"{name}_packed")[1:]
+        self._bits = next((int(bits) for bits in (*schemes.bits, 8) if width == (ceil_div(k * int(bits), 32),)), 4)
         tensors.claim(f"{name}_packed", (n, ceil_div(k * self._bits, 32)), ["I32"])
         if f"{name}_shape" in tensors:
             tensors.claim(f"{name}_shape", [2], ["I32", "I64"])
@@ -145,7 +151,7 @@ class _PackedIntegers(QuantizedMatrix):
         self.group, self.scale_dtype = self.group_for(scale, groups, schemes.group_sizes), tensors.dtype(scale)
         tensors.claim(scale, None if self._is_one_scale else (n, groups), FLOATS)
 
-        self.format = WeightFormat.INT8 if self._bits == 8 else WeightFormat.INT4
+        self.format = WeightFormat[f"INT{self._bits}"]
         if self._bits == 4 and (
             schemes.all_have_zero_points or (zero_point in tensors and tensors.dtype(zero_point) == torch.int32)
         ):

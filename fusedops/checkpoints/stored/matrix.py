@@ -10,8 +10,8 @@ from torch import Tensor
 from fusedops.checkpoints.settings import is_integer, require
 from fusedops.checkpoints.tensors import FLOATS, Tensors
 from fusedops.sizes import ceil_div
-from fusedops.weights.bit_fields import split_nibbles
-from fusedops.weights.formats import FORMATS, WeightFormat
+from fusedops.weights.bit_fields import split_fields, split_nibbles
+from fusedops.weights.formats import FORMATS, WeightFormat, WeightRows
 
 
 class Codes(NamedTuple):
@@ -52,6 +52,19 @@ class TransposedMatrix(StoredMatrix):
 
     def real(self, rows: range, columns: range, expert: tuple[int, ...] = ()) -> Tensor:
         return self.tensors.read(self.name, *expert, columns, rows).T.contiguous()
+
+
+class BlockMatrix(StoredMatrix):
+    """One in a format of GGUF's, whose scales cannot follow its inputs into any order."""
+
+    format: WeightFormat
+
+    def group_in(self, columns: range) -> int | None:
+        """The longest group in which those columns keep their codes. None if they cut through the shortest."""
+        raise NotImplementedError
+
+    def weight_rows(self, rows: range, columns: range) -> WeightRows:
+        raise NotImplementedError
 
 
 class QuantizedMatrix(StoredMatrix):
@@ -100,7 +113,7 @@ def in_order(inputs: int, group: int) -> Tensor:
 
 def checked_group_size(size: object, bits: int) -> int:
     """-1 stands for the whole row. The kernels' smallest groups set the multiples."""
-    multiple = 32 if bits == 4 else 128
+    multiple = 32 if bits < 8 else 128
     is_supported = isinstance(size, int) and is_integer(size) and (size == -1 or (size > 0 and size % multiple == 0))
     require("group_size", size, is_supported, f"-1 or a multiple of {multiple} for {bits} bits")
     assert isinstance(size, int)
@@ -108,9 +121,9 @@ def checked_group_size(size: object, bits: int) -> int:
 
 
 def split_words(words: Tensor, bits: int) -> Tensor:
-    """int32 words as their 4-bit or 8-bit fields in uint8, lowest first, along the last dimension."""
+    """int32 words as their fields of so many bits in uint8, lowest first, along the last dimension."""
     as_bytes = words.flatten().contiguous().clone().view(torch.uint8).view(*words.shape[:-1], 4 * words.shape[-1])
-    return split_nibbles(as_bytes) if bits == 4 else as_bytes
+    return as_bytes if bits == 8 else split_nibbles(as_bytes) if bits == 4 else split_fields(as_bytes, bits)
 
 
 def signed(fields: Tensor, bits: int) -> Tensor:

@@ -8,13 +8,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fusedops.weights.bit_fields import join_nibbles, to_e8m0
+from fusedops.sizes import ceil_div
+from fusedops.weights.bit_fields import join_fields, join_nibbles, to_e8m0
 from fusedops.weights.formats import FORMATS, SCALE_BLOCK, WHOLE_ROW, WeightFormat, WeightRows
 
 # The format's name there, and the type of its values.
 _KINDS = {
     WeightFormat.FP8: ("float-quantized", "float"),
     WeightFormat.INT8: ("pack-quantized", "int"),
+    WeightFormat.INT6: ("pack-quantized", "int"),
+    WeightFormat.INT5: ("pack-quantized", "int"),
     WeightFormat.INT4: ("pack-quantized", "int"),
     WeightFormat.UINT4: ("pack-quantized", "int"),
     WeightFormat.MXFP4: ("mxfp4-pack-quantized", "float"),
@@ -70,8 +73,13 @@ def stored_tensors(rows: WeightRows, dtype: torch.dtype) -> tuple[Scheme, dict[s
 
 def _words(fields: Tensor, bits: int) -> Tensor:
     """uint8 fields as int32 words along the last dimension, lowest first."""
-    as_bytes = join_nibbles(fields) if bits == 4 else fields
-    return pad(as_bytes, (0, -as_bytes.shape[1] % 4)).flatten().view(torch.int32).view(len(fields), -1)
+    as_bytes = fields if bits == 8 else join_nibbles(fields) if bits == 4 else join_fields(fields, bits)
+    return (
+        pad(as_bytes, (0, 4 * ceil_div(fields.shape[1] * bits, 32) - as_bytes.shape[1]))
+        .flatten()
+        .view(torch.int32)
+        .view(len(fields), -1)
+    )
 
 
 def quantization_config(schemes: Mapping[str, Scheme | None]) -> dict[str, Any]:

@@ -1,0 +1,143 @@
+"""A GGUF's tensors, under the names and in the orders that transformers' checkpoints have."""
+
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fusedops.checkpoints.gguf.blocks import READERS
+from fusedops.checkpoints.gguf.header import TensorInfo
+from fusedops.checkpoints.stored.matrix import BlockMatrix, FloatMatrix, StoredMatrix
+from fusedops.checkpoints.tensors import DTYPES, FLOATS, Entry, Tensors
+from fusedops.weights.formats import FORMATS, GGUF_FORMATS, WeightFormat, WeightRows
+from fusedops.weights.scale_lines import RUN
+
+
+class View(NamedTuple):
+    """A stored tensor, or adjacent rows of one, as the model asks for it."""
+
+    key: str
+    stored: TensorInfo
+    shape: tuple[int, ...]
+    # For each row or column that is asked for, the stored one. A vector's entries count as rows.
+    rows: Tensor | None = None
+    columns: Tensor | None = None
+    convert: Callable[[Tensor], Tensor] | None = None  # Applies to a vector's fp32 values.
+
+    def read(self, rows: range | None = None) -> Tensor:
+        """Returns the bytes of those rows, or of all that are stored."""
+        stored = self.stored
+        if rows is None:
+            first, count, order = 0, math.prod(stored.shape[:-1]), None
+        elif self.rows is None:
+            first, count, order = rows.start, len(rows), None
+        else:
+            order = self.rows[rows.start : rows.stop]
+            first, count = int(order.min()), int(order.max() - order.min()) + 1
+        data = np.fromfile(
+            stored.path, np.uint8, count * stored.row_bytes, offset=stored.offset + first * stored.row_bytes
+        )
+        if len(data) < count * stored.row_bytes:
+            raise ValueError(f"{stored.path} was cut off while it was being read")
+        table = torch.from_numpy(data).view(count, -1)
+        return table if order is None else table[order - first]
+
+    def real(self, data: Tensor) -> Tensor:
+        """The values of bytes that `read` gave."""
+        import gguf
+
+        if self.stored.type in FLOATS:
+            return data.view(DTYPES[self.stored.type])
+        try:
+            with np.errstate(all="ignore"):  # Whoever takes the values refuses those that are not finite.
+                return torch.from_numpy(gguf.dequantize(data.numpy(), gguf.GGMLQuantizationType[self.stored.type]))
+        except NotImplementedError as error:
+            raise ValueError(
+                f"{self.stored.path}: tensor {self.key} has the unsupported type {self.stored.type}"
+            ) from error
+
+    def in_columns(self, values: Tensor, columns: range) -> Tensor:
+        own = slice(columns.start, columns.stop)
+        return values[:, own if self.columns is None else self.columns[own]]
+
+
+class GgufTensors(Tensors):
+    def __init__(self, path: Path, views: Mapping[str, View]) -> None:
+        """To `claim`, a quantised tensor counts as fp32, since it can be read as that."""
+        self.folder, self.views = path, views
+        self._entries = {
+            name: Entry(path, view.key, view.shape, view.stored.type if view.stored.type in FLOATS else "F32")
+            for name, view in views.items()
+        }
+        self._unclaimed = dict.fromkeys(views)
+
+    def read(self, name: str, *index: int | range) -> Tensor:
+        """Reads a whole vector, or some rows and columns of a matrix."""
+        view = self.views[name]
+        if index:
+            rows, columns = index
+            assert isinstance(rows, range)
+            assert isinstance(columns, range)
+            return view.in_columns(view.real(view.read(rows)), columns)
+        values = view.real(view.read()).float().view(view.shape)
+        values = values if view.rows is None else values[view.rows]
+        return values if view.convert is None else view.convert(values)
+
+
+def open_matrix(tensors: Tensors, name: str, shape: tuple[int, ...]) -> StoredMatrix:
+    assert isinstance(tensors, GgufTensors)
+    floats = FloatMatrix(tensors, name, shape)
+    if (view := tensors.views[name]).stored.type in FLOATS:
+        return floats
+    return _Blocks(tensors, view, name, shape)
+
+
+class _Blocks(BlockMatrix):
+    """A type that has no kernel is rounded to Q8_0, which adds little to the error that it has already."""
+
+    def __init__(self, tensors: Tensors, view: View, name: str, shape: tuple[int, ...]) -> None:
+        super().__init__(tensors, name, shape)
+        self._view, self.format = view, GGUF_FORMATS.get(view.stored.type, WeightFormat.Q8_0)
+        self._groups: dict[range, int | None] = {}
+
+    def real(self, rows: range, columns: range, expert: tuple[int, ...] = ()) -> Tensor:
+        return self.tensors.read(self.name, rows, columns)
+
+    def group_in(self, columns: range) -> int | None:
+        if columns not in self._groups:
+            inputs = self._view.in_columns(torch.arange(self.shape[1])[None], columns)[0]
+
+            def fits(group: int) -> bool:
+                aligned = (inputs[::group] // group * group)[:, None] + torch.arange(group)
+                return self.shape[1] % RUN == 0 and torch.equal(inputs, aligned.flatten())
+
+            self._groups[columns] = max(filter(fits, FORMATS[self.format].groups), default=None)
+        return self._groups[columns]
+
+    def weight_rows(self, rows: range, columns: range) -> WeightRows:
+        view, row, group = self._view, FORMATS[self.format], self.group_in(columns)
+        assert group is not None
+        data, block = view.read(rows), max(row.groups)
+        if view.stored.type not in GGUF_FORMATS:
+            data = _as_q8_0(view.real(data))
+        codes, floats, multipliers = READERS[self.format](data.view(len(rows), self.shape[1] // block, -1))
+        values = view.in_columns(codes.flatten(1).view(row.dtype) + row.lowest_value, columns)
+
+        # Each group takes the floats of its block, and its own multipliers.
+        parts = [floats.repeat_interleave(block // group, 1)]
+        if multipliers is not None:
+            parts.append(multipliers.reshape(len(rows), self.shape[1] // group, -1))
+        firsts = view.in_columns(torch.arange(self.shape[1])[None], columns)[0, ::group]
+        lines = torch.cat(parts, -1).index_select(1, firsts // group).view(torch.int16)
+        return WeightRows(self.format, values, lines.flatten(1), group)
+
+
+def _as_q8_0(values: Tensor) -> Tensor:
+    import gguf
+
+    with np.errstate(all="ignore"):
+        return torch.from_numpy(gguf.quantize(values.numpy(), gguf.GGMLQuantizationType.Q8_0))
