@@ -11,7 +11,7 @@ CUDA_TOOLS := nvidia-cuda-cuobjdump==13.5.76 nvidia-cuda-nvdisasm==13.5.76 nvidi
 NVCC := nvidia-cuda-nvcc==13.0.88 nvidia-cuda-crt==13.0.88 nvidia-nvvm==13.0.88 nvidia-cuda-runtime==13.0.96 \
 	nvidia-cuda-cccl==13.0.85
 
-.PHONY: run test test-slow check-cpu check-cuda check-hip check-ascend check-device bench lint format
+.PHONY: run test test-slow check-cpu check-cuda check-hip check-ascend check-llama-cpp check-device bench lint format
 
 run: $(READY)
 	$(BIN)/fusedops generate $(ARGS)
@@ -40,6 +40,10 @@ check-hip: $(READY)
 
 check-ascend: .venv-ascend/ready
 	EXAMPLES=$${EXAMPLES:-6} $(call PYTEST,.venv-ascend) --emulate=ascend $(ARGS)
+
+check-llama-cpp: $(READY)
+	$(BIN)/pip install --quiet --editable ".[peers]" accelerate
+	$(BIN)/python -m pytest tests/check_llama_cpp.py $(ARGS)
 
 # For a machine with an accelerator. It installs nothing, and runs with the Python that has that machine's torch.
 check-device:

@@ -83,8 +83,8 @@ def _write_gguf(folder: Path, path: Path, kind: str) -> None:
     writer.close()
 
 
-def _load(folder: Path, kind: str) -> Any:
-    """`kind` is F16, BF16, Q8_0 or Q4_0. llama.cpp's own quantiser makes the last two, with its usual mix."""
+def gguf_file(folder: Path, kind: str) -> Path:
+    """`kind` is F16, BF16, or a type such as Q4_K_M, which llama.cpp's own quantiser makes with its usual mix."""
     path, source = folder / f"{kind}.gguf", folder / f"{'BF16' if kind == 'BF16' else 'F16'}.gguf"
     if not source.exists():
         _write_gguf(folder, source, source.stem)
@@ -93,6 +93,10 @@ def _load(folder: Path, kind: str) -> Any:
         params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
         if llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(params)):
             raise RuntimeError(f"llama.cpp could not quantise to {kind}")
+    return path
+
+
+def _load(path: Path) -> Any:
     model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
     if not model:
         raise RuntimeError(f"llama.cpp could not load {path}")
@@ -106,7 +110,7 @@ def _free(context: Any, model: Any) -> None:
 
 class LlamaCpp:
     def __init__(self, folder: Path, kind: str, flash_attention: bool, batch: int, max_length: int) -> None:
-        model = _load(folder, kind)
+        model = _load(gguf_file(folder, kind))
         self._vocab = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
         params = llama_cpp.llama_context_default_params()
         params.n_seq_max = batch

@@ -30,6 +30,7 @@ class Work(NamedTuple):
     context: int
     prefill_rounds: int = 0
     model: str = "Qwen3"
+    is_gguf: bool = False  # `quant` is then a type of llama.cpp's, and both read the same file.
 
 
 WORKS = {
@@ -40,6 +41,8 @@ WORKS = {
     "int8-batch": Work("int8", 16, 16),
     "bf16-long": Work(None, 1, 4096),
     "int4-long": Work("int4", 1, 4096, 3),
+    "Q4_K_M": Work("Q4_K_M", 1, 512, 5, is_gguf=True),
+    "Q8_0": Work("Q8_0", 1, 512, 5, is_gguf=True),
     "qwen3_5": Work(None, 1, 512, 5, model="Qwen3.5"),
     "gemma3": Work(None, 1, 512, 3, model="Gemma 3"),
 }
@@ -47,7 +50,7 @@ SHAPES = {"Qwen3": seeded.QWEN3_0_6B, "Qwen3.5": seeded.QWEN3_5_0_8B, "Gemma 3":
 STEPS, DECODE_ROUNDS = 6, 9  # A turn's decode steps go on from those of the last.
 TRIAL_TOKENS = 512  # Settings are tried on prompts of at most this length.
 # How far a rival's first tokens may lie below the bf16 model's best, as a share of how far a random token does.
-WORST_SHORTFALL = {None: 0.05, "int8": 0.1, "int4": 0.6}
+WORST_SHORTFALL = {None: 0.05, "int8": 0.1, "Q8_0": 0.1, "int4": 0.6, "Q4_K_M": 0.6}
 OURS = "fusedops"
 
 
@@ -60,8 +63,12 @@ class Engine(Protocol):
 
 
 class Fused:
-    def __init__(self, folder: Path, quant: str | None) -> None:
-        self.llm = fusedops.LLM(folder, quant=quant, max_batch=16, cache_tokens=8192)
+    def __init__(self, folder: Path, work: Work) -> None:
+        if work.is_gguf:
+            import llama_cpp_engine
+
+            folder = llama_cpp_engine.gguf_file(folder, str(work.quant))
+        self.llm = fusedops.LLM(folder, quant=None if work.is_gguf else work.quant, max_batch=16, cache_tokens=8192)
         self._ids: list[int] = []
 
     def prefill(self, prompts: list[list[int]]) -> list[int]:
@@ -108,10 +115,10 @@ def peer_settings(work: Work, folder: Path, openvino: Path | None) -> Iterator[d
         f"llama.cpp: {kind}{', flash attention' * flash}": functools.partial(
             llama_cpp_engine.LlamaCpp, folder, kind, flash, *size
         )
-        for kind in llama_cpp_engine.KINDS[work.quant]
+        for kind in llama_cpp_engine.KINDS.get(work.quant, [str(work.quant)])
         for flash in (False, True)
     }
-    if openvino is not None and work.model == "Qwen3":
+    if openvino is not None and work.model == "Qwen3" and not work.is_gguf:
         yield {
             f"OpenVINO: {name}": functools.partial(openvino_engine.OpenVino, openvino, folder, work.quant, name)
             for name in openvino_engine.SETTINGS
@@ -145,7 +152,7 @@ def report(work: str, tokens: int, timings: Timings, moved_bytes: int, operation
 
 
 def run(work: Work, folder: Path, machine: Machine, openvino: Path | None) -> None:
-    config, ours, short_prompts = read_config(folder), Fused(folder, work.quant), fresh_prompts(max(work.batch, 4), 16)
+    config, ours, short_prompts = read_config(folder), Fused(folder, work), fresh_prompts(max(work.batch, 4), 16)
     logits, _ = (fusedops.models.load(folder) if work.quant else ours.llm.model).prefill(short_prompts, 16)
     check_tokens(OURS, ours, work, short_prompts, logits)
     prefilling: dict[str, Engine] = {OURS: ours}

@@ -19,7 +19,7 @@ import fusedops
 WINDOW = 1024  # Each window starts from an empty cache.
 FORMATS: dict[str, dict[str, Any]] = {
     "bf16": {"dtype": torch.bfloat16},
-    **{quant: {"quant": quant} for quant in ("int8", "fp8", "int4", "uint4", "mxfp4")},
+    **{quant: {"quant": quant} for quant in ("int8", "fp8", "int6", "int5", "int4", "uint4", "mxfp4")},
     "uint4, groups of 128": {"quant": "uint4", "group_size": 128},
     "bf16, FP8 cache": {"dtype": torch.bfloat16, "cache_dtype": torch.float8_e4m3fn},
 }
@@ -36,6 +36,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--text", type=Path, default=Path(__file__).with_name("alice.txt"))
+    parser.add_argument(
+        "--others", nargs="+", default=[], help="folders or GGUF files to measure, in place of the formats"
+    )
     args = parser.parse_args()
 
     ids = AutoTokenizer.from_pretrained(args.model).encode(args.text.read_text("utf-8-sig"))
@@ -55,8 +58,8 @@ def main() -> None:
 
     print(f"{'':22}{'perplexity':>10}{'change':>9}{'KL':>9}")
     baseline = report("fp32", exact)
-    for name, options in FORMATS.items():
-        model = fusedops.models.load(args.model, **{"dtype": torch.float32, **options})
+    for name, options in ({Path(other).name: {"source": other} for other in args.others} or FORMATS).items():
+        model = fusedops.models.load(**{"source": args.model, "dtype": torch.float32, **options})
         report(name, log_probabilities(model, ids), baseline)
 
 

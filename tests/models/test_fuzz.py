@@ -157,7 +157,7 @@ def test_every_outcome_is_clear(tmp_path, function):
     code = f"import runpy, sys; sys.path.insert(0, {str(tests)!r}); runpy.run_path({__file__!r}, run_name='__main__')"
     result = subprocess.run([sys.executable, "-c", code, tmp_path, function], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
-    *unclear, counts = result.stdout.splitlines()
+    *unclear, counts = filter(None, result.stdout.splitlines())
     assert not unclear, "\n".join(unclear)
     assert min(map(int, counts.split())) > ROUNDS
 

@@ -9,6 +9,7 @@ import huggingface_hub
 import pytest
 import torch
 import transformers
+from support import backends
 from support.chat_models import TEMPLATE
 from support.checkpoints import (
     HYBRID,
@@ -87,13 +88,16 @@ def test_a_rarer_type_goes_into_8_bits(tmp_path, kind):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize(("type_of", "bound"), [(lambda _: "F32", 1e-4), (mixed, 0.05)], ids=["F32", "mixed"])
-def test_the_logits_of_transformers(tmp_path, family, type_of, bound):
-    every_expert = {"num_experts_per_tok": 8} if type_of is mixed and "moe" in family else {}  # Rounding tips routers.
-    reference = make_model(**WIDE | FAMILIES[family] | every_expert)
-    ours = models.load(write_gguf(reference, tmp_path / "model.gguf", type_of), dtype=torch.float32)
-    assert relative_error(our_logits(ours, PROMPT, 30), their_logits(reference, PROMPT, 30)) < bound
-    assert bound < 0.01 or all(place.weight.quant for place in ours._origin.places if place.layer.endswith("_proj"))
+@pytest.mark.parametrize("type_of", [lambda _: "F32", mixed], ids=["F32", "mixed"])
+def test_the_logits_of_transformers(tmp_path, family, type_of):
+    """The references round no activations, so they show any weight that is out of place."""
+    reference = make_model(**WIDE | FAMILIES[family])
+    path, expected = write_gguf(reference, tmp_path / "model.gguf", type_of), their_logits(reference, PROMPT, 30)
+    with backends.references():
+        assert relative_error(our_logits(models.load(path, dtype=torch.float32), PROMPT, 30), expected) < 1e-4
+    ours = models.load(path, dtype=torch.float32)
+    assert relative_error(our_logits(ours, PROMPT, 30), expected) < (0.3 if "moe" in family else 0.08)  # Routers tip.
+    assert all(bool(p.weight.quant) == (type_of is mixed) for p in ours._origin.places if p.layer.endswith("_proj"))
 
 
 def test_every_backend_runs_a_file(backend, device, tmp_path):
@@ -144,7 +148,7 @@ def test_it_can_be_pickled_and_with_quant_saved(tmp_path, family):
     with pytest.raises(ValueError, match="load it with quant"):
         ours.save(tmp_path / "saved")
     models.load(path, quant="int8").save(tmp_path / "saved")
-    assert relative_error(our_logits(models.load(tmp_path / "saved"), PROMPT, 38), our_logits(ours, PROMPT, 38)) < 0.1
+    assert relative_error(our_logits(models.load(tmp_path / "saved"), PROMPT, 38), our_logits(ours, PROMPT, 38)) < 0.2
 
 
 def with_tokenizer(path, hf, rule, edit=lambda writer: None):

@@ -7,37 +7,63 @@ struct SegmentScales {
   alignas(kCacheLine) float lines[2 * kOffsets][kPanelWidth];
 };
 
+// For so many runs of one group, from `run` of the segment on.
+template <bool Offsets, bool Multipliers, bool Halves, int Runs>
+FUSEDOPS_INLINE void widen_runs(const Float16* group, const Float16* pairs, Vec middle, int64_t run,
+                                SegmentScales& out) {
+  // Each multiplier is converted at the top of a word, which saves shifting it down again.
+  constexpr float kUnit = Multipliers ? 0x1p-24f : 1;
+  FUSEDOPS_UNROLL
+  for (int v = 0; v < kPanelVectors; ++v) {
+    const Vec scale = load(group + v * kLanes) * kUnit;
+    const Vec offset = Offsets ? load(group + kPanelWidth + v * kLanes) * kUnit : scale;
+    FUSEDOPS_UNROLL
+    for (int i = 0; i < Runs; ++i) {
+      Vec first = scale, second = offset;
+      if constexpr (Multipliers) {
+        // Loaded as bf16, 16 bits land in the high half of a word.
+        const Words pair = (Words)load(reinterpret_cast<const BFloat16*>(pairs) + i * kPanelWidth + v * kLanes);
+        first *= __builtin_convertvector((Ints)(pair << 8), Vec);
+        second *= __builtin_convertvector((Ints)(pair & 0xff000000), Vec);
+      }
+      store(out.lines[(run + i) << Halves] + v * kLanes, first);
+      if constexpr (Halves) store(out.lines[2 * (run + i) + 1] + v * kLanes, second);
+      if constexpr (Offsets) store(out.lines[out.kOffsets + run + i] + v * kLanes, fma(first, middle, second));
+    }
+  }
+}
+
 template <bool Offsets, bool Multipliers, bool Halves>
 void widen_scale_lines(const GemmParams& p, const std::byte* panel, int64_t begin, int64_t end, SegmentScales& out) {
   constexpr ScaleLines kLines = {true, Offsets, Multipliers, Halves};
-  using NarrowShorts = int16_t __attribute__((vector_size(sizeof(Vec) / 2)));
-  const int shift = std::countr_zero<uint64_t>(p.weight_group / 32), per_group = kLines.per_group(p.weight_group);
-  const int64_t runs = (end - begin) / 32, runs_in_group = Multipliers ? 1 << shift : 1;
-  const float middle = 1 << (traits_of(p.format).bits - 1);
+  const int shift = Multipliers ? std::countr_zero<uint64_t>(p.weight_group / 32) : 0;
+  const int64_t group_elements = kLines.per_group(32 << shift) * kPanelWidth, runs = (end - begin) / 32;
+  const Vec middle = splat(1 << (traits_of(p.format).bits - 1));
+  const auto group_of = [&](int64_t index) {
+    return reinterpret_cast<const Float16*>(panel) + (index >> shift) * group_elements;
+  };
   for (int64_t run = 0; run < runs;) {
-    const int64_t index = begin / 32 + run, stop = std::min(runs, run + runs_in_group - (index & (runs_in_group - 1)));
-    const Float16* const group = reinterpret_cast<const Float16*>(panel) + (index >> shift) * per_group * kPanelWidth;
-    const Float16* pairs = group + (1 + Offsets + (index & (runs_in_group - 1))) * kPanelWidth;
-    Vec scales[kPanelVectors], offsets[kPanelVectors];
-    FUSEDOPS_UNROLL
-    for (int v = 0; v < kPanelVectors; ++v) {
-      scales[v] = load(group + v * kLanes);
-      offsets[v] = Offsets ? load(group + kPanelWidth + v * kLanes) : scales[v];
-    }
-    for (; run < stop; ++run, pairs += kPanelWidth) {
-      prefetch(pairs + 40 * kPanelWidth);
+    const int64_t index = begin / 32 + run, within = index & ((1 << shift) - 1);
+    const Float16 *const group = group_of(index), *const pairs = group + (1 + Offsets + within) * kPanelWidth;
+    if (runs - run >= 8 && (!Multipliers || (shift == 3 && within == 0))) {
+      // The next segment's lines go to L1, and those after it to L2.
+      constexpr int64_t kBytes =
+          (Multipliers ? kLines.per_group(256) : 8 * kLines.per_group(32)) * sizeof(Float16) * kPanelWidth;
       FUSEDOPS_UNROLL
-      for (int v = 0; v < kPanelVectors; ++v) {
-        Vec first = scales[v], second = offsets[v];
-        if constexpr (Multipliers) {
-          const Ints pair = __builtin_convertvector(load_bits<NarrowShorts>(pairs + v * kLanes), Ints);
-          first *= __builtin_convertvector((Ints)((Words)pair << 24) >> 24, Vec);
-          second *= __builtin_convertvector(pair >> 8, Vec);
-        }
-        store(out.lines[run << Halves] + v * kLanes, first);
-        if constexpr (Halves) store(out.lines[2 * run + 1] + v * kLanes, second);
-        if constexpr (Offsets) store(out.lines[out.kOffsets + run] + v * kLanes, fma(first, splat(middle), second));
+      for (int64_t at = 0; at < kBytes; at += kCacheLine) {
+        __builtin_prefetch(advanced(group, 2 * kBytes + at));
+        prefetch(advanced(group, 6 * kBytes + at));
       }
+      if constexpr (Multipliers) {
+        widen_runs<Offsets, true, Halves, 8>(group, pairs, middle, run, out);
+      } else {
+        FUSEDOPS_UNROLL
+        for (int i = 0; i < 8; ++i)
+          widen_runs<Offsets, false, false, 1>(group + i * group_elements, pairs, middle, run + i, out);
+      }
+      run += 8;
+    } else {
+      widen_runs<Offsets, Multipliers, Halves, 1>(group, pairs, middle, run++, out);
     }
   }
 }
