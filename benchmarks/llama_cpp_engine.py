@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import random
 import weakref
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import llama_cpp
 import numpy as np
 import torch
 from safetensors.torch import load_file
+from tokenizers import pre_tokenizers
 
 from fusedops.models.config import read_config
 from fusedops.models.layers.delta_net import DeltaNet
@@ -34,6 +36,23 @@ def _describe_delta_layers(writer: Any, folder: Path) -> None:
     writer.add_ssm_inner_size(sizes.values)
     writer.add_rope_dimension_count(2 * pairs)
     writer.add_rope_dimension_sections([pairs - 2 * (pairs // 3), pairs // 3, pairs // 3, 0])
+
+
+def _describe_tokenizer(writer: Any, size: int) -> None:
+    """A made-up one that is as large as the real one, so that it takes as long to load."""
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    rng, tokens, merges = random.Random(0), list(letters), dict[str, str]()
+    while len(tokens) < size - 1:
+        start, letter = rng.choice(tokens), rng.choice(letters)
+        if start + letter not in merges:
+            merges[start + letter] = f"{start} {letter}"
+            tokens.append(start + letter)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("qwen2")
+    writer.add_token_list([*tokens, "<|im_end|>"])
+    writer.add_token_types([gguf.TokenType.NORMAL] * len(tokens) + [gguf.TokenType.CONTROL])
+    writer.add_token_merges(list(merges.values()))
+    writer.add_eos_token_id(size - 1)
 
 
 def _hybrid_tensor(name: str, tensor: torch.Tensor) -> tuple[str, torch.Tensor]:
@@ -63,7 +82,7 @@ def _write_gguf(folder: Path, path: Path, kind: str) -> None:
     writer.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
     writer.add_layer_norm_rms_eps(config.get("rms_norm_eps", 1e-6))
     writer.add_vocab_size(config["vocab_size"])
-    writer.add_tokenizer_model("no_vocab")
+    _describe_tokenizer(writer, config["vocab_size"])
     if is_hybrid:
         _describe_delta_layers(writer, folder)
 

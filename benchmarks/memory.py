@@ -43,7 +43,8 @@ def measure(folder: Path, quant: str | None, batch: int, tokens: int) -> tuple[i
 
 
 def report(title: str, folder: Path, runs: Sequence[tuple[str | None, int, int]] = RUNS) -> None:
-    checkpoint = sum((folder / name).stat().st_size for name in weight_files(folder)[0])
+    files = [folder] if folder.is_file() else [folder / name for name in weight_files(folder)[0]]
+    checkpoint = sum(path.stat().st_size for path in files)
     print(f"{title}: a checkpoint of {checkpoint / 1e6:.0f} MB. The rest is the peak less imports and cache.")
     print(
         f"{'quant':6}{'batch':>6}{'prompt':>8}{'peak MB':>9}{'imports':>9}{'cache':>7}{'rest':>7}{'of checkpoint':>15}"
