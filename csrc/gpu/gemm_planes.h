@@ -41,7 +41,7 @@ struct Planes {
   FUSEDOPS_DEVICE StoredScale load_scale(const std::byte* scales, uint32_t row, int fragment) const {
     const ScaleLines lines = p.scale_lines;
     fragment = smaller<int>(fragment, (p.k - 1) / kFragmentDepth);
-    const int shift = shift_for(p.weight_group) - shift_for(kFragmentDepth);
+    const int shift = p.weight_group == 256 ? 3 : shift_for(p.weight_group) - shift_for(kFragmentDepth);
     const uint32_t at = row + (fragment >> shift) * lines.per_group(p.weight_group) * uint32_t{kPanelWidth};
     if (p.weight_scale.dtype == Dtype::kFloat32) return {reinterpret_cast<const uint32_t*>(scales)[at], 0, 0x0101};
     const uint16_t* const line = reinterpret_cast<const uint16_t*>(scales) + at;

@@ -29,14 +29,18 @@ inline Tile tile_at(const GemmParams& p, const PackedKernel& kernel, const WideR
           .upcoming_panel_bytes = p.weight.byte_strides[0]};
 }
 
-// Takes a segment of so many panels through `multiply`, with what must come before and after the tiles.
+// Takes a segment of so many panels through `multiply`, with what must come before and after the tiles. It changes
+// the tile in place, since copying one for each segment shows in the time of a decode step.
 template <typename Multiply>
-FUSEDOPS_INLINE void around_tiles(const GemmParams& p, const PackedKernel& kernel, const Tile& stored, int64_t panels,
+FUSEDOPS_INLINE void around_tiles(const GemmParams& p, const PackedKernel& kernel, Tile& tile, int64_t panels,
                                   SegmentScales* segments, const Multiply& multiply) {
-  const Tile tile = p.scale_lines.fp16 ? with_widened_scales(p, stored, panels, segments) : stored;
+  const Span stored = tile.scales;
+  const int64_t stored_panel_bytes = tile.scale_panel_bytes;
+  if (p.scale_lines.fp16) widen_scales(p, tile, panels, segments);
   multiply(tile);
   if (kernel.add_kept_inputs) kernel.add_kept_inputs(tile, panels);
   if (p.scale_lines.offsets) kernel.add_offsets(tile, segments, panels);
+  if (p.scale_lines.fp16) tile.scales = stored, tile.scale_panel_bytes = stored_panel_bytes;
 }
 
 // All of x fits one tile, so each weight is read once and memory sets the pace. The panels are cut into

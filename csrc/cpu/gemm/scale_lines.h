@@ -77,8 +77,8 @@ inline ScaleWidener scale_widener(ScaleLines lines) {
   return lines.multipliers ? widen_scale_lines<false, true, false> : widen_scale_lines<false, false, false>;
 }
 
-// Returns the tile with its scales in `segments`, one for each panel.
-inline Tile with_widened_scales(const GemmParams& p, Tile tile, int64_t panels, SegmentScales* segments) {
+// Points the tile at its scales in `segments`, one for each panel.
+inline void widen_scales(const GemmParams& p, Tile& tile, int64_t panels, SegmentScales* segments) {
   const ScaleWidener widen = scale_widener(p.scale_lines);
   for (int64_t i = 0; i < panels; ++i) {
     widen(p, tile.scales.data + i * tile.scale_panel_bytes, tile.k_begin, tile.k_end, segments[i]);
@@ -87,7 +87,6 @@ inline Tile with_widened_scales(const GemmParams& p, Tile tile, int64_t panels, 
   const int64_t skipped = (tile.k_begin >> tile.group_shift()) * sizeof segments->lines[0];
   tile.scales = {reinterpret_cast<std::byte*>(segments) - skipped, Dtype::kFloat32};
   tile.scale_panel_bytes = sizeof(SegmentScales);
-  return tile;
 }
 
 template <typename Unit, int Rows, int Panels>
