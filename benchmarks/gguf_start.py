@@ -1,4 +1,4 @@
-"""The time to a first token from a GGUF at Qwen3-0.6B's shape, and the memory that it takes. Needs the `peers` extra."""
+"""A GGUF's time to a first token and its memory, at Qwen3-0.6B's shape. Needs the `peers` extra."""
 
 import statistics
 import subprocess

@@ -50,9 +50,9 @@ def schema(args: argparse.Namespace) -> None:
 
 
 @contextlib.contextmanager
-def _server(args: argparse.Namespace) -> Iterator[tuple[str, psutil.Process]]:
+def _server(args: argparse.Namespace, *options: str) -> Iterator[tuple[str, psutil.Process]]:
     command = [sys.executable, "-m", "fusedops", "serve", "--model", args.model, "--port", "0", "--name", "model"]
-    command += ["--quant", args.quant] if args.quant else []
+    command += ["--quant", args.quant, *options] if args.quant else options
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         assert process.stderr is not None
         try:
@@ -121,6 +121,7 @@ async def _misbehave(url: str, rng: random.Random) -> None:
 
 
 def soak(args: argparse.Namespace) -> None:
+    """The cache is small, since a large one takes ever more memory until all of its pages have been written."""
     rng, count = random.Random(0), 1 if args.tiny else 20
 
     async def clients(url: str) -> None:
@@ -130,7 +131,10 @@ def soak(args: argparse.Namespace) -> None:
 
         await asyncio.gather(*(client() for _ in range(25)))
 
-    with _server(args) as (url, process), openai.OpenAI(base_url=url.removesuffix("/v1"), api_key="unused") as client:
+    with (
+        _server(args, "--cache-tokens", "1024") as (url, process),
+        openai.OpenAI(base_url=url.removesuffix("/v1"), api_key="unused") as client,
+    ):
         for part in range(1, 5):
             asyncio.run(clients(url))
             time.sleep(1)

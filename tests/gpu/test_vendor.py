@@ -41,7 +41,12 @@ def dense_cases():
 def test_many_rows_are_one_product(calls, launches, case):
     verify(case.op, case.make())
     assert calls() == {"mm": 1}
-    assert {launch.family for launch in launches()} <= {"AlignInputs", "ExpandWeights", "ExpandPlanes", "FinishVendorGemm"}
+    assert {launch.family for launch in launches()} <= {
+        "AlignInputs",
+        "ExpandWeights",
+        "ExpandPlanes",
+        "FinishVendorGemm",
+    }
 
 
 @cases.parametrize(dense_cases())
