@@ -102,5 +102,5 @@ def _files_of(repository: str, revision: str | None) -> list[str]:
 
     with contextlib.suppress(Exception):  # `download` then says why, unless it has the files already.
         return list_repo_files(repository, revision=revision)
-    folder = download(repository, ["README.md"], revision)
+    folder = download(repository, [], revision)  # Offline, asking for any file that it lacks is an error.
     return [path.relative_to(folder).as_posix() for path in folder.rglob("*")]

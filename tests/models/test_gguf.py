@@ -266,7 +266,7 @@ def test_only_the_chosen_file_is_downloaded(tmp_path, monkeypatch, is_online):
     monkeypatch.setattr(huggingface_hub, "list_repo_files", list_files)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     assert models.load("owner/repo:F32").dtype == torch.float32
-    assert [name for name in asked if name != "README.md"] == names[len(NAMES) :]
+    assert asked == names[len(NAMES) :]
     for source, cause in (
         ("owner/repo:Q5_0", "must match one GGUF"),
         ("owner/repo", "name one"),
