@@ -1,6 +1,7 @@
 // See bindings/backend.h.
 #pragma once
 
+#include "bindings/cpu/packed_rows.h"
 #include "bindings/cpu/recording.h"
 #include "cpu/runtime.h"
 
@@ -9,13 +10,6 @@
 namespace fusedops {
 
 constexpr bool kChecksIndices = true;
-
-constexpr int64_t word_bytes(WeightFormat format) { return traits_of(format).cpu_word_bytes; }
-
-// The words in a packed row of `k` inputs.
-constexpr int64_t words_in_row(WeightFormat format, int64_t k) {
-  return round_up(k, kDepthAlignment) * traits_of(format).bits / 8 / word_bytes(format);
-}
 
 using cpu::kernels;
 

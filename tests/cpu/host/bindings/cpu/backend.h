@@ -1,6 +1,7 @@
 // Takes the place of the CPU's backend.h. Each launch goes to emulator.py, which has another process run it.
 #pragma once
 
+#include "bindings/cpu/packed_rows.h"
 #include "bindings/tensors.h"
 
 // The CPU's own key is taken.
@@ -15,8 +16,6 @@ inline __attribute__((visibility("default"))) void (*run_kernel)(int64_t number,
 namespace fusedops {
 
 constexpr bool kChecksIndices = true;
-
-constexpr int64_t word_bytes(WeightFormat format) { return traits_of(format).cpu_word_bytes; }
 
 // Each kernel's "address" is its place in the table.
 inline CpuKernelTable kernels() {
