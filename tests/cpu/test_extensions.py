@@ -49,7 +49,7 @@ X86_USES = [
     *(("avx512_bf16", each, None) for each in (gemm(3, "transposed"), prefill(FP16), decode(4))),
     *(("amx", gemm(rows, kind), "tdpbf16ps") for rows in (1, 32) for kind in ("fp8", "fp8 blocks")),
     *(("amx", gemm(32, kind), "tdpbsud") for kind in (*INTEGER_KINDS, "Q8_0", "Q4_K", "IQ4_NL")),
-    ("amx", gemm(3, "Q5_K"), "tdpbsud"),
+    *(("amx", gemm(3, kind), "tdpbsud") for kind in ("Q5_K", "IQ4_XS")),
     ("amx", gemm(1, "packed"), "tdpbf16ps"),
     ("amx", case("grouped_gemm", [3, 0, 40], 40, 64), "tdpbf16ps"),
     ("amx", prefill(BF16), "tdpbf16ps"),

@@ -44,6 +44,11 @@ inline int64_t block_rows(const GemmParams& p) {
   return p.format == WeightFormat::kPlain ? kDotBlockRows : packed_kernel(p).block_rows;
 }
 
+// Wide tiles take any more rows than these.
+inline int64_t narrow_tile_rows(const GemmParams& p) {
+  return p.format == WeightFormat::kPlain ? kTileRows : packed_kernel(p).tile_rows;
+}
+
 // All the runs share one parallel region, whose items are a block of rows by kPanelWidth outputs.
 inline void multiply_served_rows(const GemmParams& p, const WideRows& x, const std::vector<ServedRows>& runs) {
   std::vector<std::pair<WideRows, int64_t>> blocks;
@@ -58,7 +63,7 @@ inline void multiply_served_rows(const GemmParams& p, const WideRows& x, const s
   const int64_t units = ceil_div(p.out_width(), kPanelWidth), items = std::ssize(blocks) * units;
   int64_t grain = std::max(grain_for(kPanelWidth * p.k), std::min<int64_t>(4, items / (4 * thread_count())));
   // Wide tiles gain enough to be worth leaving up to half of the threads idle.
-  if (x.count > kTileRows && 2 * items >= kWidePanels * thread_count()) grain = round_up(grain, kWidePanels);
+  if (x.count > narrow_tile_rows(p) && 2 * items >= kWidePanels * thread_count()) grain = round_up(grain, kWidePanels);
   parallel_for(items, grain, [&](int64_t begin, int64_t end) {
     GemmParams own = p;
     for (int64_t count; begin < end; begin += count) {
