@@ -122,5 +122,4 @@ inline void multiply_with_amx(const GemmParams& p, const WideRows& x, int64_t fi
 }
 
 // AMX would use up a block of 96 rows faster than its weights arrive.
-constexpr PackedKernel kAmxKernel = {
-    .prepare_inputs = narrow_inputs, .block_rows = 256, .tile_rows = kTileRows, .multiply = multiply_with_amx};
+constexpr PackedKernel kAmxKernel = {.prepare_inputs = narrow_inputs, .block_rows = 256, .multiply = multiply_with_amx};

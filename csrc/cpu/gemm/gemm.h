@@ -44,7 +44,7 @@ inline int64_t block_rows(const GemmParams& p) {
   return p.format == WeightFormat::kPlain ? kDotBlockRows : packed_kernel(p).block_rows;
 }
 
-// Wide tiles take any more rows than these.
+// A GEMM with more rows than this uses the wide tile.
 inline int64_t narrow_tile_rows(const GemmParams& p) {
   return p.format == WeightFormat::kPlain ? kTileRows : packed_kernel(p).tile_rows;
 }

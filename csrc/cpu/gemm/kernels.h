@@ -8,7 +8,7 @@ struct PackedKernel {
   int64_t segment_depth = kSegmentDepth, block_rows = 96;
 
   // Tiles that read the weights where they lie: of one panel, and of as many as `streams_for` gives.
-  int64_t tile_rows, accumulators;
+  int64_t tile_rows = kTileRows, accumulators;
   TilesByRows one_panel, streams;
 
   // The tile of kWidePanels adjacent panels, for up to `wide_rows` rows.
@@ -39,8 +39,7 @@ using Range = std::make_integer_sequence<int, Count>;
 
 template <typename Step, int... I, int... W>
 constexpr PackedKernel float_kernel(std::integer_sequence<int, I...>, std::integer_sequence<int, W...>) {
-  PackedKernel kernel = {.tile_rows = kTileRows,
-                         .accumulators = kAccumulators,
+  PackedKernel kernel = {.accumulators = kAccumulators,
                          .one_panel = {multiply_tile<Step, I + 1, 1>...},
                          .streams = {multiply_tile<Step, I + 1, streams_for(I + 1, kAccumulators)>...}};
   if constexpr (std::is_same_v<Step, FmaStep<Float8>>) {  // Widening FP8 is too dear to repeat in every tile.
