@@ -6,8 +6,9 @@ import os
 import hypothesis
 import pytest
 import torch
-from support import backends, extensions, oracles
+from support import backends, extensions
 from support.backends import DEVICES, EMULATED_ISAS, EMULATORS, ISAS, use_isa
+from support.oracles import bounds
 
 # Any fallback is then an error, so a passing test has run the kernels. Child processes inherit it.
 os.environ["FUSEDOPS_STRICT"] = "1"
@@ -94,12 +95,12 @@ def serving(request):
 
 @pytest.fixture
 def backend(request, serving, monkeypatch):
-    monkeypatch.setattr(oracles, "has_bf16_pairs", request.param.endswith("bf16"))
+    monkeypatch.setattr(bounds, "has_bf16_pairs", request.param.endswith("bf16"))
     if request.param in ISAS:
         yield from use_isa(request.param)
         return
-    monkeypatch.setattr(oracles, "on_accelerator", backends.is_accelerator(request.param))
-    monkeypatch.setattr(oracles, "on_gpu", request.param in ("cuda", "hip"))
+    monkeypatch.setattr(bounds, "on_accelerator", backends.is_accelerator(request.param))
+    monkeypatch.setattr(bounds, "on_gpu", request.param in ("cuda", "hip"))
     if "device" not in request.fixturenames or request.param in ("reference", "ascend"):
         context = serving(request.param)
     elif request.config.getoption("emulate"):

@@ -13,7 +13,8 @@ import torch
 from support import cases, inputs
 from support.cases import case
 from support.inputs import BF16, FP8, FP32, far_apart, randn
-from support.oracles import check_routing, verify
+from support.oracles import verify
+from support.oracles.routing import check_routing
 
 import fusedops
 import kernels_ascend

@@ -7,10 +7,10 @@ from unittest import mock
 
 import pytest
 from gpu.toolchains import run
-from support import backends, cases, extensions, inputs, oracles
+from support import backends, cases, extensions, inputs
 from support.cases import case
 from support.inputs import BF16, FP16, FP32
-from support.oracles import verify
+from support.oracles import bounds, verify
 
 from fusedops import native
 from fusedops.native import recipe
@@ -27,7 +27,7 @@ def prefill(dtype):
 
 
 def check_on(server, each):
-    with backends.served_by(server.run), mock.patch.object(oracles, "has_bf16_pairs", server.isa.endswith("bf16")):
+    with backends.served_by(server.run), mock.patch.object(bounds, "has_bf16_pairs", server.isa.endswith("bf16")):
         verify(each.op, each.make())
 
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 from support import cases, inputs
 from support.cases import case
-from support.delta_oracles import check_conv, check_gate, check_net
 from support.inputs import BF16, FP8, FP16, FP32, WEIGHT_KINDS
 from support.oracles import verify
+from support.oracles.delta import check_conv, check_gate, check_net
 from torch.utils._pytree import tree_map_only
 
 import fusedops

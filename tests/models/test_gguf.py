@@ -24,7 +24,7 @@ from support.checkpoints import (
     their_logits,
 )
 from support.gguf_files import TYPES, add_tokenizer, write_gguf
-from support.oracles import same_bits
+from support.oracles.bounds import same_bits
 
 from fusedops import LLM, SamplingParams, cli, models
 from fusedops.checkpoints.gguf import choosing

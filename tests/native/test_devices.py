@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from support import backends, cases, inputs, oracles
+from support import backends, cases, inputs
 from support.backends import DEVICES
 from support.checkpoints import make_model, our_logits, random_prompt, relative_error
-from support.oracles import same_bits, verify
+from support.oracles import bounds, verify
+from support.oracles.bounds import same_bits
 from torch.utils._pytree import tree_leaves
 
 import fusedops
@@ -47,7 +48,7 @@ def test_graph_replay(case):
 
 @on_a_gpu
 def test_a_replay_sees_lengths_that_changed_in_place(monkeypatch):
-    monkeypatch.setattr(oracles, "on_accelerator", True)
+    monkeypatch.setattr(bounds, "on_accelerator", True)
     arguments = inputs.decode([900, 900], 8, 2, 128)
     there, graph = moved(arguments), torch.cuda.CUDAGraph()
     fusedops.flash_decode_attention(**there)

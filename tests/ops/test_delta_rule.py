@@ -7,10 +7,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import backends
-from support import delta_oracles as oracle
-from support.delta_oracles import assert_near, check_conv, check_gate, check_net, rule_inputs
 from support.inputs import BF16, FLOATS, FP16, FP32, randn
-from support.oracles import same_bits, verify
+from support.oracles import delta as oracle
+from support.oracles import verify
+from support.oracles.bounds import same_bits
+from support.oracles.delta import assert_near, check_conv, check_gate, check_net, rule_inputs
 
 import fusedops
 

@@ -6,7 +6,7 @@ from support import backends, cases
 from support.backends import is_accelerator
 from support.cases import case
 from support.inputs import BF16, FP8, FP16, FP32
-from support.oracles import same_bits
+from support.oracles.bounds import same_bits
 
 import fusedops
 

@@ -7,7 +7,8 @@ import torch
 from support import inputs
 from support.backends import DEVICES, EMULATED_ISAS, flushes_bf16
 from support.inputs import BF16, FLOATS, FP8, FP16, FP32, far_apart, randn
-from support.oracles import assert_close, same_bits, verify
+from support.oracles import verify
+from support.oracles.bounds import assert_close, same_bits
 
 import fusedops
 

@@ -2,9 +2,13 @@
 
 import pytest
 import torch
-from support import cases, delta_oracles, inputs, oracles
+from support import cases, inputs
 from support.cases import case
 from support.inputs import BF16, FP8, FP32
+from support.oracles import delta
+from support.oracles.bounds import FP32_ERROR, assert_close
+from support.oracles.gemm import row_slices
+from support.oracles.norm_rope import normalize, rotate
 
 import fusedops
 from fusedops.ops import composition, input_grad
@@ -19,18 +23,18 @@ def gemm(x, weight, residual=0, bias=None, x_scale=1, out_dtype=None):
 def grouped(x, weight, group_sizes, bias=None, group_offset=0, x_scale=1, out_dtype=None):
     weight = weight.dequantize().double() if isinstance(weight, fusedops.PackedWeight) else weight
     x, out = x.double() * x_scale, torch.zeros(len(x), weight.shape[1], dtype=torch.float64)
-    for j, rows in enumerate(oracles.row_slices(group_sizes)[group_offset:][: len(weight)]):
+    for j, rows in enumerate(row_slices(group_sizes)[group_offset:][: len(weight)]):
         out[rows] = x[rows] @ weight[j].T + (0 if bias is None else bias[j])
     return out
 
 
 def wgrad(x, grad, group_sizes):
-    return torch.stack([grad[rows].T @ x[rows] for rows in oracles.row_slices(group_sizes)])
+    return torch.stack([grad[rows].T @ x[rows] for rows in row_slices(group_sizes)])
 
 
 def rope(q, k, v, cos, sin, rotary_dim=None, interleaved=False, repeat=True):
     copies = q.shape[1] // k.shape[1] if repeat else 1
-    q, k = (oracles.rotate(x, cos.unsqueeze(-3), sin.unsqueeze(-3), rotary_dim, interleaved)[0] for x in (q, k))
+    q, k = (rotate(x, cos.unsqueeze(-3), sin.unsqueeze(-3), rotary_dim, interleaved)[0] for x in (q, k))
     return q, k.repeat_interleave(copies, 1), None if v is None else v.repeat_interleave(copies, 1)
 
 
@@ -54,12 +58,12 @@ FORMULAS = {
     "out_proj_residual": gemm,
     "grouped_gemm": grouped,
     "grouped_gemm_wgrad": wgrad,
-    "gated_delta_rule": delta_oracles.rule,
+    "gated_delta_rule": delta.rule,
     "rope_repeat": rope,
     "swiglu": swiglu,
-    "add_rms_norm": lambda x, residual, weight: (oracles.normalize(x + residual, weight, 1e-6), x + residual),
+    "add_rms_norm": lambda x, residual, weight: (normalize(x + residual, weight, 1e-6), x + residual),
     "rms_norm": lambda x, weight, residual=0, **_: (
-        residual + oracles.normalize(x, torch.ones(1) if weight is None else weight, 1e-6)
+        residual + normalize(x, torch.ones(1) if weight is None else weight, 1e-6)
     ),
 }
 
@@ -109,7 +113,7 @@ def as_list(results):
 def error_of_products(x, op="gemm"):
     """On a 16-bit unit, a GEMM's gradients take rounded operands."""
     is_rounded = ("gemm" in op or "proj" in op) and composition.fastest_dtype(x, x.dtype) != FP32
-    return torch.finfo(x.dtype).eps if is_rounded else oracles.FP32_ERROR
+    return torch.finfo(x.dtype).eps if is_rounded else FP32_ERROR
 
 
 def check_gradients(case, function):
@@ -122,9 +126,7 @@ def check_gradients(case, function):
     exact_results = as_list(FORMULAS[case.op](**arguments | exact_leaves))
     expected = torch.autograd.grad(exact_results, list(exact_leaves.values()), [grad.double() for grad in grads])
     for leaf, got, wanted in zip(leaves.values(), actual, expected, strict=True):
-        oracles.assert_close(
-            got, wanted, leaf.dtype, wanted.abs().max() * 2, error_of_products(arguments.get("x"), case.op)
-        )
+        assert_close(got, wanted, leaf.dtype, wanted.abs().max() * 2, error_of_products(arguments.get("x"), case.op))
 
 
 @cases.parametrize(DIFFERENTIABLE)
@@ -169,9 +171,7 @@ def test_the_gradient_through_a_packed_weight_never_expands_it_whole(kind, dtype
     monkeypatch.setattr(input_grad, "_BLOCK_ELEMENTS", 1000)
     monkeypatch.delattr(layout.Packed, "unpack")
     fusedops.preshuffle_gemm(x, weight, out_dtype=FP32).backward(grad)
-    oracles.assert_close(
-        x.grad, grad.double() @ real, dtype, 3 * grad.abs().double() @ real.abs(), error_of_products(x)
-    )
+    assert_close(x.grad, grad.double() @ real, dtype, 3 * grad.abs().double() @ real.abs(), error_of_products(x))
 
 
 @pytest.mark.parametrize("kind", ["plain", "int8"])

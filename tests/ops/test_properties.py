@@ -8,9 +8,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import inputs
-from support.delta_oracles import rule_inputs
 from support.inputs import FLOATS, FP8, WEIGHT_KINDS
-from support.oracles import same_bits, verify
+from support.oracles import verify
+from support.oracles.bounds import same_bits
+from support.oracles.delta import rule_inputs
 
 import fusedops
 

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support.inputs import FLOATS, randn
-from support.oracles import check_routing
+from support.oracles.routing import check_routing
 
 from fusedops import combine_routes, route_tokens
 

@@ -4,10 +4,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import backends, cases, oracles
+from support import backends, cases
 from support.cases import case
 from support.compiling import ops_run_by
 from support.inputs import BF16, FP32
+from support.oracles.bounds import assert_close
 from support.training_formulas import FORMULAS
 
 import fusedops
@@ -34,7 +35,7 @@ def check(each, function=None, device="cpu"):
 
     def assert_near(actual, wanted, dtype, floor=0.1):
         largest = wanted.abs().max().clamp_min(floor) if wanted.numel() else 0
-        oracles.assert_close(actual.detach().cpu(), wanted.detach(), dtype, largest, error)
+        assert_close(actual.detach().cpu(), wanted.detach(), dtype, largest, error)
 
     with torch.no_grad():
         assert_near(function(**arguments), expected, FP32 if each.op == "linear_cross_entropy" else dtype)

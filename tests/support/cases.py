@@ -7,8 +7,9 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from support import delta_oracles, inputs, training_formulas
+from support import inputs, training_formulas
 from support.inputs import BF16, FLOATS, FP8, FP16, FP32, PLANE_KINDS, WEIGHT_KINDS
+from support.oracles import delta
 
 
 class Case(NamedTuple):
@@ -36,7 +37,7 @@ _MAKERS = {
     "flash_decode_attention": inputs.decode,
     "flash_varlen_attention": inputs.varlen,
     "qk_norm_rope_attention": inputs.attention_step,
-    "gated_delta_rule": delta_oracles.rule_inputs,
+    "gated_delta_rule": delta.rule_inputs,
     "rope_repeat": inputs.rope,
     "qk_norm_rope_cache": inputs.cache_write,
     "rms_norm": inputs.norm,

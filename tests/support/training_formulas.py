@@ -5,6 +5,7 @@ import math
 import torch
 
 from support.inputs import BF16, FP32, make_weight, randn, sink_logits
+from support.oracles.swiglu import gated
 
 
 def attention_inputs(
@@ -61,8 +62,6 @@ def experts_inputs(tokens, experts, top_k, hidden, width, kind="plain", dtype=BF
 
 
 def fused_experts(x, gate_up, down, expert_ids, expert_weights, gate_up_bias=None, down_bias=None, **gating):
-    from support.oracles import gated
-
     def project(rows, weight, bias):
         return torch.einsum("tkni,tki->tkn", weight[expert_ids], rows) + (0 if bias is None else bias[expert_ids])
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import backends
 from support.inputs import BF16, FLOATS, FP8, PLANE_KINDS, QUANTS, WEIGHT_KINDS, make_weight, positive, randn
-from support.oracles import same_bits
+from support.oracles.bounds import same_bits
 
 import fusedops
 from fusedops import PackedWeight, preshuffle
