@@ -11,7 +11,7 @@ CUDA_TOOLS := nvidia-cuda-cuobjdump==13.5.76 nvidia-cuda-nvdisasm==13.5.76 nvidi
 NVCC := nvidia-cuda-nvcc==13.0.88 nvidia-cuda-crt==13.0.88 nvidia-nvvm==13.0.88 nvidia-cuda-runtime==13.0.96 \
 	nvidia-cuda-cccl==13.0.85
 
-.PHONY: run test test-slow check-cpu check-cuda check-hip check-ascend check-llama-cpp check-device bench lint format
+.PHONY: run test test-slow test-as-zen5 check-cpu check-cuda check-hip check-ascend check-llama-cpp check-device bench lint format
 
 run: $(READY)
 	$(BIN)/fusedops generate $(ARGS)
@@ -24,6 +24,13 @@ test: $(READY)
 test-slow: .venv/eval-ready
 	$(BIN)/fusedops build
 	$(call PYTEST,.venv) -m slow $(ARGS)
+
+# The tests that name no backend, with AVX512-BF16 as the default, as on Zen 4 and 5. Its instructions are emulated.
+test-as-zen5: export CXX = $(CURDIR)/tests/cpu/emulating_compiler.sh
+test-as-zen5: export EMULATE_AMD = 1
+test-as-zen5: $(READY)
+	$(BIN)/fusedops build
+	$(call PYTEST,.venv) -m "not slow" --default-kernels-only $(ARGS)
 
 # A compiler chases pointers through a large heap, so it runs faster on huge pages.
 check-%: export GLIBC_TUNABLES = glibc.malloc.hugetlb=1

@@ -31,6 +31,7 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--emulate", choices=EMULATORS, help="test this backend's kernels on the CPU, and nothing else")
+    parser.addoption("--default-kernels-only", action="store_true", help="leave out the tests that name a backend")
 
 
 def _own_folder(config):
@@ -56,6 +57,8 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(config, items):
     items[:] = filter(extensions.is_worth_running, items)
+    if config.getoption("default_kernels_only"):
+        items[:] = [item for item in items if not {"backend", "isa"} & set(item.fixturenames)]
     for fixture, kept in (("gpu", ("cuda", "hip")), ("cpu_or_gpu", (ISAS[0], "cuda"))):
         items[:] = [i for i in items if fixture not in i.fixturenames or i.callspec.params["backend"] in kept]
     if folder := _own_folder(config):
@@ -81,7 +84,7 @@ def isa(request):
     if request.param in ISAS:
         yield from use_isa(request.param)
         return
-    with backends.emulated(request.param):
+    with backends.emulated(request.param), bounds.following(request.param):
         yield request.param
 
 
@@ -94,20 +97,17 @@ def serving(request):
 
 
 @pytest.fixture
-def backend(request, serving, monkeypatch):
-    monkeypatch.setattr(bounds, "has_bf16_pairs", request.param.endswith("bf16"))
+def backend(request, serving):
     if request.param in ISAS:
         yield from use_isa(request.param)
         return
-    monkeypatch.setattr(bounds, "on_accelerator", backends.is_accelerator(request.param))
-    monkeypatch.setattr(bounds, "on_gpu", request.param in ("cuda", "hip"))
     if "device" not in request.fixturenames or request.param in ("reference", "ascend"):
         context = serving(request.param)
     elif request.config.getoption("emulate"):
         context = importlib.import_module("gpu.emulator").pretend_device(request.param)
     else:
         context = contextlib.nullcontext()
-    with context:
+    with context, bounds.following(request.param):
         yield request.param
 
 

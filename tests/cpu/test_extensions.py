@@ -3,7 +3,6 @@
 import contextlib
 import re
 import signal
-from unittest import mock
 
 import pytest
 from gpu.toolchains import run
@@ -27,7 +26,7 @@ def prefill(dtype):
 
 
 def check_on(server, each):
-    with backends.served_by(server.run), mock.patch.object(bounds, "has_bf16_pairs", server.isa.endswith("bf16")):
+    with backends.served_by(server.run), bounds.following(server.isa):
         verify(each.op, each.make())
 
 

@@ -15,6 +15,7 @@ from fusedops.models import devices
 from fusedops.ops import composition
 from fusedops.ops.registry import CPU_OPS, OPS
 from fusedops.weights import layout
+from support.oracles import bounds
 
 ISAS = native.cpu_isas()
 EMULATED_ISAS = [
@@ -45,7 +46,7 @@ def flushes_bf16(backend):
 
 def use_isa(name):
     """The body of a fixture under which the CPU kernels use one instruction set."""
-    with mock.patch.dict(os.environ, FUSEDOPS_CPU_ISA=name):
+    with mock.patch.dict(os.environ, FUSEDOPS_CPU_ISA=name), bounds.following(name):
         assert native.select_cpu_isa() == name
         yield name
     native.select_cpu_isa()

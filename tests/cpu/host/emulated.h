@@ -8,10 +8,10 @@
 
 namespace emulated {
 
-inline std::set<const char*> used;  // The instructions, since the last kernel.
+inline thread_local std::set<const char*> used;  // The instructions, since the last kernel.
 inline bool amx_is_permitted = false;
 
-inline struct {
+inline thread_local struct {
   bool configured;
   int rows[8], bytes[8];
   uint32_t words[8][16][16];

@@ -4,12 +4,28 @@ The bound is half a unit in the last place of the result's dtype, plus fp32's er
 that element.
 """
 
+import contextlib
+from unittest import mock
+
 import torch
+
+from fusedops import native
 
 FP32_ERROR = 1e-6
 MATRIX_UNIT_ERROR = 4  # Times that: such units truncate their sums, and do not restart them.
 
-on_accelerator = on_gpu = has_bf16_pairs = False  # Set by the backend fixture.
+# These describe the kernels that serve the ops, which are the CPU's default ones unless a test names others.
+on_accelerator = on_gpu = False
+has_bf16_pairs = native.select_cpu_isa().endswith("bf16")
+
+
+@contextlib.contextmanager
+def following(backend):
+    """Inside, the bounds allow for the roundings of this backend or instruction set."""
+    is_gpu = backend in ("cuda", "hip")
+    traits = {"on_gpu": is_gpu, "on_accelerator": is_gpu or backend in ("npu", "ascend")}
+    with mock.patch.dict(globals(), traits, has_bf16_pairs=backend.endswith("bf16")):
+        yield
 
 
 def assert_close(actual, expected, dtype, magnitude=None, error=FP32_ERROR):
