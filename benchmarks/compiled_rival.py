@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from fusedops.bench import engines
 from fusedops.bench.timing import Machine
-from fusedops.models.config import read_config
+from fusedops.models.loader.config import read_config
 
 
 class LayerWeights(NamedTuple):

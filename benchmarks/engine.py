@@ -13,9 +13,9 @@ from unittest import mock
 
 from fusedops import LLM, SamplingParams
 from fusedops.bench.timing import median_seconds, processor_name, wall_seconds
-from fusedops.models import seeded
 from fusedops.models.decoder import Decoder
-from fusedops.models.runner import Runner
+from fusedops.models.loader import seeded
+from fusedops.models.runtime.runner import Runner
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLERS: dict[str, dict[str, Any]] = {

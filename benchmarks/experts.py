@@ -14,7 +14,7 @@ import fusedops
 from fusedops.bench.ops import check_agreement
 from fusedops.bench.timing import Machine
 from fusedops.models.layers.experts import Experts, ExpertsLayer
-from fusedops.models.projection import Joined, Projection
+from fusedops.models.layers.projection import Joined, Projection
 
 SHAPE: dict[str, Any] = {
     "hidden_size": 2048,

@@ -10,7 +10,7 @@ import llama_cpp_engine
 import memory
 
 from fusedops.bench.timing import processor_name, wall_seconds
-from fusedops.models import seeded
+from fusedops.models.loader import seeded
 
 
 def seconds_to_answer(path: Path) -> float:

@@ -21,7 +21,7 @@ from fusedops import LLM, models
 from fusedops.bench import cases, engines, ops
 from fusedops.bench.gpu import Gpu
 from fusedops.bench.timing import Machine
-from fusedops.models import seeded
+from fusedops.models.loader import seeded
 from fusedops.models.loading import usable_device
 
 

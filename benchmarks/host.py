@@ -18,10 +18,11 @@ import torch
 from fusedops import LLM, SamplingParams
 from fusedops.bench.timing import processor_name, wall_seconds
 from fusedops.checkpoints import hub
-from fusedops.models import devices, seeded
-from fusedops.models.runner import Runner
-from fusedops.models.sampling import Sampled
-from fusedops.models.transfers import Upload
+from fusedops.models import devices
+from fusedops.models.loader import seeded
+from fusedops.models.runtime.runner import Runner
+from fusedops.models.runtime.sampling import Sampled
+from fusedops.models.runtime.transfers import Upload
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 2, "vocab_size": 49152}

@@ -21,7 +21,7 @@ import fusedops
 from fusedops.bench.engines import cache_argument, load_transformers
 from fusedops.bench.ops import check_agreement
 from fusedops.bench.timing import Ratio, processor_name, take_turns
-from fusedops.models import seeded
+from fusedops.models.loader import seeded
 from fusedops.ops.composition import fastest_dtype
 
 CONTEXT = 128

@@ -14,8 +14,8 @@ import torch
 from safetensors.torch import load_file
 from tokenizers import pre_tokenizers
 
-from fusedops.models.config import read_config
 from fusedops.models.layers.delta_net import DeltaNet
+from fusedops.models.loader.config import read_config
 
 KINDS = {None: ("F16", "BF16"), "int8": ("Q8_0",), "int4": ("Q4_0",)}  # By our name for the format.
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from fusedops import models, native
 from fusedops.checkpoints.files import weight_files
-from fusedops.models import seeded
-from fusedops.models.config import read_config
-from fusedops.models.finding import resolve
+from fusedops.models.loader import seeded
+from fusedops.models.loader.config import read_config
+from fusedops.models.loader.finding import resolve
 from fusedops.weights.formats import QUANT_FORMATS
 
 NEW_TOKENS = 16

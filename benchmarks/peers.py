@@ -18,10 +18,10 @@ import torch
 
 import fusedops
 from fusedops.bench.timing import Machine, Timings, median_seconds, wall_seconds
-from fusedops.models import seeded
-from fusedops.models.config import Config, read_config
-from fusedops.models.inventory import tensors_of
 from fusedops.models.layers.delta_net import DeltaNet
+from fusedops.models.loader import seeded
+from fusedops.models.loader.config import Config, read_config
+from fusedops.models.loader.inventory import tensors_of
 
 
 class Work(NamedTuple):

@@ -9,8 +9,8 @@ from memory import peak_bytes
 from torch import distributed
 
 from fusedops import models, native
-from fusedops.models import seeded
-from fusedops.models.config import read_config
+from fusedops.models.loader import seeded
+from fusedops.models.loader.config import read_config
 
 SHAPES = {
     "Qwen3-0.6B": seeded.QWEN3_0_6B,

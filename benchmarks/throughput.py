@@ -18,7 +18,7 @@ from fusedops import LLM, models
 from fusedops.bench import engines
 from fusedops.bench.ops import check_agreement
 from fusedops.bench.timing import processor_name
-from fusedops.models import seeded
+from fusedops.models.loader import seeded
 
 FIXED_BATCH = 16
 _TINY = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 256}

@@ -19,7 +19,7 @@ from memory import peak_bytes, reset_peak
 import fusedops
 from fusedops.bench.engines import load_transformers
 from fusedops.bench.timing import Ratio, processor_name, take_turns
-from fusedops.models import seeded
+from fusedops.models.loader import seeded
 from fusedops.ops.composition import fastest_dtype
 
 TINY = {"num_hidden_layers": 1, "vocab_size": 300}

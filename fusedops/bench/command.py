@@ -10,8 +10,8 @@ from fusedops.bench import cases, decode, ops
 from fusedops.bench.gpu import Gpu
 from fusedops.bench.timing import Machine
 from fusedops.checkpoints import hub
-from fusedops.models import seeded
-from fusedops.models.finding import resolve
+from fusedops.models.loader import seeded
+from fusedops.models.loader.finding import resolve
 from fusedops.models.loading import usable_device
 
 SECTIONS = (*cases.TABLES, "model")

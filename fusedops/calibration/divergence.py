@@ -6,8 +6,8 @@ import torch
 from torch.nn.functional import kl_div
 
 from fusedops.calibration.layerwise import Layerwise
+from fusedops.models.loader.opening import Opened
 from fusedops.models.model import Model
-from fusedops.models.opening import Opened
 
 
 @torch.no_grad()

@@ -13,12 +13,12 @@ from fusedops.calibration.rounding import Statistics
 from fusedops.checker import Checker
 from fusedops.checkpoints.packing import Packer, Piece
 from fusedops.models.architecture import Weights
-from fusedops.models.checkpoint_source import CheckpointSource
 from fusedops.models.decoder import Decoder
+from fusedops.models.layers.parallel import Ranks
+from fusedops.models.layers.projection import Projection
+from fusedops.models.loader.checkpoint_source import CheckpointSource
+from fusedops.models.loader.opening import Opened
 from fusedops.models.model import Model
-from fusedops.models.opening import Opened
-from fusedops.models.parallel import Ranks
-from fusedops.models.projection import Projection
 from fusedops.weights.formats import QUANT_FORMATS, WeightRows
 from fusedops.weights.huge_pages import release_freed_memory
 from fusedops.weights.packed_weight import PackedWeight

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from fusedops.checkpoints.packing import Packer
-from fusedops.models import state
-from fusedops.models.batch import Batch, BatchShape, Step
 from fusedops.models.blocks import Block
-from fusedops.models.checkpoint_source import CheckpointSource
 from fusedops.models.devices import traits_of
-from fusedops.models.opening import Opened
-from fusedops.models.parallel import Ranks
-from fusedops.models.span import Span
-from fusedops.models.transfers import Upload
+from fusedops.models.layers import state
+from fusedops.models.layers.batch import Batch, BatchShape, Step
+from fusedops.models.layers.parallel import Ranks
+from fusedops.models.layers.span import Span
+from fusedops.models.loader.checkpoint_source import CheckpointSource
+from fusedops.models.loader.opening import Opened
+from fusedops.models.runtime.transfers import Upload
 from fusedops.sizes import ceil_div
 from fusedops.weights.frozen_rows import FrozenWeight
 

@@ -12,11 +12,11 @@ from fusedops.calibration.divergence import kl_divergence
 from fusedops.calibration.fitting import calibrated
 from fusedops.checkpoints.writing.staging import check_free
 from fusedops.commands.session import choose_device, say
-from fusedops.models.finding import resolve
+from fusedops.models.layers.parallel import Ranks
+from fusedops.models.loader.finding import resolve
+from fusedops.models.loader.opening import Opened, open_model
+from fusedops.models.loader.tokenizer_files import has_tokenizer, load_tokenizer
 from fusedops.models.loading import named_dtype
-from fusedops.models.opening import Opened, open_model
-from fusedops.models.parallel import Ranks
-from fusedops.models.tokenizer_files import has_tokenizer, load_tokenizer
 from fusedops.weights.formats import GROUPED_QUANTS
 
 # The number of texts and their length in tokens. Each has a seed of its own, so the two share no text.

@@ -16,10 +16,10 @@ from fusedops.engine.engine import Engine
 from fusedops.engine.params import SamplingParams
 from fusedops.engine.request import Request
 from fusedops.engine.tokenizer import Tokenizer
-from fusedops.models.config import read_config
-from fusedops.models.finding import DEFAULT_MODEL, resolve
+from fusedops.models.loader.config import read_config
+from fusedops.models.loader.finding import DEFAULT_MODEL, resolve
 from fusedops.models.loading import usable_device
-from fusedops.models.sampling_settings import Settings
+from fusedops.models.runtime.sampling_settings import Settings
 
 _GPU_FILES = ("/dev/nvidiactl", "/dev/kfd")  # NVIDIA's and AMD's drivers make these.
 # The flags that say how to answer. A line of OpenAI's batch file says all of that itself.

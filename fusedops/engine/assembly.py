@@ -5,10 +5,10 @@ from fusedops.engine.pages import PagePool
 from fusedops.engine.scheduler import Scheduler
 from fusedops.engine.speculation import Draft, Lookup, Proposer
 from fusedops.engine.state_pool import StatePool
-from fusedops.models import state
 from fusedops.models.decoder import Decoder
 from fusedops.models.devices import free_bytes, traits_of
-from fusedops.models.runner import Runner
+from fusedops.models.layers import state
+from fusedops.models.runtime.runner import Runner
 from fusedops.sizes import ceil_div
 
 # A CPU's memory is shared with other programs. An accelerator's must also hold a step's activations.

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from fusedops.checkpoints.files import GENERATION_FILE
 from fusedops.checkpoints.settings import refuse_unknown
 from fusedops.engine.params import SamplingParams
-from fusedops.models.opening import read_generation_config
-from fusedops.models.sampling_settings import Settings
+from fusedops.models.loader.opening import read_generation_config
+from fusedops.models.runtime.sampling_settings import Settings
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _HONOURED_KEYS = (*_SAMPLING_KEYS, "do_sample", "eos_token_id", "stop_strings")

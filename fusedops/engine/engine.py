@@ -17,10 +17,10 @@ from fusedops.engine.request import Request
 from fusedops.engine.request_builder import Prompt, RequestBuilder
 from fusedops.engine.tokenizer import Tokenizer
 from fusedops.models.devices import traits_of
-from fusedops.models.finding import resolve
+from fusedops.models.loader.finding import resolve
+from fusedops.models.loader.tokenizer_files import has_tokenizer
 from fusedops.models.loading import load, usable_device
 from fusedops.models.prompts import refuse_unordered
-from fusedops.models.tokenizer_files import has_tokenizer
 from fusedops.native import forking
 
 _LATENCY_ROWS = 16  # Up to here a GPU's lean kernels serve every decode step.

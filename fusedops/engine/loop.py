@@ -10,9 +10,9 @@ from typing import NamedTuple
 from fusedops.engine.request import Request
 from fusedops.engine.scheduler import Scheduler, Sequence
 from fusedops.engine.speculation import GuessBudget, Proposer
-from fusedops.models.runner import Choices, Chosen, Runner
-from fusedops.models.sampling import NOT_FINITE
-from fusedops.models.span import Span
+from fusedops.models.layers.span import Span
+from fusedops.models.runtime.runner import Choices, Chosen, Runner
+from fusedops.models.runtime.sampling import NOT_FINITE
 
 
 class StepReport(NamedTuple):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusedops.engine.text import is_unicode
-from fusedops.models.sampling_settings import MAX_LOGIT_BIASES, Settings, as_integer, checked_setting, settled
+from fusedops.models.runtime.sampling_settings import MAX_LOGIT_BIASES, Settings, as_integer, checked_setting, settled
 
 MAX_STOPS, MAX_STOP_CHARACTERS = 256, 4096
 

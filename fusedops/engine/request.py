@@ -11,9 +11,9 @@ from fusedops.engine.params import Completion
 from fusedops.engine.scheduler import Sequence
 from fusedops.engine.text import TextStream
 from fusedops.engine.thinking import Thinking, answer_in
-from fusedops.models.runner import Chosen
-from fusedops.models.sampling import Sampler
-from fusedops.models.sampling_settings import Settings
+from fusedops.models.runtime.runner import Chosen
+from fusedops.models.runtime.sampling import Sampler
+from fusedops.models.runtime.sampling_settings import Settings
 
 Logprobs = dict[int, float]  # The token itself comes first, and then those of the likeliest that are others.
 

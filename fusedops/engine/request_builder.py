@@ -16,10 +16,10 @@ from fusedops.engine.request import Request
 from fusedops.engine.text import MOST_UNSETTLED, TextStream
 from fusedops.engine.thinking import Thinking, thinking_after
 from fusedops.engine.tokenizer import Tokenizer
+from fusedops.models.loader.saving import Origin
 from fusedops.models.prompts import refuse_unordered
-from fusedops.models.sampling import Sampler
-from fusedops.models.sampling_settings import Settings, fresh_seed
-from fusedops.models.saving import Origin
+from fusedops.models.runtime.sampling import Sampler
+from fusedops.models.runtime.sampling_settings import Settings, fresh_seed
 
 Prompt = str | Sequence[int]
 

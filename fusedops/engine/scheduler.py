@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 
 from fusedops.engine.pages import PagePool, digest_of
 from fusedops.engine.state_pool import StatePool
-from fusedops.models.snapshots import Snapshots
-from fusedops.models.span import Span
+from fusedops.models.layers.span import Span
+from fusedops.models.runtime.snapshots import Snapshots
 
 _new_span = functools.partial(tuple.__new__, Span)  # It takes all the fields, at half the cost of Span(...).
 

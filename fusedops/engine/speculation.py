@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from fusedops.engine.scheduler import Sequence
-from fusedops.models.runner import Runner
-from fusedops.models.sampling import Sampler
-from fusedops.models.sampling_settings import Settings
-from fusedops.models.snapshots import Snapshots
-from fusedops.models.span import Span
+from fusedops.models.layers.span import Span
+from fusedops.models.runtime.runner import Runner
+from fusedops.models.runtime.sampling import Sampler
+from fusedops.models.runtime.sampling_settings import Settings
+from fusedops.models.runtime.snapshots import Snapshots
 
 _MOST_GUESSES = 7
 _LONGEST_REST = 32

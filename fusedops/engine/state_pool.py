@@ -6,7 +6,7 @@ A prefix is of use only up to a snapshot of its state, and a step that checks gu
 from collections.abc import Iterable
 
 from fusedops.engine.pages import PagePool
-from fusedops.models.snapshots import Saves, Snapshots
+from fusedops.models.runtime.snapshots import Saves, Snapshots
 
 
 class StatePool:

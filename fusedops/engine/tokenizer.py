@@ -5,7 +5,7 @@ from typing import Any
 
 from fusedops.engine.chat import ChatTemplate, Conversation
 from fusedops.engine.text import Vocabulary, is_unicode
-from fusedops.models.tokenizer_files import load_tokenizer
+from fusedops.models.loader.tokenizer_files import load_tokenizer
 
 # Text has about four characters to a token. Longer text than this is refused without the cost of tokenising it.
 MAX_CHARACTERS_PER_TOKEN = 32

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from fusedops.models.blocks import Block, PreNorm, Sandwich
 from fusedops.models.layers.attention import Attention
 from fusedops.models.layers.norm import Norm, NormLayer
-from fusedops.models.projection import Projection
-from fusedops.models.source import Linear, Source
+from fusedops.models.layers.projection import Projection
+from fusedops.models.layers.source import Linear, Source
 from fusedops.weights.frozen_rows import FrozenWeight
 
 EMBEDDING, FINAL_NORM, HEAD = "model.embed_tokens", "model.norm", "lm_head"

@@ -4,16 +4,16 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fusedops.models.batch import Batch
 from fusedops.models.layers.attention import Attention, AttentionLayer
+from fusedops.models.layers.batch import Batch
 from fusedops.models.layers.delta_net import DeltaNet, DeltaNetLayer
 from fusedops.models.layers.experts import Experts, ExpertsLayer
 from fusedops.models.layers.mlp import MLP, MLPLayer
 from fusedops.models.layers.norm import Norm, NormLayer
-from fusedops.models.parallel import Ranks
-from fusedops.models.rope import Rotations
-from fusedops.models.source import Source
-from fusedops.models.state import LayerState
+from fusedops.models.layers.parallel import Ranks
+from fusedops.models.layers.rope import Rotations
+from fusedops.models.layers.source import Source
+from fusedops.models.layers.state import LayerState
 
 
 @dataclass(frozen=True)

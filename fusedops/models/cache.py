@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusedops.models import state
 from fusedops.models.decoder import Decoder
-from fusedops.models.snapshots import Snapshots
-from fusedops.models.span import Span
+from fusedops.models.layers import state
+from fusedops.models.layers.span import Span
+from fusedops.models.runtime.snapshots import Snapshots
 from fusedops.weights import float8
 
 _SNAPSHOT_TOKENS = 256

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from fusedops.models.architecture import Architecture, Weights
-from fusedops.models.batch import Batch
 from fusedops.models.devices import free_bytes, traits_of
-from fusedops.models.parallel import Ranks
-from fusedops.models.rope import Rotations
-from fusedops.models.state import Declarations, State, sequence_bytes, token_bytes
+from fusedops.models.layers.batch import Batch
+from fusedops.models.layers.parallel import Ranks
+from fusedops.models.layers.rope import Rotations
+from fusedops.models.layers.state import Declarations, State, sequence_bytes, token_bytes
 from fusedops.ops.routing import MAX_ROUTES
 
 

@@ -10,12 +10,12 @@ from fusedops import native
 from fusedops.checker import Checker
 from fusedops.checkpoints.packing import Packer
 from fusedops.dtypes import FLOAT_DTYPES, FP8
-from fusedops.models.checkpoint_source import CheckpointSource
 from fusedops.models.decoder import Decoder
 from fusedops.models.devices import traits_of
+from fusedops.models.layers.parallel import Ranks
+from fusedops.models.loader.checkpoint_source import CheckpointSource
+from fusedops.models.loader.opening import open_model
 from fusedops.models.model import Model
-from fusedops.models.opening import open_model
-from fusedops.models.parallel import Ranks
 from fusedops.weights.formats import GROUPED_QUANTS, check_quant
 from fusedops.weights.huge_pages import release_freed_memory
 

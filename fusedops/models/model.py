@@ -9,15 +9,17 @@ from typing import Any, Literal, overload
 
 from torch import Tensor
 
-from fusedops.models import sampling, saving, state
 from fusedops.models.cache import KVCache
 from fusedops.models.decoder import Decoder
 from fusedops.models.devices import free_bytes, traits_of
+from fusedops.models.layers import state
+from fusedops.models.layers.span import Span
+from fusedops.models.loader import saving
 from fusedops.models.prompts import Prompts, checked_prompts, refuse_unordered
-from fusedops.models.runner import Choices, Runner
-from fusedops.models.sampling import Sampler
-from fusedops.models.sampling_settings import Settings, checked_setting, fresh_seed, settled
-from fusedops.models.span import Span
+from fusedops.models.runtime import sampling
+from fusedops.models.runtime.runner import Choices, Runner
+from fusedops.models.runtime.sampling import Sampler
+from fusedops.models.runtime.sampling_settings import Settings, checked_setting, fresh_seed, settled
 from fusedops.sizes import round_up
 
 _ROW_SEED_STEP = 0xD1B54A32D192ED03  # Odd and large, so that the rows of nearby seeds do not share their samples.

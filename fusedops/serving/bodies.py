@@ -10,7 +10,7 @@ import pydantic
 from pydantic import Field
 
 from fusedops.engine.params import SamplingParams
-from fusedops.models.sampling_settings import MAX_LOGPROBS
+from fusedops.models.runtime.sampling_settings import MAX_LOGPROBS
 from fusedops.serving.errors import ApiError
 
 MAX_N, MAX_TOOLS = 128, 128

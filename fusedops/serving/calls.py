@@ -11,7 +11,7 @@ from typing import Any
 from fusedops.engine.params import SamplingParams
 from fusedops.engine.request import Logprobs, Request
 from fusedops.engine.request_builder import RequestBuilder
-from fusedops.models.sampling import NOT_FINITE
+from fusedops.models.runtime.sampling import NOT_FINITE
 from fusedops.serving.bodies import GeneratingBody
 from fusedops.serving.errors import ApiError
 

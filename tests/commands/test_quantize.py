@@ -22,8 +22,8 @@ from fusedops import models, preshuffle
 from fusedops.calibration import fitting, samples
 from fusedops.calibration.rounding import Statistics
 from fusedops.commands import quantize
-from fusedops.models.opening import open_model
-from fusedops.models.parallel import Ranks
+from fusedops.models.layers.parallel import Ranks
+from fusedops.models.loader.opening import open_model
 from fusedops.weights.formats import GROUPED_QUANTS, QUANT_FORMATS
 
 

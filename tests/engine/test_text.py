@@ -14,7 +14,7 @@ from support.checkpoints import LETTERS, SMOLLM2, edit_json
 from fusedops import LLM, SamplingParams
 from fusedops.engine.text import TextStream, Vocabulary
 from fusedops.engine.tokenizer import Tokenizer
-from fusedops.models.finding import resolve
+from fusedops.models.loader.finding import resolve
 
 QUESTIONS = [
     "What is the capital of France?",

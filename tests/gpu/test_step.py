@@ -5,7 +5,7 @@ from support.checkpoints import MOE, make_model, our_logits, random_prompt, rela
 from support.inputs import BF16, FP8, FP16, QUANTS
 
 from fusedops import LLM, SamplingParams, models
-from fusedops.models import seeded
+from fusedops.models.loader import seeded
 
 from . import stand_ins
 

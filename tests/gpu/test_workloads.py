@@ -8,7 +8,7 @@ import workloads
 
 from fusedops import LLM, models
 from fusedops.bench import engines
-from fusedops.models import seeded
+from fusedops.models.loader import seeded
 
 from . import emulator, stand_ins
 

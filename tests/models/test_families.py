@@ -23,8 +23,8 @@ from support.checkpoints import (
 from support.published import PUBLISHED, shrunk
 
 from fusedops import LLM, SamplingParams, models
-from fusedops.models import seeded
-from fusedops.models.config import parse_config
+from fusedops.models.loader import seeded
+from fusedops.models.loader.config import parse_config
 
 IDS = random_prompt(30)
 each_family = pytest.mark.parametrize("family", BEYOND_LLAMA)

@@ -28,8 +28,8 @@ from support.oracles.bounds import same_bits
 
 from fusedops import LLM, SamplingParams, cli, models
 from fusedops.checkpoints.gguf import choosing
-from fusedops.models.config import read_config
-from fusedops.models.opening import open_checkpoint
+from fusedops.models.loader.config import read_config
+from fusedops.models.loader.opening import open_checkpoint
 
 WIDE = {
     "hidden_size": 256,

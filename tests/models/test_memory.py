@@ -4,7 +4,8 @@ import psutil
 import pytest
 import torch
 
-from fusedops.models import cgroups, devices, state
+from fusedops.models import cgroups, devices
+from fusedops.models.layers import state
 
 GIB = 1 << 30
 

@@ -23,7 +23,7 @@ from support.checkpoints import (
 from support.low_bit_checkpoints import save_as_gptq
 
 from fusedops import models
-from fusedops.models.runner import Runner
+from fusedops.models.runtime.runner import Runner
 
 IDS = random_prompt(40)
 FAMILIES = {"dense": HYBRID, "mixture": HYBRID_MOE, "next": HYBRID_MOE | {"model_type": "qwen3_next"}}

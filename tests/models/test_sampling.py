@@ -7,12 +7,12 @@ import pytest
 import torch
 from support.distributions import assert_follows, filtered
 
-from fusedops.models import sampling
-from fusedops.models.batch import Step
-from fusedops.models.sampling import Sampler
-from fusedops.models.sampling_settings import Settings
-from fusedops.models.span import Span
-from fusedops.models.transfers import Upload
+from fusedops.models.layers.batch import Step
+from fusedops.models.layers.span import Span
+from fusedops.models.runtime import sampling
+from fusedops.models.runtime.sampling import Sampler
+from fusedops.models.runtime.sampling_settings import Settings
+from fusedops.models.runtime.transfers import Upload
 
 
 def sample(logits, samplers, position):

@@ -26,7 +26,7 @@ from support.low_bit_checkpoints import save_as_awq, save_as_gptq
 
 from fusedops import LLM, cli, models
 from fusedops.checkpoints.writing import shards
-from fusedops.models import saving
+from fusedops.models.loader import saving
 
 IDS = random_prompt(24)
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 32, "num_hidden_layers": 2}
@@ -153,7 +153,7 @@ SIGNALLED = """
 import os, sys, safetensors.torch
 number, save_file = int(sys.argv.pop()), safetensors.torch.save_file
 safetensors.torch.save_file = lambda *args: (save_file(*args), os.kill(os.getpid(), number))
-from fusedops.models import saving
+from fusedops.models.loader import saving
 from fusedops import cli
 cli.main()
 """

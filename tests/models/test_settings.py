@@ -21,9 +21,8 @@ from support.checkpoints import (
 )
 
 from fusedops import models
-from fusedops.models import fields
-from fusedops.models.config import parse_config
-from fusedops.models.families import FAMILIES
+from fusedops.models.families import FAMILIES, fields
+from fusedops.models.loader.config import parse_config
 
 IDS = random_prompt(24)
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "rope_theta": 1e4}

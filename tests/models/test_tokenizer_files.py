@@ -6,7 +6,7 @@ import transformers
 from support.checkpoints import edit_json, make_model, make_multimodal_model, write_letter_tokenizer
 
 from fusedops import LLM, models
-from fusedops.models.tokenizer_files import load_tokenizer
+from fusedops.models.loader.tokenizer_files import load_tokenizer
 
 HINDI = "नमस्ते दुनिया"
 

@@ -7,12 +7,12 @@ from fusedops.checkpoints.names import Renames
 from fusedops.checkpoints.settings import require
 from fusedops.models.architecture import Architecture
 from fusedops.models.blocks import PreNorm, Sandwich
-from fusedops.models.fields import size_of
+from fusedops.models.families.fields import size_of
+from fusedops.models.families.rope_settings import LAYER_TYPES, read_rope
 from fusedops.models.layers.attention import Attention
 from fusedops.models.layers.experts import Experts
 from fusedops.models.layers.mlp import MLP
 from fusedops.models.layers.norm import Norm
-from fusedops.models.rope_settings import LAYER_TYPES, read_rope
 from fusedops.ops.attention import MAX_HEAD_DIM
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}

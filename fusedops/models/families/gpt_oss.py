@@ -7,7 +7,7 @@ from fusedops.models.architecture import Architecture
 from fusedops.models.blocks import PreNorm
 from fusedops.models.families import family
 from fusedops.models.families.family import Family
-from fusedops.models.fields import factor_of
+from fusedops.models.families.fields import factor_of
 from fusedops.models.layers.norm import Norm
 
 

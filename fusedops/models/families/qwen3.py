@@ -7,7 +7,7 @@ from fusedops.models.architecture import Architecture
 from fusedops.models.blocks import PreNorm
 from fusedops.models.families import family
 from fusedops.models.families.family import Family
-from fusedops.models.fields import size_of
+from fusedops.models.families.fields import size_of
 from fusedops.models.layers.experts import Experts
 from fusedops.models.layers.mlp import MLP
 from fusedops.models.layers.norm import Norm

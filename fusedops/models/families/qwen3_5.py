@@ -8,7 +8,7 @@ from fusedops.models.architecture import Architecture
 from fusedops.models.blocks import PreNorm
 from fusedops.models.families import family, qwen3
 from fusedops.models.families.family import Family
-from fusedops.models.fields import size_of
+from fusedops.models.families.fields import size_of
 from fusedops.models.layers.delta_net import DeltaNet
 from fusedops.models.layers.experts import Experts
 from fusedops.models.layers.mlp import MLP

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fusedops.models.batch import AttentionPart, Batch
+from fusedops.models.layers.batch import AttentionPart, Batch
 from fusedops.models.layers.norm import Norm
-from fusedops.models.projection import Joined, Projection
-from fusedops.models.rope import Rope, Rotations
-from fusedops.models.source import Linear, Source, side_by_side
-from fusedops.models.state import LayerState, PerToken
+from fusedops.models.layers.projection import Joined, Projection
+from fusedops.models.layers.rope import Rope, Rotations
+from fusedops.models.layers.source import Linear, Source, side_by_side
+from fusedops.models.layers.state import LayerState, PerToken
 from fusedops.ops.attention_step import qk_norm_rope_attention
 from fusedops.ops.cache_write import qk_norm_rope_cache
 from fusedops.ops.gate import sigmoid_gate

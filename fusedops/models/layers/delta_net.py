@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fusedops.models.batch import Batch
-from fusedops.models.parallel import Ranks
-from fusedops.models.projection import Joined, Projection
-from fusedops.models.rope import Rotations
-from fusedops.models.source import Linear, Rows, Source
-from fusedops.models.state import LayerState, PerSequence
+from fusedops.models.layers.batch import Batch
+from fusedops.models.layers.parallel import Ranks
+from fusedops.models.layers.projection import Joined, Projection
+from fusedops.models.layers.rope import Rotations
+from fusedops.models.layers.source import Linear, Rows, Source
+from fusedops.models.layers.state import LayerState, PerSequence
 from fusedops.ops.delta_net import Recurrence, causal_conv, delta_net
 
 

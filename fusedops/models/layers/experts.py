@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fusedops.models.layers.mlp import MLP, MLPLayer
-from fusedops.models.projection import Joined, Projection
-from fusedops.models.source import ExpertLayers, Linear, Source
+from fusedops.models.layers.projection import Joined, Projection
+from fusedops.models.layers.source import ExpertLayers, Linear, Source
 from fusedops.ops.grouped_gemm import grouped_gemm
 from fusedops.ops.routing import combine_routes, route_tokens
 from fusedops.ops.swiglu import swiglu, swiglu_fp8_quant

@@ -5,8 +5,8 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from fusedops.models.projection import Joined, Projection
-from fusedops.models.source import Linear, Source, side_by_side
+from fusedops.models.layers.projection import Joined, Projection
+from fusedops.models.layers.source import Linear, Source, side_by_side
 from fusedops.ops.gate import sigmoid_gate
 from fusedops.ops.swiglu import swiglu, swiglu_fp8_quant
 

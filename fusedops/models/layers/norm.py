@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fusedops.models.source import Source
+from fusedops.models.layers.source import Source
 from fusedops.ops.norm import rms_norm
 
 

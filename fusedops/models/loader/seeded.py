@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import save_file
 
 from fusedops.checkpoints.files import SINGLE_FILE
-from fusedops.models.config import parse_config
-from fusedops.models.inventory import tensors_of
+from fusedops.models.loader.config import parse_config
+from fusedops.models.loader.inventory import tensors_of
 
 QWEN3_0_6B: dict[str, Any] = {
     "model_type": "qwen3",

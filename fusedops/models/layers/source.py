@@ -11,8 +11,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from fusedops.models.parallel import Ranks
-from fusedops.models.projection import Joined, Projection
+from fusedops.models.layers.parallel import Ranks
+from fusedops.models.layers.projection import Joined, Projection
 
 
 class Linear(NamedTuple):

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from fusedops.checkpoints.checkpoint import Expected
 from fusedops.models.architecture import Architecture
-from fusedops.models.parallel import Ranks
-from fusedops.models.projection import Joined, Projection
-from fusedops.models.source import ExpertLayers, Linear, Rows
+from fusedops.models.layers.parallel import Ranks
+from fusedops.models.layers.projection import Joined, Projection
+from fusedops.models.layers.source import ExpertLayers, Linear, Rows
 
 _NO_WEIGHT: Any = None
 _UNLOADED = Projection(_NO_WEIGHT)

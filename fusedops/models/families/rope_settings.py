@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from fusedops.checkpoints.settings import is_number, object_at, refuse_unknown, require
-from fusedops.models.fields import MAX_CONTEXT, checked_size
-from fusedops.models.rope import Rope
+from fusedops.models.families.fields import MAX_CONTEXT, checked_size
+from fusedops.models.layers.rope import Rope
 
 LAYER_TYPES = ("full_attention", "sliding_attention")
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusedops.checkpoints.gguf.header import Header
 from fusedops.checkpoints.gguf.tensors import View
-from fusedops.models.gguf_config import ROPE_FACTORS
+from fusedops.models.loader.gguf_config import ROPE_FACTORS
 
 _OUTSIDE_BLOCKS = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 _MLP = ("gate", "up", "down")

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from fusedops.checkpoints import hub
-from fusedops.models.config import read_config
+from fusedops.models.loader.config import read_config
 
 DEFAULT_MODEL = "Qwen/Qwen3-0.6B"
 _SUBSTITUTE = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -13,9 +13,9 @@ from fusedops.checkpoints.writing.layers import LayerWriter, Stack
 from fusedops.checkpoints.writing.shards import as_os_error, write_json, write_shards
 from fusedops.checkpoints.writing.staging import staged
 from fusedops.models.architecture import EMBEDDING, HEAD
-from fusedops.models.config import Config
 from fusedops.models.decoder import Decoder
-from fusedops.models.tokenizer_files import has_tokenizer, load_tokenizer
+from fusedops.models.loader.config import Config
+from fusedops.models.loader.tokenizer_files import has_tokenizer, load_tokenizer
 from fusedops.weights.formats import GGUF_FORMATS
 
 _OUTDATED_FIELDS = ("quantization_config", "torch_dtype", "transformers_weights")

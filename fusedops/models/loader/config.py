@@ -13,12 +13,12 @@ from fusedops.checkpoints import stored
 from fusedops.checkpoints.files import CONFIG_FILE, GENERATION_FILE, blaming, read_json
 from fusedops.checkpoints.gguf.header import is_gguf, read_header
 from fusedops.checkpoints.settings import object_at, require
-from fusedops.models import gguf_config
 from fusedops.models.architecture import Architecture
 from fusedops.models.families import FAMILIES
 from fusedops.models.families.family import Family
-from fusedops.models.fields import check_fields, eos_ids_of, size_of
-from fusedops.models.rope_settings import LAYER_TYPES, check_rope_fields
+from fusedops.models.families.fields import check_fields, eos_ids_of, size_of
+from fusedops.models.families.rope_settings import LAYER_TYPES, check_rope_fields
+from fusedops.models.loader import gguf_config
 
 # Trainers and wrappers rename the class, so `architectures` is read only to refuse models that have another head.
 _OTHER_HEADS = re.compile("For(SequenceClassification|TokenClassification|QuestionAnswering)")

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from fusedops import native
-from fusedops.models import sampling
-from fusedops.models.batch import AttentionPart, Batch, BatchShape, Step
 from fusedops.models.decoder import Decoder
 from fusedops.models.devices import traits_of
-from fusedops.models.sampling import Plan, Sampled, Sampler
-from fusedops.models.span import Span, in_chunks
-from fusedops.models.state import Capacity, State
-from fusedops.models.transfers import Download, Upload
+from fusedops.models.layers.batch import AttentionPart, Batch, BatchShape, Step
+from fusedops.models.layers.span import Span, in_chunks
+from fusedops.models.layers.state import Capacity, State
+from fusedops.models.runtime import sampling
+from fusedops.models.runtime.sampling import Plan, Sampled, Sampler
+from fusedops.models.runtime.transfers import Download, Upload
 from fusedops.native import recording
 from fusedops.ops.autocast import without_autocast
 from fusedops.sizes import ceil_div

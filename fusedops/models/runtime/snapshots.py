@@ -5,7 +5,7 @@ The scheduler, a draft model and a KVCache all keep them here. They differ only 
 
 from dataclasses import dataclass, field
 
-from fusedops.models.span import Span
+from fusedops.models.layers.span import Span
 
 Saves = list[tuple[int, int]]  # Each pair says that the state after so many tokens is in that slot.
 

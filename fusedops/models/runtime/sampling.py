@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusedops.models.batch import Step, padded
-from fusedops.models.sampling_settings import MAX_LOGIT_BIASES, MAX_LOGPROBS, Settings
+from fusedops.models.layers.batch import Step, padded
+from fusedops.models.runtime.sampling_settings import MAX_LOGIT_BIASES, MAX_LOGPROBS, Settings
 from fusedops.ops.sampling import sample_tokens
 from fusedops.sizes import ceil_div
 

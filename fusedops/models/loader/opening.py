@@ -14,15 +14,15 @@ from fusedops.checkpoints.gguf.header import is_gguf, read_header
 from fusedops.checkpoints.gguf.tensors import GgufTensors, open_matrix
 from fusedops.checkpoints.pooling import Pooling
 from fusedops.dtypes import FLOAT_DTYPES
-from fusedops.models import gguf_config, gguf_names
 from fusedops.models.architecture import FINAL_NORM, HEAD, Architecture
-from fusedops.models.checkpoint_source import CheckpointSource
-from fusedops.models.config import Config, read_config
-from fusedops.models.finding import resolve
-from fusedops.models.inventory import Inventory
-from fusedops.models.parallel import Ranks
-from fusedops.models.saving import Origin
-from fusedops.models.tokenizer_files import has_tokenizer
+from fusedops.models.layers.parallel import Ranks
+from fusedops.models.loader import gguf_config, gguf_names
+from fusedops.models.loader.checkpoint_source import CheckpointSource
+from fusedops.models.loader.config import Config, read_config
+from fusedops.models.loader.finding import resolve
+from fusedops.models.loader.inventory import Inventory
+from fusedops.models.loader.saving import Origin
+from fusedops.models.loader.tokenizer_files import has_tokenizer
 
 
 class Opened(NamedTuple):

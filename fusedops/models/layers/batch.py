@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from fusedops.models.span import Span
+from fusedops.models.layers.span import Span
 from fusedops.sizes import ceil_div
 
 

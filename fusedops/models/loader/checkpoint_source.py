@@ -11,9 +11,9 @@ from fusedops.checkpoints.checkpoint import Checkpoint
 from fusedops.checkpoints.packing import Packer, Piece
 from fusedops.checkpoints.writing.layers import Stack
 from fusedops.models.devices import traits_of
-from fusedops.models.parallel import Ranks
-from fusedops.models.projection import Joined, Projection
-from fusedops.models.source import ExpertLayers, Linear, Rows
+from fusedops.models.layers.parallel import Ranks
+from fusedops.models.layers.projection import Joined, Projection
+from fusedops.models.layers.source import ExpertLayers, Linear, Rows
 
 
 @dataclass

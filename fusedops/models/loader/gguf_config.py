@@ -8,7 +8,7 @@ from fusedops.checkpoints.gguf.header import Header
 from fusedops.checkpoints.gguf.tensors import View
 from fusedops.checkpoints.pooling import Pooling
 from fusedops.checkpoints.settings import refuse_unknown, require
-from fusedops.models.fields import checked_size
+from fusedops.models.families.fields import checked_size
 
 MODEL_TYPES = {
     "qwen3": "qwen3", "qwen3moe": "qwen3_moe", "qwen35": "qwen3_5_text", "qwen35moe": "qwen3_5_moe_text",

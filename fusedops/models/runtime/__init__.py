@@ -1,0 +1,1 @@
+"""Runs steps of a decoder on its device, and chooses their tokens."""
