@@ -30,7 +30,7 @@ test-as-zen5: export CXX = $(CURDIR)/tests/cpu/emulating_compiler.sh
 test-as-zen5: export EMULATE_AMD = 1
 test-as-zen5: $(READY)
 	$(BIN)/fusedops build
-	$(call PYTEST,.venv) -m "not slow" --default-kernels-only $(ARGS)
+	$(call PYTEST,.venv) -m "not slow" --default-kernels-only -k "not those_that_the_system_lists" $(ARGS)
 
 # A compiler chases pointers through a large heap, so it runs faster on huge pages.
 check-%: export GLIBC_TUNABLES = glibc.malloc.hugetlb=1

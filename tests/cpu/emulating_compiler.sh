@@ -9,7 +9,7 @@ case " $* " in
   *" --version "*) echo "g++ with emulated instructions, $(cat "$0" "$host"/*.* "$host"/cpu/isa/* | sha256sum)" ;;
   */isa/avx512.cpp*) exec "${emulating[@]}" "${@/#*\/isa\/avx512.cpp/$host/isa_avx512.cpp}" -O1 -mavx2 -mfma -mf16c -Wno-psabi ;;
   */isa/avx2.cpp*) exec "${emulating[@]}" "$@" -O1 -mavx2 -mfma -mf16c ;;
-  *main.cpp*)
+  */main.cpp\ *)
     sed -i "s#csrc/cpu/processor.cpp#$host/any_processor.cpp#" main.cpp
     exec c++ "$@"
     ;;
