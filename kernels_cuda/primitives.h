@@ -53,7 +53,7 @@ FUSEDOPS_DEVICE Word load_past_l1(const Word* source) { return ptx::ld_no_alloca
 // Starts to bring a line into L2. That is no read, so it is safe while another kernel may still write the line.
 FUSEDOPS_DEVICE void prefetch(const void* address) { ptx::prefetch_l2(address); }
 
-// Programmatic dependent launch; see gpu/lean/launch.h.
+// Programmatic dependent launch; see gpu/lean_launch.h.
 FUSEDOPS_DEVICE void let_next_kernel_start() { ptx::launch_dependents(); }
 FUSEDOPS_DEVICE void wait_for_previous_kernel() { ptx::wait_for_prerequisites(); }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gpu/delta_rule.h"
-#include "gpu/lean/delta_net.h"
+#include "gpu/delta_net_lean.h"
 #include "gpu/rms_norm.h"
 
 namespace fusedops::gpu {

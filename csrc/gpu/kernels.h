@@ -1,16 +1,16 @@
 // Every kernel. A vendor's one source file includes this, after its own primitives.h, tiles.h and launch.h.
 #pragma once
 
-#include "gpu/attention.h"
+#include "gpu/attention/attention.h"
 #include "gpu/cache_write.h"
 #include "gpu/delta_net.h"
-#include "gpu/gemm.h"
+#include "gpu/gemm/gemm.h"
 #include "gpu/routing.h"
 #include "gpu/sampling.h"
 #include "gpu/swiglu.h"
 #include "gpu/training_norms.h"
 #include "gpu/vendor_support.h"
-#include "gpu/wgrad.h"
+#include "gpu/gemm/wgrad.h"
 
 namespace fusedops::gpu {
 

@@ -1,7 +1,7 @@
 // RMS normalisation. A row of up to 8192 stays in registers; a longer one's tail is read again, from the cache.
 #pragma once
 
-#include "gpu/lean/rms_norm.h"
+#include "gpu/rms_norm_lean.h"
 
 namespace fusedops::gpu {
 

@@ -1,7 +1,7 @@
 // Rotary position embedding, and rope_repeat with its gradient.
 #pragma once
 
-#include "gpu/lean/rope.h"
+#include "gpu/rope_lean.h"
 
 namespace fusedops::gpu {
 

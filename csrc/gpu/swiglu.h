@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gpu/fp8_quant.h"
-#include "gpu/lean/swiglu.h"
+#include "gpu/swiglu_lean.h"
 
 namespace fusedops::gpu {
 

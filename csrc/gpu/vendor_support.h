@@ -2,8 +2,8 @@
 // bindings/gpu/vendor.cpp call the libraries in between.
 #pragma once
 
-#include "gpu/attention_task.h"
-#include "gpu/gemm.h"
+#include "gpu/attention/task.h"
+#include "gpu/gemm/gemm.h"
 
 namespace fusedops::gpu {
 

@@ -46,7 +46,7 @@ def unpack_from_cpu(packed: Tensor, bits: int) -> Tensor:
 
 
 def pack_for_gpu(codes: Tensor, bits: int) -> Tensor:
-    """See csrc/gpu/gemm_planes.h. A step has four pieces, and each of those an octet for each of four lanes."""
+    """See csrc/gpu/gemm/planes.h. A step has four pieces, and each of those an octet for each of four lanes."""
     octets, high_bits = codes.unflatten(-1, (-1, 4, 4, 2, 4)), bits - 4
     words = [_nibbles(octets & 15).transpose(-3, -2)]
     if high_bits:

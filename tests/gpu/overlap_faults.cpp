@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "gpu/lean/launch.h"
+#include "gpu/lean_launch.h"
 
 using namespace fusedops::gpu;
 

@@ -5,7 +5,7 @@
 // for each further bit. A lane's 32 bits of those words hold the high bits of its own four pieces.
 #pragma once
 
-#include "gpu/gemm_step.h"
+#include "gpu/gemm/step.h"
 
 namespace fusedops::gpu {
 

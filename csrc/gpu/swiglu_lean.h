@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gpu/fp8_quant.h"
-#include "gpu/lean/typed_rows.h"
+#include "gpu/typed_rows.h"
 
 namespace fusedops::gpu {
 

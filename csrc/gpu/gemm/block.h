@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gpu/octet.h"
-#include "gpu/row_tiles.h"
+#include "gpu/gemm/row_tiles.h"
 
 namespace fusedops::gpu {
 

@@ -2,7 +2,7 @@
 // blocks, and its warps take turns along K. Nothing passes through shared memory but their final sums.
 #pragma once
 
-#include "gpu/gemm_step.h"
+#include "gpu/gemm/step.h"
 
 namespace fusedops::gpu {
 

@@ -1,10 +1,10 @@
 // out = x * weight^T + bias + residual, dense or grouped: chooses a kernel for the operands and the rows.
 #pragma once
 
-#include "gpu/gemm_fma.h"
-#include "gpu/gemm_streaming.h"
-#include "gpu/gemm_tiled.h"
-#include "gpu/lean/gemm.h"
+#include "gpu/gemm/fma.h"
+#include "gpu/gemm/streaming.h"
+#include "gpu/gemm/tiled.h"
+#include "gpu/gemm/lean.h"
 
 namespace fusedops::gpu {
 

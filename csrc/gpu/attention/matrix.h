@@ -3,7 +3,7 @@
 // memory.
 #pragma once
 
-#include "gpu/attention_task.h"
+#include "gpu/attention/task.h"
 
 namespace fusedops::gpu {
 

@@ -2,7 +2,7 @@
 // features of a head, so a warp splits into teams of lanes, and each team takes one key at a time.
 #pragma once
 
-#include "gpu/attention_task.h"
+#include "gpu/attention/task.h"
 
 namespace fusedops::gpu {
 

@@ -4,9 +4,9 @@
 // block's warps share K. It walks tiles a grid apart, and loads its next weights before it multiplies the current ones.
 #pragma once
 
-#include "gpu/gemm_block.h"
-#include "gpu/lean/typed_rows.h"
-#include "gpu/weight_words.h"
+#include "gpu/gemm/block.h"
+#include "gpu/typed_rows.h"
+#include "gpu/gemm/weight_words.h"
 
 namespace fusedops::gpu {
 

@@ -1,7 +1,7 @@
 // Decides whether the lean GEMM takes the operands, and chooses its tile and grid.
 #pragma once
 
-#include "gpu/lean/gemm_kernel.h"
+#include "gpu/gemm/lean_kernel.h"
 
 namespace fusedops::gpu {
 

@@ -5,8 +5,8 @@
 //   kBlocksPerSm       how many blocks must fit on an SM, which limits its registers
 //   run(Grid block)    what each thread does
 //
-// Each header here has a function that launches its kernel and returns true, or returns false if the inputs are for
-// the general kernel. It looks only at shapes, dtypes and addresses, so a graph stays valid.
+// Each lean kernel's header has a function that launches its kernel and returns true, or returns false if the inputs
+// are for the general kernel. It looks only at shapes, dtypes and addresses, so a graph stays valid.
 //
 // From sm_90 on, a lean kernel may start while the kernels before it still run (programmatic dependent launch). It
 // calls let_next_kernel_start() first, and wait_for_previous_kernel() before it writes anything or reads what they may

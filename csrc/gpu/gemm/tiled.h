@@ -5,7 +5,7 @@
 // would not fit in shared memory.
 #pragma once
 
-#include "gpu/gemm_step.h"
+#include "gpu/gemm/step.h"
 
 namespace fusedops::gpu {
 

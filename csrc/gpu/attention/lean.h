@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "gpu/lean/attention_kernel.h"
+#include "gpu/attention/lean_kernel.h"
 
 namespace fusedops::gpu {
 

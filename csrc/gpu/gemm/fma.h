@@ -2,9 +2,9 @@
 // 16 threads share the K of each of its 16 outputs.
 #pragma once
 
-#include "gpu/gemm_block.h"
-#include "gpu/gemm_planes.h"
-#include "gpu/weight_words.h"
+#include "gpu/gemm/block.h"
+#include "gpu/gemm/planes.h"
+#include "gpu/gemm/weight_words.h"
 
 namespace fusedops::gpu {
 

@@ -2,7 +2,7 @@
 // of a group, so the order of the sum is fixed.
 #pragma once
 
-#include "gpu/gemm_block.h"
+#include "gpu/gemm/block.h"
 
 namespace fusedops::gpu {
 

@@ -2,7 +2,7 @@
 // states and the layer's own weights are loaded before the wait.
 #pragma once
 
-#include "gpu/lean/typed_rows.h"
+#include "gpu/typed_rows.h"
 #include "gpu/team.h"
 
 namespace fusedops::gpu {

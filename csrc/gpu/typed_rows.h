@@ -3,7 +3,7 @@
 
 #include <initializer_list>
 
-#include "gpu/lean/launch.h"
+#include "gpu/lean_launch.h"
 
 namespace fusedops::gpu {
 

@@ -3,7 +3,7 @@
 
 #include <bit>
 
-#include "gpu/lean/typed_rows.h"
+#include "gpu/typed_rows.h"
 
 namespace fusedops::gpu {
 

@@ -1,10 +1,10 @@
 // Launches decode and variable-length attention, choosing the kernel that suits the dtypes and the alignment.
 #pragma once
 
-#include "gpu/attention_fma.h"
-#include "gpu/attention_matrix.h"
+#include "gpu/attention/fma.h"
+#include "gpu/attention/matrix.h"
 #include "gpu/cache_write.h"
-#include "gpu/lean/attention.h"
+#include "gpu/attention/lean.h"
 
 namespace fusedops::gpu {
 

@@ -2,8 +2,8 @@
 // for each of its rows of a panel, and widens it there into one, two or four fragments.
 #pragma once
 
-#include "gpu/gemm_block.h"
-#include "gpu/weight_words.h"
+#include "gpu/gemm/block.h"
+#include "gpu/gemm/weight_words.h"
 
 namespace fusedops::gpu {
 

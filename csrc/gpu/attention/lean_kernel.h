@@ -4,7 +4,7 @@
 // takes one key at a time. Earlier steps wrote the old keys, so their loads need not wait for the kernel before.
 #pragma once
 
-#include "gpu/lean/typed_rows.h"
+#include "gpu/typed_rows.h"
 
 namespace fusedops::gpu {
 
