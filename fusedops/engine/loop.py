@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fusedops.engine.request import Request
-from fusedops.engine.scheduler import Scheduler, Sequence
+from fusedops.engine.scheduler import Scheduler
+from fusedops.engine.sequence import Sequence
 from fusedops.engine.speculation import GuessBudget, Proposer
 from fusedops.models.layers.span import Span
 from fusedops.models.runtime.runner import Choices, Chosen, Runner

@@ -8,7 +8,7 @@ import numpy as np
 
 from fusedops.engine.constraints import Constraint
 from fusedops.engine.params import Completion
-from fusedops.engine.scheduler import Sequence
+from fusedops.engine.sequence import Sequence
 from fusedops.engine.text import TextStream
 from fusedops.engine.thinking import Thinking, answer_in
 from fusedops.models.runtime.runner import Chosen
@@ -75,9 +75,8 @@ class Request:
         if self.answered:
             self.follow(old.tokens[-1], len(old.tokens))
         self._end_if_all_is_scored()
-        self.sequence = Sequence(
-            old.tokens, old.max_length, self._next_logits(), old.prompt_length, cached_tokens=old.cached_tokens
-        )
+        kept = old.tokens, old.max_length, self._next_logits(), old.prompt_length
+        self.sequence = Sequence(*kept, cached_tokens=old.cached_tokens, call=old.call)
 
     def note_logprobs(self, chosen: Chosen, row: int) -> None:
         if self.logprob_count is not None:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fusedops.engine import scheduler
+from fusedops.engine import sequence as scheduled
 from fusedops.engine.chat import Conversation, refuse_options
 from fusedops.engine.constraints import Constraint, GrammarCompiler, MinTokens
 from fusedops.engine.defaults import Defaults
@@ -101,7 +101,7 @@ class RequestBuilder:
         wanted_length = min(len(tokens) + params.max_tokens, self.context)
         max_length = min(wanted_length, self.cache_tokens + 1)
         request = Request(
-            scheduler.Sequence(tokens, max_length, prompt_length=len(tokens)),
+            scheduled.Sequence(tokens, max_length, prompt_length=len(tokens)),
             len(tokens),
             sampler,
             stop_ids=stop_ids,
@@ -131,14 +131,14 @@ class RequestBuilder:
         first_scored = len(tokens)
         tokens += self._checked(rest, may_be_empty=True)
         self._check_fits(tokens, len(tokens) - 1)
-        sequence = scheduler.Sequence(tokens, len(tokens), prompt_length=len(tokens))
+        sequence = scheduled.Sequence(tokens, len(tokens), prompt_length=len(tokens))
         sampler = Sampler(Settings(), 0, len(tokens), tokens, scores=True)
         return Request(sequence, len(tokens), sampler, prompt_logprob_count=1, first_scored=first_scored)
 
     def embedding(self, text: Prompt) -> Request:
         tokens = self._checked(self.ids_of(text))
         self._check_fits(tokens, len(tokens))
-        sequence = scheduler.Sequence(tokens, len(tokens) + 1, prompt_length=len(tokens))
+        sequence = scheduled.Sequence(tokens, len(tokens) + 1, prompt_length=len(tokens))
         return Request(sequence, len(tokens), Sampler(Settings(), embeds=True))
 
     def tokenizer_for(self, what: str) -> Tokenizer:

@@ -1,41 +1,20 @@
 """Decides which tokens of which sequences make up each step.
 
 Running sequences go first, oldest first, and waiting ones join while there are tokens, rows and pages to spare. When
-pages run out, the youngest running sequence gives up its own, and computes them again later.
+pages run out, the youngest running sequence gives up its own, and computes them again later. Between the
+server's calls, `sharing` decides who is next.
 """
 
 import functools
 from array import array
-from collections import OrderedDict
-from dataclasses import dataclass, field
 
 from fusedops.engine.pages import PagePool, digest_of
+from fusedops.engine.sequence import Sequence
+from fusedops.engine.sharing import Shares, Waiting
 from fusedops.engine.state_pool import StatePool
 from fusedops.models.layers.span import Span
-from fusedops.models.runtime.snapshots import Snapshots
 
 _new_span = functools.partial(tuple.__new__, Span)  # It takes all the fields, at half the cost of Span(...).
-
-
-@dataclass(eq=False)
-class Sequence:
-    tokens: "array[int]"  # Those that the host knows.
-    max_length: int  # It ends with so many tokens, the last of which is never computed.
-    next_logits: int = 0  # The first position whose logits are still to be computed.
-    prompt_length: int = 0  # The tokens that were given, and not generated.
-    computed: int = 0  # The positions whose keys and values a started step has written, or will.
-    unread: int = 0  # Tokens that a started step chooses, and that the host has not seen yet.
-    chosen_row: int = 0  # Which of its step's choices the last of those is.
-    cached_tokens: int | None = None  # What it found in the cache when it first ran.
-    pages: "array[int]" = field(default_factory=lambda: array("i"))
-    digests: list[bytes] = field(default_factory=list)  # Of its leading full pages.
-    snapshots: Snapshots | None = None  # It has these while it runs, if the model is recurrent.
-    branch: int = 0  # Where it left the prefix of an earlier sequence. Others may well leave there too.
-
-    @property
-    def computable(self) -> int:
-        """How many positions can be computed so far."""
-        return min(len(self.tokens) + self.unread, self.max_length - 1)
 
 
 class Scheduler:
@@ -49,17 +28,21 @@ class Scheduler:
         # garbage collector in every step.
         self._unread_tokens = [[~row] for row in range(step_logits)]
         self.running: list[Sequence] = []
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.waiting = Waiting()
+        self._shares, self._has_overtaken = Shares(self.waiting), False
+        self.preemptions = 0
 
     def add(self, sequence: Sequence) -> None:
         """The pool must be able to hold all but the last of its `max_length` tokens."""
-        self.waiting[sequence] = None
+        sequence.since = self._shares.step
+        self.waiting.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.waiting:
-            del self.waiting[sequence]
+            self.waiting.remove(sequence)
         else:
             self.running.remove(sequence)
+            self._shares.note_end(sequence)
             self._release_pages(sequence)
 
     def schedule(self) -> list[Span]:
@@ -68,21 +51,23 @@ class Scheduler:
             for sequence in self.running:
                 if sequence.snapshots is not None and len(sequence.snapshots.saved) > 1:
                     self.states.settle(sequence.snapshots, sequence.computed)
+        self._shares.step += 1
+        step_tokens = self._share_between_calls() if self._shares.is_contested else self._step_tokens
         spans = self._take_decoding_spans()
         tokens = logits = index = len(spans)
         preempted = False
-        while tokens < self._step_tokens and logits < self._step_logits:
+        while tokens < step_tokens and logits < self._step_logits:
             if index == len(self.running) and (preempted or not self._admit_next()):
                 break
             sequence = self.running[index]
             self._publish_full_pages(sequence)
             end = min(
                 sequence.computable,
-                sequence.computed + self._step_tokens - tokens,
+                sequence.computed + step_tokens - tokens,
                 sequence.next_logits + self._step_logits - logits,
             )
             if self._pages_for(end) - len(sequence.pages) > self.pool.available:
-                self._preempt_youngest()
+                self._preempt(self.running[-1])
                 preempted = True
                 continue
             if end > sequence.computed:
@@ -133,7 +118,7 @@ class Scheduler:
             end = start + 1
             if not start == sequence.next_logits == len(known) + sequence.unread - 1 or end >= sequence.max_length:
                 break
-            if start < sequence.prompt_length:
+            if start < sequence.prompt_length or sequence.new_slot is not None:
                 break
             if start // size > len(sequence.digests):
                 self._publish_full_pages(sequence)
@@ -167,16 +152,54 @@ class Scheduler:
         span = Span(sequence, start, tokens, sequence.pages, logits, in_prompt=start < sequence.prompt_length)
         if self.states is None or sequence.snapshots is None:
             return span
-        size, own_slot = self.pool.page_size, self.states.own_slot(sequence.snapshots)
+        size, own_slot = self.pool.page_size, sequence.snapshots.slot
+        if sequence.new_slot is not None:
+            own_slot, sequence.new_slot = sequence.new_slot, None
         lengths = [length for length in (sequence.branch, (end - 1) // size * size) if start < length < end]
         prefixes = self.states.for_prefixes({length: sequence.digests[length // size - 1] for length in lengths})
         return sequence.snapshots.attach(span, [*prefixes, (end, own_slot)])
 
+    def _share_between_calls(self) -> int:
+        """Gives a row to a call that is due for one, and orders the prefills. Returns the step's limit of tokens."""
+        # Overtaking in every step could keep a long prompt waiting for ever.
+        self._has_overtaken = not self._has_overtaken and (short_step := self._let_short_prompts_overtake()) > 0
+        if self._has_overtaken:
+            return short_step
+        if any(each.uncomputed > 1 for each in self.running):
+            self.running.sort(key=lambda each: (each.uncomputed > 1, each.since))
+        elif self.waiting and not self._admit_next():
+            self._take_a_row(self._shares.next_to_take_a_row())
+        return self._step_tokens
+
+    def _let_short_prompts_overtake(self) -> int:
+        """Returns the tokens of a step that holds only them and the decoding rows, or 0 if there are none."""
+        prefills = [each for each in self.running if each.uncomputed > 1]
+        prefills += [self._shares.next_in_line()] if self.waiting else []
+        short = max((each.uncomputed for each in prefills), default=0) // 2
+        tokens = sum(each.uncomputed for each in self.running if 1 < each.uncomputed <= short)
+        for sequence in self._shares.newcomers():
+            if tokens >= self._step_tokens or sequence.uncomputed > short or not self._take_a_row(sequence):
+                break
+            tokens += sequence.uncomputed
+        if not tokens:
+            return 0
+        self.running.sort(key=lambda each: each.uncomputed)
+        return min(sum(each.uncomputed for each in self.running if each.uncomputed <= short), self._step_tokens)
+
+    def _take_a_row(self, sequence: Sequence) -> bool:
+        while not self._admit(sequence):
+            if (other := self._shares.who_makes_way(self.running, sequence)) is None:
+                return False
+            self._preempt(other)
+        return True
+
     def _admit_next(self) -> bool:
-        """Starts the first waiting sequence, if all its tokens fit and leave a page for each running one."""
-        if not self.waiting or len(self.running) == self._max_batch:
+        return bool(self.waiting) and self._admit(self._shares.next_in_line())
+
+    def _admit(self, sequence: Sequence) -> bool:
+        """Starts a waiting sequence, if all its tokens fit and leave a page for each running one."""
+        if len(self.running) == self._max_batch:
             return False
-        sequence = next(iter(self.waiting))
         pages, digests, computed = self._cached_prefix(sequence)
         sequence.branch = len(digests) * self.pool.page_size
         if self.states is not None:
@@ -189,6 +212,7 @@ class Scheduler:
             sequence.snapshots = self.states.admit(digests[-1] if digests else None, computed)
             if sequence.snapshots is None:
                 return False
+            sequence.new_slot = self.states.slots.allocate()
         for page in pages:
             self.pool.hold(page)
         if len(pages) > len(digests):
@@ -197,8 +221,9 @@ class Scheduler:
         if sequence.cached_tokens is None:
             sequence.cached_tokens = computed
         self._grow(sequence, sequence.computable)
-        del self.waiting[sequence]
+        self.waiting.remove(sequence)
         self.running.append(sequence)
+        self._shares.note_start(sequence)
         return True
 
     def _cached_prefix(self, sequence: Sequence) -> tuple[list[int], list[bytes], int]:
@@ -237,11 +262,12 @@ class Scheduler:
         for page in reversed(sequence.pages):  # A later page is of no use without the earlier ones, so it goes first.
             self.pool.release(page)
         if self.states is not None and sequence.snapshots is not None:
-            self.states.release(sequence.snapshots.go_back_to(0))
+            unused = [] if sequence.new_slot is None else [sequence.new_slot]
+            self.states.release(sequence.snapshots.go_back_to(0) + unused)
+            sequence.new_slot = None
         sequence.pages, sequence.digests, sequence.computed, sequence.snapshots = array("i"), [], 0, None
 
-    def _preempt_youngest(self) -> None:
-        sequence = self.running.pop()
-        self._release_pages(sequence)
-        self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=False)
+    def _preempt(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        self.waiting.add(sequence, first=True)
+        self.preemptions += 1

@@ -8,7 +8,7 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from fusedops.engine.scheduler import Sequence
+from fusedops.engine.sequence import Sequence
 from fusedops.models.layers.span import Span
 from fusedops.models.runtime.runner import Runner
 from fusedops.models.runtime.sampling import Sampler

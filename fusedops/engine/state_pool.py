@@ -31,11 +31,6 @@ class StatePool:
         self.slots.hold(source)
         return Snapshots([(length, source)])
 
-    def own_slot(self, snapshots: Snapshots) -> int:
-        """The slot for the state at the end of a sequence's next span. A newly admitted sequence gets one here."""
-        is_new = not snapshots.saved or self.slots.is_published(snapshots.slot)
-        return self.slots.allocate() if is_new else snapshots.slot
-
     def for_prefixes(self, digests: dict[int, bytes]) -> Saves:
         """Gives slots to the states after so many tokens, as far as they are new and there is room."""
         saves = []

@@ -24,7 +24,9 @@ class Call(abc.ABC):
     streams = False
 
     def __init__(self, requests: list[Request]) -> None:
-        self.requests = requests
+        self.requests, share = requests, object()
+        for request in requests:
+            request.sequence.call = share
         self._ended = 0  # The leading requests that are known to have ended well.
 
     def has_ended(self) -> bool:

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from fusedops.engine.pages import PagePool
-from fusedops.engine.scheduler import Scheduler, Sequence
+from fusedops.engine.scheduler import Scheduler
+from fusedops.engine.sequence import Sequence
 from fusedops.engine.state_pool import StatePool
 
 
@@ -35,11 +36,12 @@ class Engine(RuleBasedStateMachine):
         self.runs_ahead, self.slots, self.live, self.started, self.chosen = runs_ahead, {}, [], [], []
 
     # With two kinds of token, prompts often share a prefix.
-    @rule(prompt=st.lists(st.integers(0, 1), min_size=1, max_size=14), new=st.integers(1, 12))
-    def add(self, prompt, new):
+    @rule(prompt=st.lists(st.integers(0, 1), min_size=1, max_size=14), new=st.integers(1, 12), call=st.integers(0, 2))
+    def add(self, prompt, new, call=0):
         capacity = self.pool.count * self.pool.page_size
         prompt = prompt[:capacity]
-        self.live.append(Sequence(array("i", prompt), min(len(prompt) + new, capacity + 1), len(prompt) - 1))
+        max_length = min(len(prompt) + new, capacity + 1)
+        self.live.append(Sequence(array("i", prompt), max_length, len(prompt) - 1, call=call))
         self.scheduler.add(self.live[-1])
 
     @precondition(lambda self: self.live)
