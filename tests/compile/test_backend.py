@@ -160,7 +160,7 @@ def test_training_in_bf16_keeps_pytorchs_attention_where_that_is_fast(monkeypatc
     [
         ({}, False, True),
         ({"reduction": "none", "ignore_index": 3}, False, True),
-        ({"label_smoothing": 0.1}, False, False),
+        ({"label_smoothing": 0.1}, False, True),
         ({"weight": torch.arange(40.0)}, False, False),
         ({}, True, False),
     ],
@@ -176,6 +176,21 @@ def test_a_head_and_its_loss(options, returns_logits, fuses):
     ours, ops = ops_run_by(torch.compile(loss_of, backend=without_inductor, fullgraph=True))
     assert ("preshuffle_gemm" in ops) == fuses  # The loss is composed of our GEMM, where a bare head would not be.
     assert_agree(*((loss, torch.autograd.grad(loss.sum(), (x, weight))) for loss in (ours, loss_of())), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "transform", [lambda z: z / 8, lambda z: 0.3 * z, lambda z: torch.tanh(z * 2 / 3.0) * 3.0, torch.tanh]
+)
+def test_a_head_with_a_bias_a_scale_or_a_soft_cap(transform):
+    leaves = [randn(*shape).requires_grad_() for shape in ((18, 32), (40, 32), (40,))]
+
+    def loss_of():
+        logits = transform(torch.nn.functional.linear(*leaves))
+        return torch.nn.functional.cross_entropy(logits, torch.arange(18), label_smoothing=0.1)
+
+    ours, ops = ops_run_by(torch.compile(loss_of, backend=without_inductor, fullgraph=True))
+    assert "preshuffle_gemm" in ops
+    assert_agree(*((loss, torch.autograd.grad(loss, leaves)) for loss in (ours, loss_of())), 1e-5)
 
 
 def test_a_training_step_of_transformers_has_its_attention_and_its_loss_fused(capsys):

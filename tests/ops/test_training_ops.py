@@ -12,12 +12,11 @@ from support.oracles.bounds import assert_close
 from support.training_formulas import FORMULAS
 
 import fusedops
-from fusedops.ops import cross_entropy
 
 SMALL = [
     case("flash_attention", 1, 4, 2, 9, 9, 16, FP32, causal=True, mask="random", sinks=True, lengths=[4, 5]),
     case("fused_experts", 7, 3, 2, 16, 8, "plain", FP32, bias=True),
-    case("linear_cross_entropy", (2, 5), 30, 16),
+    case("linear_cross_entropy", (2, 5), 30, 16, bias=True, label_smoothing=0.1, softcap=3.0),
     case("linear_cross_entropy", (5,), 30, 16, "packed", reduction="none"),
 ]
 
@@ -95,13 +94,12 @@ def test_attention_runs_its_kernels_and_keeps_no_scores():
     assert max(saved) == 2 * 300 * 8
 
 
-def test_the_loss_holds_one_chunk_of_logits(monkeypatch):
-    monkeypatch.setattr(cross_entropy, "_CPU_CHUNK_TOKENS", 16)
-    arguments = case("linear_cross_entropy", (600,), 2000, 8).make()
+def test_the_loss_holds_one_chunk_of_logits():
+    arguments = case("linear_cross_entropy", (3000,), 2000, 8).make()
     arguments["x"].requires_grad_(), arguments["weight"].requires_grad_()
     with torch.profiler.profile(profile_memory=True) as profile:
         fusedops.linear_cross_entropy(**arguments).backward()
-    assert max(event.cpu_memory_usage for event in profile.events() if "empty" in event.name) <= 4 * 16 * 2000
+    assert max(event.cpu_memory_usage for event in profile.events() if "empty" in event.name) <= 4 * 256 * 2000
 
 
 def test_the_mean_loss_of_no_tokens_is_as_in_pytorch():
@@ -109,6 +107,28 @@ def test_the_mean_loss_of_no_tokens_is_as_in_pytorch():
     (loss := fusedops.linear_cross_entropy(x, torch.randn(5, 8), torch.full([3], -100))).backward()
     assert loss.isnan()
     assert not x.grad.any()
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_an_undefined_gradient_of_the_loss_counts_as_zero(reduction):
+    class DropsItsGradient(torch.autograd.Function):
+        forward = staticmethod(lambda _, loss: loss.clone())
+        backward = staticmethod(lambda *_: None)
+
+    arguments = case("linear_cross_entropy", (5,), 30, 16, bias=True, reduction=reduction).make()
+    leaves = [arguments[name].requires_grad_() for name in ("x", "weight", "bias")]
+    DropsItsGradient.apply(fusedops.linear_cross_entropy(**arguments)).sum().backward()
+    assert not any(leaf.grad.any() for leaf in leaves)
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(
+    sizes=st.tuples(st.integers(1, 40), st.integers(1, 90), st.integers(1, 40)), bias=st.booleans(),
+    label_smoothing=st.sampled_from([0, 0.3]), logit_scale=st.sampled_from([1, 0, 2.5]),
+    softcap=st.sampled_from([None, 1.5]), reduction=st.sampled_from(["mean", "sum", "none"]),
+)  # fmt: skip
+def test_the_loss_with_any_options(sizes, **options):
+    check(case("linear_cross_entropy", sizes[:1], *sizes[1:], **options))
 
 
 @pytest.mark.slow
@@ -157,6 +177,11 @@ def test_a_second_derivative_is_refused(case):
         (2, {"target": torch.full((2, 5), 30)}, "target must be from 0 to 29, got 30"),
         (2, {"target": torch.zeros(2, 5)}, "target must be int32 or int64"),
         (2, {"reduction": "max"}, "reduction must be mean, sum or none"),
+        (2, {"bias": torch.zeros(29)}, r"bias must have shape \[30\]"),
+        (2, {"label_smoothing": 1.5}, "label_smoothing must be from 0 to 1"),
+        (2, {"logit_scale": float("nan")}, "logit_scale must be finite"),
+        (2, {"logit_scale": torch.ones((), requires_grad=True)}, "logit_scale must be a number"),
+        (2, {"softcap": 0}, "softcap must be finite and above 0"),
     ],
 )
 def test_bad_arguments(index, changes, message):

@@ -314,6 +314,10 @@ def training_cases():
     yield case(op, (60,), 70, 160, "int8", BF16)
     yield case(op, (), 5, 8, "packed", FP32, reduction="none")
     yield case(op, (0,), 5, 8, reduction="sum")
+    yield case(op, (2, 20), 70, 32, bias=True, label_smoothing=0.2, logit_scale=1.7, softcap=2.0)
+    yield case(op, (11,), 70, 32, "plain", BF16, bias=True, logit_scale=-0.5, reduction="sum")
+    yield case(op, (11,), 33, 24, "packed", FP32, bias=True, softcap=0.7, reduction="none")
+    yield case(op, (11,), 33, 32, "int8", BF16, label_smoothing=1.0, reduction="none")
 
 
 def traced_cases(rows):

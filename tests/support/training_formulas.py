@@ -70,15 +70,17 @@ def fused_experts(x, gate_up, down, expert_ids, expert_weights, gate_up_bias=Non
     return (project(activated * up, down, down_bias) * expert_weights[..., None]).sum(1)
 
 
-def loss_inputs(rows, vocab, hidden, kind="plain", dtype=FP32, ignore_index=-100, **more):
+def loss_inputs(rows, vocab, hidden, kind="plain", dtype=FP32, ignore_index=-100, bias=False, **more):
     target = torch.randint(vocab, rows)
     target.view(-1)[1::3] = ignore_index
     x, weight = randn(*rows, hidden, dtype=dtype) / math.sqrt(hidden), make_weight(vocab, hidden, kind, dtype)
+    more |= {"bias": randn(vocab, dtype=dtype)} if bias else {}
     return {"x": x, "weight": weight, "target": target, "ignore_index": ignore_index, **more}
 
 
-def linear_cross_entropy(x, weight, target, reduction="mean", **options):
-    logits = (x @ weight.T).view(target.numel(), len(weight))
+def linear_cross_entropy(x, weight, target, bias=0, logit_scale=1, softcap=None, reduction="mean", **options):
+    logits = logit_scale * (x @ weight.T + bias).view(target.numel(), len(weight))
+    logits = logits if softcap is None else softcap * (logits / softcap).tanh()
     loss = torch.nn.functional.cross_entropy(logits, target.flatten(), reduction=reduction, **options)
     return loss.view(target.shape) if reduction == "none" else loss
 
