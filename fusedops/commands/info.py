@@ -5,7 +5,7 @@ import os
 
 import torch
 
-from fusedops import __version__, native
+from fusedops import __version__, gpu, native
 from fusedops.ops.registry import CPU_OPS, OPS, is_strict
 
 _COMPOSED = ("fused_experts", "linear_cross_entropy")  # On every device.
@@ -51,3 +51,11 @@ def run(args: argparse.Namespace) -> None:
                 print(f"  {op:28}a composition of other ops")
             else:
                 print(f"  {op:28}{server}")
+        if device == "cuda" and server.startswith("native"):
+            _print_tables()
+
+
+def _print_tables() -> None:
+    print("\nWhere a GPU has a choice, the first of these that suits the arguments runs:")
+    for name, table in sorted(gpu.TABLES.items()):
+        print(f"  {name:28}{', '.join(table.entries)}")
