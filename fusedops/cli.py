@@ -62,6 +62,7 @@ def make_parser() -> argparse.ArgumentParser:
     quantizing = command("quantize", quantize.run, "quantise a model, and save it in compressed-tensors")
     quantizing.add_argument("--model", required=True, help="folder, GGUF file or hub id")
     quantizing.add_argument("--revision", help="a branch, tag or commit of the model on the hub")
+    quantizing.add_argument("--adapter", metavar="PATH", help="folder or hub id of a PEFT LoRA to merge in first")
     quantizing.add_argument("--quant", required=True, choices=QUANT_FORMATS, help="the format of the projections")
     quantizing.add_argument(
         "--group-size", type=int, default=32, choices=(32, 64, 128), help="inputs that share a scale (default: 32)"

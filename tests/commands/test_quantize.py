@@ -1,7 +1,9 @@
 """`fusedops quantize`, with and without calibration."""
 
 import re
+import shutil
 
+import peft
 import pytest
 import torch
 import transformers
@@ -21,6 +23,7 @@ from support.checkpoints import (
 from fusedops import models, preshuffle
 from fusedops.calibration import fitting, samples
 from fusedops.calibration.rounding import Statistics
+from fusedops.checkpoints.writing.staging import staged
 from fusedops.commands import quantize
 from fusedops.models.layers.parallel import Ranks
 from fusedops.models.loader.opening import open_model
@@ -111,3 +114,61 @@ def test_what_cannot_be_calibrated(run, babbler, tmp_path, quant, text, cause):
     options = ("--quant", quant, "--calibrate", tmp_path / "text", "--output", tmp_path / "saved")
     assert cause in run("quantize", "--model", babbler, *options, status=1).err
     assert not (tmp_path / "saved").exists()
+
+
+@pytest.mark.parametrize("options", [(), ("--calibrate",)])
+def test_an_adapter_is_merged_before_the_rounding(divergence, tmp_path, options):
+    base = write_babbler(tmp_path / "float", num_hidden_layers=1)
+    settings = peft.LoraConfig(r=4, lora_alpha=16, target_modules="all-linear", init_lora_weights=False)
+    (adapted := peft.get_peft_model(base, settings)).save_pretrained(tmp_path / "adapter")
+    assert (
+        divergence(tmp_path / "float", "saved", "--quant", "int6", "--adapter", tmp_path / "adapter", *options) < 0.02
+    )
+    prompt = [token % 256 for token in random_prompt(9)]
+    expected = their_logits(adapted, prompt, 7)
+    assert relative_error(our_logits(models.load(tmp_path / "saved"), prompt, 7), expected) < 0.15
+    assert relative_error(our_logits(models.load(tmp_path / "float"), prompt, 7), expected) > 0.3
+
+
+@pytest.mark.parametrize(
+    ("output", "cause"),
+    [
+        ("file", "file is a file"),
+        ("file/out", "file is a file"),
+        ("file/new/out", "file is a file"),
+        ("link-to-file/out", "file is a file"),
+        ("loop/out", "loop is a file"),
+        ("full", "is not empty"),
+        ("new/../full", "is not empty"),
+        ("x" * 300, "File name too long"),
+        ("new/" + "x" * 300, "File name too long"),
+        ("x" * 300 + "/out", "File name too long"),
+        ("/proc/fusedops/out", "cannot save to"),
+        ("taken", "another process is saving"),
+        ("new/out", "there is no folder"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_an_unusable_output_fails_before_the_model_is_looked_for(run, tmp_path, output, cause):
+    (tmp_path / "file").touch()
+    (tmp_path / "link-to-file").symlink_to("file")
+    (tmp_path / "loop").symlink_to("loop")
+    (tmp_path / "full" / "old").mkdir(parents=True)
+    options = ("--model", tmp_path / "absent", "--quant", "int4", "--calibrate", "--output", tmp_path / output)
+    with staged(tmp_path / "taken"):
+        before = sorted(tmp_path.rglob("*"))
+        assert cause in run("quantize", *options, status=1).err
+        assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_a_disk_that_is_too_small_fails_before_the_calibration(run, babbler, tmp_path, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)._replace(free=100_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    options = ("--quant", "int4", "--calibrate", tmp_path / "absent", "--output", tmp_path / "saved")
+    assert "its disk has 0.1 MB free" in run("quantize", "--model", babbler, *options, status=1).err
+
+
+@pytest.mark.parametrize("output", ["x" * 255, "dangling", "absent/../out"], ids=lambda text: text[:20])
+def test_an_odd_output_that_can_be_written(divergence, babbler, tmp_path, output):
+    (tmp_path / "dangling").symlink_to("elsewhere/out")
+    assert divergence(babbler, output, "--quant", "int8") < 0.01
