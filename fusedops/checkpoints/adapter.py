@@ -10,7 +10,7 @@ from torch import Tensor
 from fusedops.checkpoints import names
 from fusedops.checkpoints.checkpoint import Checkpoint
 from fusedops.checkpoints.files import ADAPTER_CONFIG_FILE, ADAPTER_WEIGHT_FILES, blaming, read_json
-from fusedops.checkpoints.settings import is_number, object_at, refuse_unknown, require
+from fusedops.checkpoints.settings import is_number, object_at, refuse_switched_on, require
 from fusedops.checkpoints.stored.matrix import FloatMatrix, StoredMatrix, TransposedMatrix
 from fusedops.checkpoints.tensors import FLOATS, Tensors
 
@@ -73,9 +73,7 @@ def apply_adapter(checkpoint: Checkpoint, folder: Path) -> None:
 
 def _check_settings(settings: dict[str, Any]) -> None:
     require("peft_type", settings.get("peft_type"), settings.get("peft_type") == "LORA", "LORA")
-    # PEFT writes a switch for each of its variants, so every new release adds keys that are false.
-    switched_on = {key: value for key, value in settings.items() if value is not False}
-    refuse_unknown("adapter", switched_on, (*_HONOURED_KEYS, *_HARMLESS_KEYS))
+    refuse_switched_on("adapter", settings, (*_HONOURED_KEYS, *_HARMLESS_KEYS))
     start = settings.get("init_lora_weights")
     require("init_lora_weights", start, start in _KEEPING_THE_BASE, "one that leaves the base weights as they are")
 

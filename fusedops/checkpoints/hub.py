@@ -73,7 +73,7 @@ def local_folder(source: Source, revision: str | None = None) -> Path | None:
     if is_gguf(path) and ":" not in str(source):
         raise FileNotFoundError(f"there is no file {source}")
     if path.exists():
-        raise NotADirectoryError(f"{source} is a file; give the checkpoint's folder")
+        raise NotADirectoryError(f"{source} is a file, and not a GGUF; give the checkpoint's folder")
     if not isinstance(source, str) or source.startswith((".", "/", "~")) or source.partition(":")[0].count("/") > 1:
         raise FileNotFoundError(f"there is no folder {source}")
     return None
@@ -103,4 +103,4 @@ def _files_of(repository: str, revision: str | None) -> list[str]:
     with contextlib.suppress(Exception):  # `download` then says why, unless it has the files already.
         return list_repo_files(repository, revision=revision)
     folder = download(repository, [], revision)  # Offline, asking for any file that it lacks is an error.
-    return [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*"))

@@ -17,6 +17,17 @@ def refuse_unknown(owner: str, settings: Mapping[str, Any], known: Collection[st
             raise ValueError(f"unsupported {owner} setting {key!r:.80} = {value!r:.80}; it may change the result")
 
 
+def refuse_switched_on(owner: str, settings: Mapping[str, Any], known: Collection[str]) -> None:
+    """For makers that write a switch for each of their features, so that every release adds keys that are off."""
+    refuse_unknown(owner, {key: value for key, value in settings.items() if not _is_off(value)}, known)
+
+
+def _is_off(value: Any) -> bool:
+    if isinstance(value, dict):
+        return value.get("enabled") is False or all(map(_is_off, value.values()))
+    return not value
+
+
 def is_integer(value: Any) -> bool:
     return isinstance(value, int) and not isinstance(value, bool)
 
@@ -26,7 +37,7 @@ def is_number(value: Any) -> bool:
 
 
 def object_at(fields: Mapping[str, Any], name: str) -> dict[str, Any]:
-    """Returns an empty dict if the field is absent or null."""
+    """Returns an empty dict if the field is absent, null or false."""
     value = fields.get(name)
-    require(name, value, value is None or isinstance(value, dict), "a JSON object")
+    require(name, value, value is None or value is False or isinstance(value, dict), "a JSON object")
     return value or {}

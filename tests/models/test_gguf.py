@@ -235,18 +235,31 @@ def test_what_is_not_honoured_is_refused_by_name(tmp_path, qwen_tokenizer, edit,
 
 
 NAMES = [
-    "README.md", "m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m-UD-Q2_K_XL.gguf", "m-BF16.gguf", "m.f16.gguf",
-    "mmproj-F16.gguf", "Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf", "a-Q5_0.gguf",
-    "b-Q5_0.gguf",
+    "README.md", "Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf", "a-Q5_0.gguf", "b-Q5_0.gguf",
+    "dflash-m-Q4_K_M.gguf", "m-BF16.gguf", "m-Q4_K_M-00001-of-00002.gguf", "m-Q4_K_M-00002-of-00002.gguf",
+    "m-Q4_K_M.gguf", "m-Q6_K-fixed.gguf", "m-Q8_0.gguf", "m-UD-Q2_K_XL.gguf", "m-UD-Q4_K_M.gguf",
+    "m-imatrix-IQ4_NL.gguf", "m-imatrix-Q4_1.gguf", "m.IQ4_NL.gguf", "m.f16.gguf", "mmproj-F16.gguf", "mtp-m-Q4_0.gguf",
+    "n_Q4_0.gguf",
 ]  # fmt: skip
+CHOICES = {
+    "q4_k_m": "m-Q4_K_M-00001-of-00002.gguf", "m-Q4_K_M.gguf": "m-Q4_K_M.gguf", "UD-Q4_K_M": "m-UD-Q4_K_M.gguf",
+    "Q2_K_XL": "m-UD-Q2_K_XL.gguf", "F16": "m.f16.gguf", "Q8_0": "Q8_0/m-Q8_0-00001-of-00002.gguf",
+    "Q5_0": "a-Q5_0.gguf", "b-Q5_0": "b-Q5_0.gguf", "Q6_K": "m-Q6_K-fixed.gguf", "IQ4_NL": "m.IQ4_NL.gguf",
+    "Q4_1": "m-imatrix-Q4_1.gguf", "Q4_0": "n_Q4_0.gguf", "mtp-m-Q4_0.gguf": "mtp-m-Q4_0.gguf",
+}  # fmt: skip
 
 
-@pytest.mark.parametrize(
-    ("tag", "index"),
-    [("q4_k_m", 1), ("UD-Q4_K_M", 2), ("Q2_K_XL", 3), ("F16", 5), ("Q8_0", 7), (NAMES[7], 7), ("b-Q5_0.gguf", 10)],
-)
-def test_a_tag_chooses_one_file(tag, index):
-    assert choosing.chosen(NAMES, tag, "owner/repo") == NAMES[index]
+@pytest.mark.parametrize("tag", CHOICES)
+def test_a_tag_chooses_the_file_that_llama_cpp_does(tag):
+    assert choosing.chosen(NAMES, tag, "owner/repo") == CHOICES[tag]
+
+
+@pytest.mark.parametrize("name", ["sha256-6a0746a1ec1a", "sha256:6a0746a1ec1a", "model.bin", "MODEL.GGUF"])
+def test_a_file_is_known_by_its_first_bytes(tmp_path, monkeypatch, qwen_tokenizer, name):
+    expected = LLM(path := with_tokenizer(tmp_path / "model.gguf", qwen_tokenizer, "qwen2")).generate("a")[0].text
+    path.rename(tmp_path / name)
+    monkeypatch.chdir(tmp_path)
+    assert LLM(name).generate("a")[0].text == expected
 
 
 @pytest.mark.parametrize("is_online", [True, False])
@@ -268,7 +281,7 @@ def test_only_the_chosen_file_is_downloaded(tmp_path, monkeypatch, is_online):
     assert models.load("owner/repo:F32").dtype == torch.float32
     assert asked == names[len(NAMES) :]
     for source, cause in (
-        ("owner/repo:Q5_0", "must match one GGUF"),
+        ("owner/repo:Q4_K", "matches no GGUF"),
         ("owner/repo", "name one"),
         (tmp_path, "name one"),
     ):

@@ -153,6 +153,28 @@ def test_harmless_settings_load(changes):
     assert config_of(**json.loads(json.dumps(changes))).context >= 32768
 
 
+@pytest.mark.parametrize("off", [False, 0, None, "", {"enabled": False, "rank": 8}, {"inner": False}], ids=repr)
+def test_a_switch_that_is_off_changes_nothing(off):
+    switch = {"frobnicate": off}
+    for settings in (
+        *({"quant_method": method, "bits": 4} | switch for method in ("gptq", "awq")),
+        *({"quant_method": method} | switch for method in ("fp8", "mxfp4", "compressed-tensors")),
+        GPTQ | {"hyb_act": False, "rotation": off, "dynamic": {"+:.*mlp.*": switch}},
+        GPTQ | {"dynamic": False},
+        TENSORS | {"sparsity_config": switch, "transform_config": switch},
+        TENSORS | {"sparsity_config": False, "config_groups": {"group_0": switch | {"weights": switch}}},
+    ):
+        assert config_of(**quantized(settings), rope_scaling=YARN | switch).context == 32768
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", "qwen3_5", "qwen3_5_moe"])
+@pytest.mark.parametrize(("outer", "inner"), [([1, 106], 1), (0, [1, 106]), (None, [1, 106]), (106, None)])
+def test_a_multimodal_model_ends_where_transformers_does(model_type, outer, inner):
+    given = {"model_type": model_type, "eos_token_id": outer, "text_config": {"eos_token_id": inner}}
+    theirs = transformers.GenerationConfig.from_model_config(dict(given)).eos_token_id
+    assert parse_config(given).eos_ids == set(theirs if isinstance(theirs, list) else [theirs])
+
+
 def test_attn_factor_multiplies_the_gain_of_yarn(tmp_path):
     theirs = make_model(rope_parameters=YARN | {"attention_factor": 0.878 * (1 + 0.1 * math.log(4))})
     theirs.save_pretrained(tmp_path)

@@ -18,13 +18,20 @@ MAX_ARRAY_ITEMS = 1 << 22  # Of all the arrays together.
 MAX_HEADER_BYTES = 256 << 20
 
 SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+_MAGIC = b"GGUF"
 _STRING, _ARRAY = 8, 9
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _LENGTH = struct.Struct("<Q")
 
 
 def is_gguf(path: Path) -> bool:
-    return path.suffix.lower() == ".gguf" and not path.is_dir()
+    """By its suffix, or else by its first bytes, since Ollama names its files after their hashes."""
+    if path.suffix.lower() == ".gguf":
+        return not path.is_dir()
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_MAGIC)) == _MAGIC
 
 
 class Array(NamedTuple):
@@ -149,13 +156,15 @@ def _read_file(path: Path) -> Header:
 def _parse(path: Path, size: int, *_version: int) -> Header:
     """The config, the tensors and the tokenizer each ask for it."""
     with path.open("rb") as file:
-        if file.read(4) != b"GGUF":
+        if file.read(len(_MAGIC)) != _MAGIC:
             raise ValueError("it is not a GGUF file")
     with _mapped(path) as data:
-        reader = _Reader(data, 4)
+        reader = _Reader(data, len(_MAGIC))
         version, tensor_count, entry_count = reader.numbers("IQQ")
+        if version in (2 << 24, 3 << 24):
+            raise ValueError("it is big-endian; convert the model again without --bigendian")
         if version not in (2, 3):
-            raise ValueError(f"unsupported GGUF version {version}; it must be 2 or 3, and little-endian")
+            raise ValueError(f"unsupported GGUF version {version}; it must be 2 or 3")
         if max(tensor_count, entry_count) > MAX_ENTRIES:
             raise ValueError(f"it claims {tensor_count} tensors and {entry_count} settings; the limit is {MAX_ENTRIES}")
         metadata = {reader.string(): reader.value(path) for _ in range(entry_count)}

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fusedops.checkpoints.settings import refuse_unknown, require
+from fusedops.checkpoints.settings import refuse_switched_on, require
 from fusedops.checkpoints.stored.matrix import (
     Codes,
     FloatMatrix,
@@ -25,7 +25,7 @@ _NIBBLE_OF_OUTPUT = [0, 4, 1, 5, 2, 6, 3, 7]  # A word holds its even outputs, a
 
 
 def opener(settings: dict[str, Any]) -> Opener:
-    refuse_unknown("AWQ", settings, {*FORMAT_KEYS, *HARMLESS_KEYS, "version", "zero_point"})
+    refuse_switched_on("AWQ", settings, {*FORMAT_KEYS, *HARMLESS_KEYS, "version", "zero_point"})
     bits, version = settings.get("bits", 4), settings.get("version") or settings.get("format") or "gemm"
     require("AWQ bits", bits, bits == 4, "4")
     require("AWQ version", version, str(version).lower() == "gemm", "gemm")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedops.checkpoints.settings import object_at, refuse_unknown, require
+from fusedops.checkpoints.settings import object_at, refuse_switched_on, require
 from fusedops.checkpoints.stored.fp8 import ByteMatrix
 from fusedops.checkpoints.stored.matrix import (
     Codes,
@@ -72,11 +72,11 @@ def opener(settings: dict[str, Any]) -> Opener:
             name in (*_FORMATS, "mixed-precision", None),
             f"one of {', '.join(_FORMATS)}",
         )
-    refuse_unknown("compressed-tensors", settings, _KEYS)
+    refuse_switched_on("compressed-tensors", settings, _KEYS)
     for scheme in schemes:
-        refuse_unknown("config_groups", scheme, _SCHEME_KEYS)
-    refuse_unknown("sparsity_config", object_at(settings, "sparsity_config"), _SPARSITY_KEYS)
-    refuse_unknown("transform_config", object_at(settings, "transform_config"), ())
+        refuse_switched_on("config_groups", scheme, _SCHEME_KEYS)
+    refuse_switched_on("sparsity_config", object_at(settings, "sparsity_config"), _SPARSITY_KEYS)
+    refuse_switched_on("transform_config", object_at(settings, "transform_config"), ())
     sparsity = object_at(settings, "sparsity_config").get("format", "dense")
     require("sparsity_config format", sparsity, sparsity == "dense", "dense")
 
@@ -103,12 +103,12 @@ def _checked_group_size(weights: dict[str, Any]) -> int:
         weights.get("symmetric", True) or (kind, bits) == ("int", 4),
         "true, except for int4",
     )
-    refuse_unknown("weights'", weights, _WEIGHT_KEYS)
+    refuse_switched_on("weights'", weights, _WEIGHT_KEYS)
     strategy = weights.get("strategy")
     require("weights' strategy", strategy, strategy in (None, *_STRATEGIES), f"one of {', '.join(_STRATEGIES)}")
     require("weights' dynamic", weights.get("dynamic"), not weights.get("dynamic"), "false")
     blocks = weights.get("block_structure")
-    require("block_structure", blocks, blocks in (None, [SCALE_BLOCK, SCALE_BLOCK], "128x128"), "[128, 128]")
+    require("block_structure", blocks, blocks in (None, False, [SCALE_BLOCK, SCALE_BLOCK], "128x128"), "[128, 128]")
     return checked_group_size(-1 if size is None else size, bits)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fusedops.checkpoints.settings import refuse_unknown, require
+from fusedops.checkpoints.settings import refuse_switched_on, require
 from fusedops.checkpoints.stored.matrix import Codes, FloatMatrix, Opener, QuantizedMatrix, StoredMatrix
 from fusedops.checkpoints.tensors import FLOATS, Tensors
 from fusedops.dtypes import FP8
@@ -20,11 +20,11 @@ _HARMLESS_KEYS = (
 
 
 def opener(settings: dict[str, Any]) -> Opener:
-    refuse_unknown("FP8", settings, ("quant_method", "weight_block_size", "fmt", "expert_dtype", *_HARMLESS_KEYS))
+    refuse_switched_on("FP8", settings, ("quant_method", "weight_block_size", "fmt", "expert_dtype", *_HARMLESS_KEYS))
     for name, expected in (("fmt", "e4m3"), ("expert_dtype", "fp8")):
         require(name, settings.get(name), settings.get(name) in (None, expected), expected)
     blocks = settings.get("weight_block_size")
-    require("weight_block_size", blocks, blocks in (None, [SCALE_BLOCK, SCALE_BLOCK]), "[128, 128] or null")
+    require("weight_block_size", blocks, blocks in (None, False, [SCALE_BLOCK, SCALE_BLOCK]), "[128, 128] or null")
     return open_matrix
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fusedops.checkpoints.settings import object_at, refuse_unknown, require
+from fusedops.checkpoints.settings import object_at, refuse_switched_on, require
 from fusedops.checkpoints.stored.matrix import (
     Codes,
     FloatMatrix,
@@ -29,7 +29,7 @@ _ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
 def opener(settings: dict[str, Any]) -> Opener:
     known, overrides = {*FORMAT_KEYS, *HARMLESS_KEYS, "is_marlin_format"}, object_at(settings, "dynamic")
     for level in (settings, *(object_at(overrides, layers) for layers in overrides)):
-        refuse_unknown("GPTQ", level, known)
+        refuse_switched_on("GPTQ", level, known)
     bits, version = settings.get("bits"), settings.get("checkpoint_format") or settings.get("format") or "gptq"
     require("GPTQ bits", bits, bits in (4, 8), "4 or 8")
     require("GPTQ checkpoint_format", version, version in ("gptq", "gptq_v2"), "gptq or gptq_v2")

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from fusedops.checkpoints.settings import refuse_unknown
+from fusedops.checkpoints.settings import refuse_switched_on
 from fusedops.checkpoints.stored.matrix import Codes, FloatMatrix, Opener, QuantizedMatrix, StoredMatrix
 from fusedops.checkpoints.tensors import Tensors
 from fusedops.sizes import ceil_div
@@ -16,7 +16,7 @@ BLOCK = 32
 
 def opener(settings: dict[str, Any]) -> Opener:
     # The tensors show which layers are quantised, and `dequantize` only chooses transformers' own kernels.
-    refuse_unknown("MXFP4", settings, ("quant_method", "modules_to_not_convert", "dequantize"))
+    refuse_switched_on("MXFP4", settings, ("quant_method", "modules_to_not_convert", "dequantize"))
     return _open
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from fusedops.checkpoints.settings import is_number, object_at, refuse_unknown, require
+from fusedops.checkpoints.settings import is_number, object_at, refuse_switched_on, refuse_unknown, require
 from fusedops.models.families.fields import MAX_CONTEXT, checked_size
 from fusedops.models.layers.rope import Rope
 
@@ -57,7 +57,7 @@ def _check_one(rope: dict[str, Any], fields: dict[str, Any]) -> None:
         "RoPE type", rope.get("type"), rope.get("type") in (None, kind, "mrope", "default"), f"{kind}, as rope_type is"
     )
     asked = {key: value for key, value in rope.items() if value != _NEUTRAL.get(key)}
-    refuse_unknown(f"{kind} RoPE", asked, (*_COMMON_KEYS, *_KEYS_OF_TYPE[kind], *_HARMLESS_KEYS))
+    refuse_switched_on(f"{kind} RoPE", asked, (*_COMMON_KEYS, *_KEYS_OF_TYPE[kind], *_HARMLESS_KEYS))
 
     outside = {name: fields.get(name) for name in ("rope_theta", "partial_rotary_factor")}
     for name, value in (*outside.items(), *rope.items()):

@@ -23,6 +23,9 @@ from fusedops.models.loader import gguf_config
 # Trainers and wrappers rename the class, so `architectures` is read only to refuse models that have another head.
 _OTHER_HEADS = re.compile("For(SequenceClassification|TokenClassification|QuestionAnswering)")
 _OUTER_FIELDS = ("quantization_config", "tie_word_embeddings", "dtype", "torch_dtype", "eos_token_id")
+# As in transformers, the outer config decides where an answer ends and how the weights are stored. The head is tied
+# if either config says so.
+_OUTER_WINS = ("eos_token_id", "quantization_config", "tie_word_embeddings")
 
 
 @dataclass(frozen=True)
@@ -87,12 +90,8 @@ def _text_fields(fields: dict[str, Any]) -> dict[str, Any]:
             check_fields(fields, family.harmless)
             outer = {key: fields[key] for key in _OUTER_FIELDS if fields.get(key) is not None}
             text = {key: value for key, value in object_at(fields, "text_config").items() if value is not None}
-            return (
-                outer
-                | text
-                | {"model_type": name}
-                | ({"tie_word_embeddings": True} if outer.get("tie_word_embeddings") else {})
-            )
+            decisive = {key: value for key, value in outer.items() if key in _OUTER_WINS and value is not False}
+            return outer | text | decisive | {"model_type": name}
     return fields
 
 
