@@ -101,7 +101,7 @@ def informed_lookup(alone, monkeypatch):
 
 def check_scheduling(folder, draft, alone, speculate, **options):
     llm = LLM(folder, speculate=draft if speculate == "draft" else speculate, **options)
-    with spy_on(Scheduler, "_preempt_youngest") as preempt, spy_on(speculation.GuessBudget, "note") as guessed:
+    with spy_on(Scheduler, "_preempt") as preempt, spy_on(speculation.GuessBudget, "note") as guessed:
         assert_same(llm.generate(PROMPTS, PARAMS), alone)
         again = llm.generate(PROMPTS[::-1], PARAMS[::-1])
     assert_same(again, alone[::-1])
