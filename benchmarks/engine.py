@@ -1,29 +1,18 @@
-"""What `LLM` gains and costs on the CPU: shared prefixes, speculation, its share of a step, and many requests."""
+"""What `LLM` gains and costs on the CPU: shared prefixes, speculation and many requests."""
 
 import argparse
 import functools
 import random
 import statistics
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from fusedops import LLM, SamplingParams
 from fusedops.bench.timing import median_seconds, processor_name, wall_seconds
-from fusedops.models.decoder import Decoder
 from fusedops.models.loader import seeded
-from fusedops.models.runtime.runner import Runner
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SAMPLERS: dict[str, dict[str, Any]] = {
-    "greedy": {},
-    "temperature 0.6": {"temperature": 0.6},
-    "and top-k 20, top-p 0.95": {"temperature": 0.6, "top_k": 20, "top_p": 0.95},
-    "or top-p 0.95": {"temperature": 0.6, "top_p": 0.95},
-}
 FREE_TEXT = [
     "Write a short story about a lighthouse keeper.",
     "Explain how vaccines work.",
@@ -41,36 +30,6 @@ def prefix(folder: Path) -> None:
         times.append([wall_seconds(run) for run in runs])
     first, second = map(statistics.median, zip(*times, strict=True))
     print(f"first token after 1,000 shared tokens and 20 more: {first:.2f} s, then {second:.2f}: {first / second:.1f}x")
-
-
-def overhead(folder: Path) -> None:
-    """Seeded weights give flat distributions, which are the sampler's worst case."""
-    in_model = [0.0]
-
-    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any) -> Any:
-            start, result = time.perf_counter(), function(*args)
-            in_model[0] += time.perf_counter() - start
-            return result
-
-        return call
-
-    with (
-        mock.patch.object(Decoder, "forward", timed(Decoder.forward)),
-        mock.patch.object(Runner, "_replay_layers", timed(Runner._replay_layers)),
-    ):
-        llm = LLM(folder)
-        for batch in (1, 64):
-            for name, settings in SAMPLERS.items():
-                ids = [llm.add(_ids(k=2), SamplingParams(**settings)) for _ in range(batch)]
-                steps = []
-                for _ in range(12):
-                    in_model[0] = 0
-                    steps.append((wall_seconds(llm.step), in_model[0]))
-                for request in ids:
-                    llm.cancel(request)
-                step, rest = statistics.median(s for s, _ in steps), statistics.median(s - m for s, m in steps)
-                print(f"batch {batch}, {name}: {rest * 1e3:.2f} ms of a {step * 1e3:.0f} ms step, {rest / step:.1%}")
 
 
 def scale(folder: Path) -> None:
@@ -103,7 +62,7 @@ def speculation(folder: Path) -> None:
 
 
 def main() -> None:
-    sections = {section.__name__: section for section in (prefix, overhead, scale, speculation)}
+    sections = {section.__name__: section for section in (prefix, scale, speculation)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=sections, default=list(sections))
     chosen = parser.parse_args().only

@@ -1,6 +1,6 @@
 """fusedops against compiled PyTorch on a GPU: decode, prefill, `LLM` and the ops, on seeded weights of Qwen's shapes.
 
-Our times are through `generate` and `extend`, so they include the host. The rival's are bare graph replays, and it is
+Our times are through `LLM`, so they include the host. The rival's are bare graph replays, and it is
 credited with the faster of Inductor's default and its coordinate-descent tuning. It has only dense Qwen3, so the other
 families are checked against our CPU kernels, and stand against the GPU's limit alone.
 
@@ -22,6 +22,7 @@ from fusedops.bench import cases, engines, ops
 from fusedops.bench.gpu import Gpu
 from fusedops.bench.timing import Machine
 from fusedops.models.loader import seeded
+from fusedops.models.loader.config import read_config
 from fusedops.models.loading import usable_device
 
 
@@ -68,12 +69,11 @@ ROW = "{:42}{:>10}{:>14}{:>10}{:>10}{:>10}".format
 
 
 def run(work: Work, folder: Path, weights: Weights | None, machine: Machine, tunings: list[dict[str, Any]]) -> None:
-    loaded = {
-        quant or "bf16": models.load(folder, device=machine.device, quant=quant, optimize=work.optimize)
+    prompts = engines.random_prompts(read_config(folder).architecture.vocab, work.batch, work.context)
+    ours = {
+        quant or "bf16": engines.Fused(folder, prompts, device=machine.device, quant=quant, optimize=work.optimize)
         for quant in (None, *work.quants)
     }
-    prompts = engines.random_prompts(loaded["bf16"].vocab_size, work.batch, work.context)
-    ours = {name: engines.Fused(model, prompts, rewinds=weights is not None) for name, model in loaded.items()}
     torch.compiler.reset()
     rivals = {f"rival {i}": Rival(weights, prompts, machine, own) for i, own in enumerate(tunings) if weights}
 
@@ -82,17 +82,20 @@ def run(work: Work, folder: Path, weights: Weights | None, machine: Machine, tun
     expected = expected or [models.load(folder).prefill(prompts[:1], work.context)[0].to(machine.device)]
     for name, engine in ours.items():
         tolerance = engines.TOLERANCES[None if name == "bf16" else name]
-        for phase, logits in (("prefill", engine.prefill()), ("decode", engine.decoded_logits())):
+        for phase, logits in zip(("prefill", "decode"), engine.logits(), strict=True):
             for check in expected:
                 ops.check_agreement(f"our {phase} in {name} and its check", logits[: len(check)], check, tolerance)
-        engine.decode()
+        engine.prefill()
+        if not work.is_prefill:
+            engine.start_decoding()
+            engine.decode()
 
     everyone: dict[str, engines.Engine] = {**ours, **rivals}
     runs = {name: engine.prefill if work.is_prefill else engine.decode for name, engine in everyone.items()}
     timings, steps = machine.time(runs, rounds=engines.MOST_ROUNDS - 1), 1 if work.is_prefill else engines.STEPS
     theirs = min((timings.seconds[name] for name in rivals), default=None)
-    for name, model in loaded.items():
-        seconds, read = timings.seconds[name], steps * model.bytes_per_step([work.context] * work.batch)
+    for name, engine in ours.items():
+        seconds, read = timings.seconds[name], steps * engine.model.bytes_per_step([work.context] * work.batch)
         title = f"{'prefill' if work.is_prefill else 'decode'}, {name}, {work.batch} x {work.context}, {work.optimize}"
         share = "" if work.is_prefill else timings.share(name, read)
         rival = ("", "") if theirs is None else (f"{theirs / steps * 1e6:.0f}", f"{theirs / seconds:.2f}x")

@@ -4,7 +4,6 @@ It runs a GPU's scheduling on the CPU: padded steps, each started before the las
 """
 
 import argparse
-import functools
 import random
 import shutil
 import statistics
@@ -20,9 +19,9 @@ from fusedops.bench.timing import processor_name, wall_seconds
 from fusedops.checkpoints import hub
 from fusedops.models import devices
 from fusedops.models.loader import seeded
-from fusedops.models.runtime.runner import Runner
+from fusedops.models.runtime import executors
+from fusedops.models.runtime.program import Program
 from fusedops.models.runtime.sampling import Sampled
-from fusedops.models.runtime.transfers import Upload
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 2, "vocab_size": 49152}
@@ -36,12 +35,13 @@ def any_tokens(*_: Any) -> Sampled:
     return Sampled(_TOKENS[first : first + 2048])
 
 
-def upload_only(uploads: dict[Any, Upload], arrays: Any, *key: Any) -> Sampled:
-    """What a graph's replay leaves to the host."""
-    if key not in uploads:
-        uploads[key] = Upload(arrays, torch.device("cpu"))
-    uploads[key].refill(arrays)
-    return any_tokens()
+class NoGraph:
+    """Takes the place of a CUDA graph, whose replay costs the host one launch."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    replay = any_tokens
 
 
 def seconds_a_step(llm: LLM, batch: int) -> float:
@@ -65,8 +65,8 @@ def main() -> None:
     with (
         tempfile.TemporaryDirectory() as scratch,
         mock.patch.dict(devices.TRAITS, cpu=devices.TRAITS["cuda"]._replace(chunk_tokens=(8192, 8192))),
-        mock.patch.object(Runner, "_run", any_tokens),
-        mock.patch.object(Runner, "_replay_graph", functools.partial(upload_only, {})),
+        mock.patch.object(Program, "run", any_tokens),
+        mock.patch.object(executors, "Graph", NoGraph),
     ):
         seeded.write_seeded_checkpoint(Path(scratch), seeded.QWEN3_0_6B | SIZES)
         for path in hub.download(TOKENIZER, ["tokenizer*"], None).glob("tokenizer*"):

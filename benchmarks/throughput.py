@@ -14,7 +14,7 @@ import torch
 import transformers
 from workloads import TEMPERATURE, WORKLOADS, Request, Rival, requests_of, tokens_per_second, with_llm
 
-from fusedops import LLM, models
+from fusedops import LLM
 from fusedops.bench import engines
 from fusedops.bench.ops import check_agreement
 from fusedops.bench.timing import processor_name
@@ -73,8 +73,6 @@ def compare(folder: Path, requests: list[Request], args: argparse.Namespace) -> 
         theirs = tokens_per_second(rival, requests)
         print(f"{name:42}{theirs:10.1f}{ours / theirs:9.2f}x", flush=True)
 
-    generate = functools.partial(models.load(folder, device=args.device).generate, temperature=TEMPERATURE)
-    report(f"Model.generate, batches of {FIXED_BATCH}", functools.partial(in_batches, FIXED_BATCH, generate))
     for name in args.dtypes:
         model = engines.load_transformers(folder, getattr(torch, name)).to(args.device)
         check_agreement(

@@ -30,7 +30,7 @@ def test_host():
 
 def test_throughput():
     out = run_benchmark("throughput.py", "--workload=tiny", "--dtypes=bfloat16")
-    assert re.findall(r"^\w+[. ](generate\w*),.*x$", out, re.MULTILINE) == ["generate", "generate", "generate_batch"]
+    assert re.findall(r"^\w+[. ](generate\w*),.*x$", out, re.MULTILINE) == ["generate", "generate_batch"]
 
 
 def test_delta_rule():

@@ -1,16 +1,18 @@
 """Runs the same prefill and decode work in fusedops and in transformers."""
 
 import inspect
+import random
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from fusedops import models
+from fusedops.engine.llm import LLM
+from fusedops.engine.params import SamplingParams
 
 STEPS = 8
-MOST_ROUNDS = 16  # Of decoding, by an engine that does not rewind.
+MOST_ROUNDS = 16  # Of decoding. `LLM` goes on from round to round, so its cache needs room for all of them.
 
 # The relative error of the logits above which a weight format must be broken, and not merely coarse.
 TOLERANCES = {None: 0.1, "int8": 0.2, "fp8": 0.4, "int6": 0.4, "int5": 0.6, "int4": 0.8, "uint4": 0.8, "mxfp4": 1.0}
@@ -21,35 +23,51 @@ def random_prompts(vocab: int, batch: int, length: int) -> list[list[int]]:
 
 
 class Engine(Protocol):
-    def prefill(self) -> Tensor:
-        """Runs the prompts from an empty cache, and returns the logits that follow them."""
+    def prefill(self) -> object:
+        """Runs the prompts from an empty cache."""
 
     def decode(self) -> None:
-        """After a prefill, takes STEPS greedy steps that start by repeating the prompts' last tokens.
-
-        Each call rewinds to the end of the prompts first, except with a recurrent model, for which that is not free.
-        """
+        """Takes STEPS greedy steps after the prompts."""
 
 
 class Fused:
-    def __init__(self, model: models.Model, prompts: list[list[int]], rewinds: bool = True) -> None:
-        model.eos_token_ids = frozenset()  # Every round must decode the same number of tokens.
-        self._model, self._prompts, self._rewinds = model, prompts, rewinds
-        self._cache = model.new_cache(len(prompts), len(prompts[0]) + STEPS * (1 if rewinds else MOST_ROUNDS))
+    """Times `LLM`, as its users run it. A rival goes back to the prompts' ends in each round, and this cannot."""
 
-    def prefill(self) -> Tensor:
-        self._cache.truncate(0)
-        return self._model.extend(self._prompts, self._cache)
+    def __init__(self, folder: Path, prompts: list[list[int]], **load_options: Any) -> None:
+        # The first requests decode while the later prompts are read. The 256 allow for partly filled pages.
+        self._prompts, self._new_tokens = prompts, STEPS * MOST_ROUNDS + len(prompts) * (len(prompts[0]) // 64 + 2)
+        cache_tokens = len(prompts) * (len(prompts[0]) + self._new_tokens + 256)
+        self._llm = LLM(
+            folder, max_batch=len(prompts), cache_tokens=cache_tokens, checkpoint_sampling=False, **load_options
+        )
+        self.model, self._random = self._llm.model, random.Random(0)
+
+    def logits(self) -> tuple[Tensor, Tensor]:
+        """Those that follow the prompts: from a prefill, and from a decode step that repeats the last tokens."""
+        length = len(self._prompts[0])
+        prefilled, cache = self.model.prefill(self._prompts, length)
+        cache.truncate(length - 1)
+        return prefilled, self.model.decode([prompt[-1] for prompt in self._prompts], cache)
+
+    def prefill(self) -> None:
+        """The prompts get new first tokens each time, so that the cache of prefixes cannot help."""
+        vocab = range(self.model.vocab_size)
+        prompts = [self._random.choices(vocab, k=4) + prompt[4:] for prompt in self._prompts]
+        for completion in self._llm.generate(prompts, SamplingParams(max_tokens=1)):
+            if completion.error or completion.cached_tokens:
+                raise RuntimeError(completion.error or "a timed prompt was found in the cache")
+
+    def start_decoding(self) -> None:
+        """Runs the prompts, and leaves them decoding. No prefill can be timed after this."""
+        params = SamplingParams(max_tokens=self._new_tokens, ignore_eos=True)
+        waiting = {self._llm.add(prompt, params) for prompt in self._prompts}
+        while waiting:
+            waiting -= self._llm.step().keys()
 
     def decode(self) -> None:
-        if self._rewinds:
-            self._cache.truncate(len(self._prompts[0]) - 1)
-        self._model.generate([prompt[-1:] for prompt in self._prompts], STEPS, cache=self._cache)
-
-    def decoded_logits(self) -> Tensor:
-        """After a prefill, repeats the prompts' last tokens in a decode step."""
-        self._cache.truncate(len(self._prompts[0]) - 1)
-        return self._model.decode([prompt[-1] for prompt in self._prompts], self._cache)
+        for _ in range(STEPS):
+            if len(self._llm.step()) != len(self._prompts):
+                raise RuntimeError("a timed request has ended; the model's context is too short for this benchmark")
 
 
 def load_transformers(folder: Path, dtype: torch.dtype = torch.bfloat16) -> Any:

@@ -92,8 +92,8 @@ class Draft:
         guesses: dict[Sequence, list[int]] = {sequence: [] for sequence in counts}
         spans = {sequence: self._catch_up(sequence) for sequence in counts}
         while spans:
-            started = self._runner.start_in_chunks(list(spans.values()), lambda _: _GREEDY)
-            for sequence, token in zip(spans, (t for part in started for t in part.wait().tokens), strict=True):
+            chosen = self._runner.tokens(list(spans.values()), lambda _: _GREEDY)
+            for sequence, token in zip(spans, chosen, strict=True):
                 guesses[sequence].append(self._shared_id(token))
             spans = {
                 sequence: self._span(sequence, span.end, guesses[sequence][-1:], len(guesses[sequence]) == 1)

@@ -98,19 +98,10 @@ class KVCache:
     def __deepcopy__(self, memo: dict[int, Any]) -> "KVCache":
         return copy.copy(self)  # That has copied the tensors already.
 
-    @property
-    def _nbytes(self) -> int:
-        return sum(tensor.nbytes for layer in self._layers for tensor in layer)
-
-    def _span(self, row: int, start: int, tokens: list[int], logits: int = 1) -> Span:
-        """What to run so that a row has those tokens from `start` on. A row is one page."""
-        span = Span(row, start, tokens, array("i", [row]), logits, in_prompt=len(tokens) > 1)
+    def _span(self, row: int, tokens: list[int], logits: int) -> Span:
+        """What to run so that a row gains those tokens. A row is one page."""
+        span = Span(row, self._lengths[row], tokens, array("i", [row]), logits, in_prompt=len(tokens) > 1)
         return self._recurrent_rows[row].span_for(span) if self._recurrent_rows else span
-
-    def _note_choice(self, row: int, position: int, token: int) -> None:
-        """Notes a token that the device took before the host knew it."""
-        if self._recurrent_rows:
-            self._recurrent_rows[row].tokens[position:] = [token]
 
     def _check_room(self, row: int, tokens: int) -> None:
         if self._lengths[row] + tokens > self.max_len:

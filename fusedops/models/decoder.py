@@ -54,10 +54,6 @@ class Decoder:
             total += keys * token_bytes([declared]) + 2 * len(lengths) * sequence_bytes([declared])
         return total
 
-    def forward(self, batch: Batch, state: State) -> Tensor:
-        """Adds the batch's tokens to the state, and returns the fp32 logits of the wanted ones."""
-        return self.run_blocks(self.embed(batch), batch, state)
-
     def embed(self, batch: Batch) -> Embedded:
         residual = self.embedding._look_up(batch.tokens)
         if self._embedding_scale != 1:
@@ -69,7 +65,7 @@ class Decoder:
         return self.head(self.final_states(embedded, batch, state))
 
     def final_states(self, embedded: Embedded, batch: Batch, state: State) -> Tensor:
-        """The head's input, for the wanted tokens."""
+        """Adds the batch's tokens to the state, and returns the head's input for the wanted ones."""
         residual, rotations = embedded
         for block, block_state in zip(self.blocks, state, strict=True):
             residual = block.attend(residual, batch, rotations, block_state)

@@ -1,9 +1,8 @@
 """Prefill, decode and generation for a fixed batch: a thin front to the decoder and its runner."""
 
-import contextlib
 import os
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal, overload
 
@@ -11,16 +10,14 @@ from torch import Tensor
 
 from fusedops.models.cache import KVCache
 from fusedops.models.decoder import Decoder
-from fusedops.models.devices import free_bytes, traits_of
 from fusedops.models.layers import state
 from fusedops.models.layers.span import Span
 from fusedops.models.loader import saving
 from fusedops.models.prompts import Prompts, checked_prompts, refuse_unordered
 from fusedops.models.runtime import sampling
-from fusedops.models.runtime.runner import Choices, Runner
+from fusedops.models.runtime.runner import Runner
 from fusedops.models.runtime.sampling import Sampler
 from fusedops.models.runtime.sampling_settings import Settings, checked_setting, fresh_seed, settled
-from fusedops.sizes import round_up
 
 _ROW_SEED_STEP = 0xD1B54A32D192ED03  # Odd and large, so that the rows of nearby seeds do not share their samples.
 
@@ -34,7 +31,6 @@ class Model:
     def __init__(self, decoder: Decoder, origin: saving.Origin) -> None:
         self._decoder, self._origin = decoder, origin
         self._runners: weakref.WeakKeyDictionary[KVCache, Runner] = weakref.WeakKeyDictionary()
-        self._spare_caches: list[KVCache] = []  # At most one.
         self.dtype = decoder.dtype
         self.device = decoder.device
         self.vocab_size = decoder.vocab
@@ -43,10 +39,10 @@ class Model:
 
     def __getstate__(self) -> dict[str, Any]:
         """A runner's recordings point into this model's memory, so a copy makes its own."""
-        return {name: value for name, value in vars(self).items() if name not in ("_runners", "_spare_caches")}
+        return {name: value for name, value in vars(self).items() if name != "_runners"}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(attributes, _runners=weakref.WeakKeyDictionary(), _spare_caches=[])
+        vars(self).update(attributes, _runners=weakref.WeakKeyDictionary())
 
     def bytes_per_step(self, lengths: Sequence[int]) -> int:
         """What a decode step reads when its rows hold `lengths` tokens: the weights once, and each row's cache.
@@ -111,6 +107,8 @@ class Model:
     ) -> list[list[int]]:
         """Returns the new ids of each prompt, up to and with its EOS. An answer also ends at the model's context.
 
+        This waits for each token before it starts the next step. `fusedops.LLM` is the fast way to generate.
+
         Args:
             temperature: 0 picks the likeliest token. The default is 0, or 1 if `top_k` or `top_p` is given.
             top_k, top_p: sample only from the `top_k` likeliest tokens, and of those the fewest that hold `top_p`.
@@ -132,66 +130,32 @@ class Model:
             row, most = firsts.index(max(firsts)), self.context_length - 1
             raise ValueError(f"row {row} has {max(firsts)} tokens with its prompt; the model takes 1 to {most}")
         ends = [min(first + count, self.context_length) - 1 for first in firsts]  # The last token is never computed.
-        own_cache = cache or self._scratch_cache(len(ends), max(ends))
+        own_cache = cache or self.new_cache(len(ends), max(ends))
         for row, end in enumerate(ends):
             own_cache._check_room(row, end - original_lengths[row])
         first_seed = fresh_seed() if seed is None and settings.temperature else seed or 0
         samplers = [Sampler(settings, (first_seed + row * _ROW_SEED_STEP) % 2**64, n) for row, n in enumerate(firsts)]
+        runner = self._runner(own_cache)
+        spans = [self._span(own_cache, row, prompt) for row, prompt in enumerate(prompts)]
         try:
-            for row, token in self._generated(prompts, ends, own_cache, samplers):
-                results[row].append(token)
-                if on_token is not None:
-                    on_token(row, token)
+            while spans:
+                tokens = runner.tokens(spans, lambda span: samplers[span.owner])
+                if min(tokens) < 0:
+                    raise ValueError(sampling.NOT_FINITE)
+                following = []
+                for span, token in zip(spans, tokens, strict=True):
+                    row = span.owner
+                    own_cache._lengths[row] = span.end
+                    results[row].append(token)
+                    if on_token is not None:
+                        on_token(row, token)
+                    if token not in self.eos_token_ids and span.end < ends[row]:
+                        following.append(self._span(own_cache, row, [token]))
+                spans = following
         except BaseException:
             own_cache._lengths = original_lengths
             raise
-        if cache is None and traits_of(self.device).is_gpu and own_cache._nbytes <= free_bytes(self.device) // 4:
-            self._spare_caches[:] = [own_cache]
         return results
-
-    def _scratch_cache(self, rows: int, max_len: int) -> KVCache:
-        """A GPU's graphs belong to one cache, so the last call's cache serves again if it is large enough."""
-        with contextlib.suppress(IndexError):  # Another thread may have it.
-            if (spare := self._spare_caches.pop()).max_len >= max_len and len(spare._lengths) >= rows:
-                spare.truncate(0)
-                return spare
-            del spare  # Its memory is needed for the new one.
-        return self.new_cache(rows, round_up(max_len, 256) if traits_of(self.device).is_gpu else max_len)
-
-    def _generated(
-        self, prompts: list[list[int]], ends: list[int], cache: KVCache, samplers: list[Sampler]
-    ) -> Iterator[tuple[int, int]]:
-        """Yields rows and their new tokens, until each row has its EOS or the cache holds `ends[row]` tokens of it.
-
-        A GPU starts each step before the host has seen the last one's tokens.
-        """
-        runner, live = self._runner(cache), set(range(len(prompts)))
-
-        def start_after(spans: list[Span], tokens: Sequence[int]) -> tuple[list[Span], list[Choices]]:
-            rows = ((span.owner, span.end, token) for span, token in zip(spans, tokens, strict=True))
-            following = [cache._span(row, end, [token]) for row, end, token in rows if row in live and end < ends[row]]
-            return following, runner.start_in_chunks(following, samplers.__getitem__) if following else []
-
-        spans = [self._span(cache, row, prompt) for row, prompt in enumerate(prompts)]
-        choices = runner.start_in_chunks(spans, samplers.__getitem__)
-        while spans and live:
-            # Only the choices of a step that was not cut into chunks stay on the device. A row that turns out to have
-            # ended wastes the token that was started for it.
-            ahead = (
-                start_after(spans, [~i for i in range(len(spans))]) if runner.runs_ahead and len(choices) == 1 else None
-            )
-            chosen = [token for part in choices for token in part.wait().tokens]
-            kept = [(span, token) for span, token in zip(spans, chosen, strict=True) if span.owner in live]
-            if any(token < 0 for _, token in kept):
-                raise ValueError(sampling.NOT_FINITE)
-            for span, token in kept:
-                row = span.owner
-                cache._lengths[row] = span.end
-                cache._note_choice(row, span.end, token)
-                yield row, token
-                if token in self.eos_token_ids:
-                    live.remove(row)
-            spans, choices = ahead or start_after(spans, chosen)
 
     def _runner(self, cache: KVCache) -> Runner:
         if cache not in self._runners:
@@ -204,7 +168,7 @@ class Model:
         if (end := cache._lengths[row] + len(tokens)) > self.context_length:
             raise ValueError(f"row {row} would hold {end} tokens, and the model's context is {self.context_length}")
         cache._check_room(row, len(tokens))
-        return cache._span(row, cache._lengths[row], tokens, logits)
+        return cache._span(row, tokens, logits)
 
     def _checked(self, prompts: Prompts, cache: KVCache | None = None) -> list[list[int]]:
         checked = checked_prompts(prompts, self.vocab_size)

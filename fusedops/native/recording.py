@@ -8,13 +8,15 @@ import contextlib
 import gc
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusedops import native
+
+Result = TypeVar("Result", covariant=True)
 
 
 class _RefuseTorchKernels(TorchDispatchMode):
@@ -65,13 +67,15 @@ class Recording:
         raise TypeError("a recording holds addresses, so it cannot be copied")
 
 
-class Graph:
+class Graph(Generic[Result]):
     """The same on a GPU, where PyTorch's own ops are recorded too. Unlike a Recording, making one runs no kernel.
 
     `function` must have run before, since whatever is set up on first use cannot be set up during a capture.
     """
 
-    def __init__(self, function: Callable[[], Any], device: torch.device, shares_with: "Graph | None" = None) -> None:
+    def __init__(
+        self, function: Callable[[], Result], device: torch.device, shares_with: "Graph[object] | None" = None
+    ) -> None:
         self._graph: torch.cuda.CUDAGraph = torch.cuda.CUDAGraph()
         # The allocator reuses a block only on the stream that it came from.
         self._stream: torch.cuda.Stream = torch.cuda.Stream(device) if shares_with is None else shares_with._stream
@@ -86,7 +90,7 @@ class Graph:
             finally:
                 self._graph.capture_end()
 
-    def replay(self) -> Any:
+    def replay(self) -> Result:
         """Returns what `function` returned, with new values."""
         self._graph.replay()
         return self._result

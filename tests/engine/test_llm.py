@@ -101,12 +101,12 @@ def informed_lookup(alone, monkeypatch):
 
 def check_scheduling(folder, draft, alone, speculate, **options):
     llm = LLM(folder, speculate=draft if speculate == "draft" else speculate, **options)
-    with spy_on(Scheduler, "_preempt") as preempt, spy_on(speculation.GuessBudget, "note") as guessed:
+    with spy_on(speculation.GuessBudget, "note") as guessed:
         assert_same(llm.generate(PROMPTS, PARAMS), alone)
         again = llm.generate(PROMPTS[::-1], PARAMS[::-1])
     assert_same(again, alone[::-1])
     assert all(completion.cached_tokens >= 64 for completion in again[:3])
-    assert preempt.called == (options["cache_tokens"] is not None)
+    assert (llm._engine.loop.scheduler.preemptions > 0) == (options["cache_tokens"] is not None)
     outcomes = {count == accepted for _, count, accepted in (call.args for call in guessed.call_args_list)}
     assert (False in outcomes) == (speculate is not None)
     assert True in outcomes or speculate is None
@@ -213,18 +213,17 @@ def test_a_cpu_records_each_size_of_step_once(folder):
     completions = llm.generate(prompts, params)
     assert_same(completions, one_at_a_time(folder, prompts, [params] * 3))
     assert_same(llm.generate(prompts[::-1], params), completions[::-1])
-    assert len(llm._engine.loop._runner._recordings) == 1
+    assert len(llm._engine.loop._runner._replayers[0].recordings) == 1
 
 
 def test_a_gpu_starts_each_step_before_it_reads_the_last(gpu, folder):
-    events, llm = [], LLM(folder, device=gpu)
-    start, wait = llm._engine.loop._runner.start, models.runner.Choices.wait
-    with (
-        mock.patch.object(llm._engine.loop._runner, "start", lambda *args: (events.append("start"), start(*args))[1]),
-        mock.patch.object(models.runner.Choices, "wait", lambda self: (events.append("wait"), wait(self))[1]),
-    ):
-        llm.generate([PROMPTS[1]], SamplingParams(max_tokens=3))
-    assert events == ["start", "start", "wait", "start", "wait", "wait"]
+    llm = LLM(folder, device=gpu)
+    request = llm.add(PROMPTS[1], SamplingParams(max_tokens=3))
+    (sequence,) = llm._engine.loop.scheduler.waiting
+    for started in range(3):
+        answered = [len(completion.token_ids) for completion in llm.step().values()]
+        assert (sequence.computed, answered) == (len(PROMPTS[1]) + started, [started] if started else [])
+    assert llm.step()[request].finish_reason == "length"
 
 
 def test_a_fixed_batch_whose_rows_end_early(cpu_or_gpu, folder):

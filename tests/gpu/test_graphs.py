@@ -32,10 +32,12 @@ def test_the_largest_bucket_is_captured_first_and_each_only_once(gpu, folder):
         assert rows_of_graphs() == [8, 4, 2, 1]
 
 
-def test_model_keeps_its_graphs_from_call_to_call(gpu, folder):
+def test_a_cache_keeps_its_graphs_from_call_to_call(gpu, folder):
     model = models.load(folder, device=gpu)
+    cache = model.new_cache(3, 30)
     for prompts in (PROMPTS, PROMPTS[::-1]):
-        model.generate(prompts, 4)
+        cache.truncate(0)
+        model.generate(prompts, 4, cache=cache)
     assert (rows_of_graphs(), activity.replays) == ([4], 2 + 3)
 
 

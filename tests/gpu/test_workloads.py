@@ -6,7 +6,7 @@ import gpu_peers
 import pytest
 import workloads
 
-from fusedops import LLM, models
+from fusedops import LLM
 from fusedops.bench import engines
 from fusedops.models.loader import seeded
 
@@ -40,16 +40,16 @@ def test_each_row_of_gpu_peers(gpu, backend, launches, tmp_path, size):
     seeded.write_seeded_checkpoint(tmp_path, fields)
     for work in gpu_peers.SIZES[size].works:
         for quant in (None, *work.quants):
-            model = models.load(tmp_path, device=gpu, quant=quant, optimize=work.optimize)
-            engine = engines.Fused(model, engines.random_prompts(256, work.batch, work.context), rewinds=False)
+            prompts = engines.random_prompts(256, work.batch, work.context)
+            engine = engines.Fused(tmp_path, prompts, device=gpu, quant=quant, optimize=work.optimize)
             with emulator.without_running(backend):
                 if not work.is_prefill:
-                    engine.prefill()
+                    engine.start_decoding()
                 launches(), stand_ins.calls.clear()
                 engine.prefill() if work.is_prefill else engine.decode()
             reached = {launch.family for launch in launches()} | {call.name for call in stand_ins.calls}
             assert reached & (GEMMS | ATTENTIONS) == intended(fields, work, quant), (work, quant)
-            assert ("SampleTokens" in reached) != work.is_prefill
+            assert "SampleTokens" in reached
             assert ("LeanDeltaStep" in reached) == (fields["model_type"] == "qwen3_5_text" and not work.is_prefill)
 
 

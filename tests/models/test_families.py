@@ -67,7 +67,7 @@ def test_llm_replays_its_steps_and_gives_transformers_tokens(tmp_path, family):
     for prompt, answer in zip(prompts, llm.generate(prompts, SamplingParams(max_tokens=12)), strict=True):
         expected = their_logits(theirs, prompt + answer.token_ids[:-1], len(prompt) - 1).argmax(1)
         assert answer.token_ids == expected.tolist()
-    assert llm._engine.loop._runner._recordings
+    assert llm._engine.loop._runner._replayers[0].recordings
 
 
 @each_family

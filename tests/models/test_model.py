@@ -12,7 +12,6 @@ import torch
 from support.checkpoints import edit_json, make_model, random_prompt
 
 from fusedops import models
-from fusedops.models import devices
 
 
 @pytest.fixture(scope="module")
@@ -53,17 +52,13 @@ def test_extend_truncate_and_all_logits(model):
         cache.truncate(cache.lengths - 1)
 
 
-def test_replayed_steps_equal_unrecorded_ones(model, monkeypatch):
-    def run():
-        _, cache = model.prefill([[5, 6, 7], [8]], 20)
-        return [model.decode([token, token + 1], cache) for token in range(10)], cache
-
-    replayed, cache = run()
-    assert len(model._runners[cache]._recordings) == 1
-    monkeypatch.setitem(devices.TRAITS, "cpu", devices.TRAITS["cpu"]._replace(buckets=()))
-    unrecorded, cache = run()
-    assert not model._runners[cache]._recordings
-    assert all(map(torch.equal, replayed, unrecorded))
+def test_replayed_steps_equal_unrecorded_ones(model):
+    """A copy of a cache has no recordings, so its first step runs op by op."""
+    _, cache = model.prefill([[5, 6, 7], [8]], 20)
+    for token in range(10):
+        unrecorded = model.decode([token, token + 1], copy.deepcopy(cache))
+        assert torch.equal(model.decode([token, token + 1], cache), unrecorded)
+    assert len(model._runners[cache]._replayers[0].recordings) == 1
 
 
 def test_a_copied_cache_is_independent_and_a_dropped_one_is_freed(model):

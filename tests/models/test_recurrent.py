@@ -157,7 +157,7 @@ def test_any_sequence_of_calls_gives_the_logits_of_a_fresh_prefill(model, early_
 
 def test_going_back_computes_only_the_tokens_since_a_snapshot(model):
     _, cache = model.prefill([IDS], 400)
-    with mock.patch.object(Runner, "_step", autospec=True, side_effect=Runner._step) as step:
+    with mock.patch.object(Runner, "_run", autospec=True, side_effect=Runner._run) as step:
         for decoded, kept, computed in ((5, 40, 1), (5, 43, 4), (300, 340, 45), (1, 39, 40)):
             model.generate([[1]], decoded, cache=cache)
             cache.truncate(kept)

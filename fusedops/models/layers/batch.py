@@ -50,6 +50,10 @@ class BatchShape(NamedTuple):
     rows: int
     max_keys: int
     decodes: bool
+    wanted: int | None = None  # The rows of logits, unless every token has one.
+
+    def one_part(self) -> tuple[AttentionPart]:
+        return (AttentionPart(slice(0, self.rows), slice(0, self.tokens), slice(0, self.rows + 1), self.max_keys),)
 
 
 class Step:
@@ -75,6 +79,12 @@ class Step:
         self.rows = np.repeat(np.arange(len(spans), dtype=np.int32), counts)  # Of each token.
         self.positions = np.arange(len(self.tokens), dtype=np.int32) + (self.starts - self.q_starts[:-1])[self.rows]
         self.wanted = np.flatnonzero(self.positions >= (self.ends - logits)[self.rows]).astype(np.int32)
+
+    @property
+    def shape(self) -> BatchShape:
+        """Its sizes without padding."""
+        tokens, rows, wanted = len(self.tokens), len(self.spans), len(self.wanted)
+        return BatchShape(tokens, rows, int(self.ends.max()), tokens == rows, wanted if wanted < tokens else None)
 
     @property
     def counts(self) -> np.ndarray:
@@ -132,8 +142,8 @@ class Step:
         if self._saves[0]:
             arrays["state_reads"] = padded(self._states, shape.rows, -1)
             arrays["state_writes"] = self._state_writes(shape.tokens)
-        if len(self.wanted) < len(self.tokens):
-            arrays["wanted"] = self.wanted
+        if shape.wanted is not None:
+            arrays["wanted"] = padded(self.wanted, shape.wanted)
         return arrays
 
     def _block_table(self, rows: int, blocks: int) -> np.ndarray:
