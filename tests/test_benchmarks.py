@@ -44,3 +44,8 @@ def test_training():
 def test_serving(babbler):
     out = run_benchmark("serving.py", "--tiny", "--model", babbler)
     assert re.search(r"with a schema .*streaming clients .*after 100 requests: 0 pages held, 0 open", out, re.DOTALL)
+
+
+def test_sliding_cache():
+    out = run_benchmark("sliding_cache.py", "--tiny", "--tokens=2048", "--layers=6")
+    assert re.search(r"^pages held: .*, 0\.4\dx\n.*^decode: ", out, re.MULTILINE | re.DOTALL)

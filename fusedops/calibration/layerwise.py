@@ -72,5 +72,5 @@ class Layerwise:
             ]
         )
         parts, shape = step.parts_by_kind(), BatchShape(len(step.tokens), len(samples), length, decodes=False)
-        tensors: dict[str, Any] = Upload(step.arrays(shape, parts, self._capacity.page_size, 0), self._device).tensors
+        tensors: dict[str, Any] = Upload(step.arrays(shape, parts, self._capacity, 0), self._device).tensors
         return Batch(**tensors, max_keys=length, parts=parts)

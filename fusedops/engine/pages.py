@@ -16,13 +16,18 @@ class PagePool:
     Args:
         idle_limit: with this many idle pages, or as many as were ever held at once, the oldest is reused in preference
             to a page that was never written. Memory that is committed on first use then stops growing.
+        passed_limit: the most idle pages to keep of those that a sliding window has passed. The older ones become free.
     """
 
-    def __init__(self, count: int, page_size: int, idle_limit: int | None = None) -> None:
+    def __init__(
+        self, count: int, page_size: int, idle_limit: int | None = None, passed_limit: int | None = None
+    ) -> None:
         self.count, self.page_size = count, page_size
         self._idle_limit = count if idle_limit is None else idle_limit
+        self._passed_limit = count if passed_limit is None else passed_limit
         self._holders: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
+        self._passed: OrderedDict[int, None] = OrderedDict()  # Some of the idle ones, in the same order.
         self._free: list[int] = []
         self._written = 0  # The pages from this one on were never handed out.
         self._by_digest: dict[bytes, int] = {}
@@ -50,17 +55,26 @@ class PagePool:
 
     def hold(self, page: int) -> None:
         self._idle.pop(page, None)
+        self._passed.pop(page, None)
         self._holders[page] = self._holders.get(page, 0) + 1
         self._idle_limit = max(self._idle_limit, len(self._holders))
 
-    def release(self, page: int) -> None:
+    def release(self, page: int, *, is_passed: bool = False) -> None:
         self._holders[page] -= 1
-        if self._holders[page] == 0:
-            del self._holders[page]
-            if page in self._digests:
-                self._idle[page] = None
-            else:
-                self._free.append(page)
+        if self._holders[page]:
+            return
+        del self._holders[page]
+        if page not in self._digests:
+            self._free.append(page)
+            return
+        self._idle[page] = None
+        if is_passed:
+            self._passed[page] = None
+        if len(self._passed) > self._passed_limit:
+            oldest, _ = self._passed.popitem(last=False)
+            del self._idle[oldest]
+            self.withdraw(oldest)
+            self._free.append(oldest)
 
     def is_held(self, page: int) -> bool:
         return page in self._holders

@@ -6,9 +6,9 @@ server's calls, `sharing` decides who is next.
 """
 
 import functools
-from array import array
 
-from fusedops.engine.pages import PagePool, digest_of
+from fusedops.engine.page_tables import PageTables
+from fusedops.engine.pages import PagePool
 from fusedops.engine.sequence import Sequence
 from fusedops.engine.sharing import Shares, Waiting
 from fusedops.engine.state_pool import StatePool
@@ -19,11 +19,12 @@ _new_span = functools.partial(tuple.__new__, Span)  # It takes all the fields, a
 
 class Scheduler:
     def __init__(
-        self, pool: PagePool, max_batch: int, step_tokens: int, step_logits: int, states: StatePool | None = None
-    ) -> None:
-        """`step_tokens` and `step_logits` limit a step, and are at least `max_batch`."""
+        self, pool: PagePool, max_batch: int, step_tokens: int, step_logits: int, states: StatePool | None = None,
+        windows: tuple[int | None, ...] = (None,),
+    ) -> None:  # fmt: skip
+        """`step_tokens` and `step_logits` limit a step, and are at least `max_batch`. `windows` are of `PageGroups`."""
         self.pool, self._max_batch, self._step_tokens, self._step_logits = pool, max_batch, step_tokens, step_logits
-        self.states = states
+        self.states, self.tables = states, PageTables(pool, windows, step_tokens)
         # For each row of a step's choices, the tokens of a span that follows it. New lists for all would wake the
         # garbage collector in every step.
         self._unread_tokens = [[~row] for row in range(step_logits)]
@@ -33,7 +34,7 @@ class Scheduler:
         self.preemptions = 0
 
     def add(self, sequence: Sequence) -> None:
-        """The pool must be able to hold all but the last of its `max_length` tokens."""
+        """All but the last of its `max_length` tokens must fit in `tables.longest`."""
         sequence.since = self._shares.step
         self.waiting.add(sequence)
 
@@ -60,13 +61,13 @@ class Scheduler:
             if index == len(self.running) and (preempted or not self._admit_next()):
                 break
             sequence = self.running[index]
-            self._publish_full_pages(sequence)
+            self.tables.sweep(sequence)
             end = min(
                 sequence.computable,
                 sequence.computed + step_tokens - tokens,
                 sequence.next_logits + self._step_logits - logits,
             )
-            if self._pages_for(end) - len(sequence.pages) > self.pool.available:
+            if not self.tables.can_grow(sequence, end):
                 self._preempt(self.running[-1])
                 preempted = True
                 continue
@@ -78,9 +79,10 @@ class Scheduler:
 
     def reserve_guesses(self, sequence: Sequence, count: int) -> int:
         """Makes room for up to `count` tokens after the scheduled ones, without preempting. Returns how many."""
-        room = (len(sequence.pages) + self.pool.available) * self.pool.page_size
-        end = min(sequence.computed + count, sequence.max_length - 1, room)
-        self._grow(sequence, end)
+        end = min(sequence.computed + count, sequence.max_length - 1)
+        while not self.tables.can_grow(sequence, end):
+            end -= 1
+        self.tables.grow(sequence, end)
         return end - sequence.computed
 
     def with_guesses(self, span: Span, guesses: list[int]) -> Span:
@@ -101,12 +103,6 @@ class Scheduler:
         else:
             sequence.unread -= 1
 
-    def _pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.pool.page_size)
-
-    def _grow(self, sequence: Sequence, tokens: int) -> None:
-        sequence.pages.extend(self.pool.allocate() for _ in range(self._pages_for(tokens) - len(sequence.pages)))
-
     def _take_decoding_spans(self) -> list[Span]:
         """The leading sequences that only need their next token, which in most steps are all of them.
 
@@ -120,12 +116,12 @@ class Scheduler:
                 break
             if start < sequence.prompt_length or sequence.new_slot is not None:
                 break
-            if start // size > len(sequence.digests):
-                self._publish_full_pages(sequence)
-            if start == len(sequence.pages) * size:
-                if not self.pool.available:
+            if start // size > sequence.swept:
+                self.tables.sweep(sequence)
+            if start == sequence.room:
+                if not self.tables.can_grow(sequence, end):
                     break
-                sequence.pages.append(self.pool.allocate())
+                self.tables.grow(sequence, end)
             tokens = self._unread_tokens[sequence.chosen_row] if sequence.unread else [known[start]]
             state, saves = -1, None
             if snapshots is not None:
@@ -138,7 +134,7 @@ class Scheduler:
         return spans
 
     def _take_span(self, sequence: Sequence, end: int, earlier_logits: int) -> Span:
-        self._grow(sequence, end)
+        self.tables.grow(sequence, end)
         start, known = sequence.computed, len(sequence.tokens)
         tokens = sequence.tokens[start:end].tolist() + [~sequence.chosen_row] * (end > known)
         logits = max(end - sequence.next_logits, 0)
@@ -148,7 +144,7 @@ class Scheduler:
         # A step with a prefill writes a layer's cache before it attends, so later spans of it can share these pages. A
         # decode step does both in one kernel, and there they cannot.
         if len(tokens) > 1:
-            self._publish_full_pages(sequence)
+            self.tables.publish(sequence)
         span = Span(sequence, start, tokens, sequence.pages, logits, in_prompt=start < sequence.prompt_length)
         if self.states is None or sequence.snapshots is None:
             return span
@@ -197,75 +193,31 @@ class Scheduler:
         return bool(self.waiting) and self._admit(self._shares.next_in_line())
 
     def _admit(self, sequence: Sequence) -> bool:
-        """Starts a waiting sequence, if all its tokens fit and leave a page for each running one."""
+        """Starts a waiting sequence, if all its tokens fit and leave a block for each running one."""
         if len(self.running) == self._max_batch:
             return False
-        pages, digests, computed = self._cached_prefix(sequence)
-        sequence.branch = len(digests) * self.pool.page_size
-        if self.states is not None:
-            kept = self.states.usable_pages(digests)
-            pages, digests, computed = pages[:kept], digests[:kept], kept * self.pool.page_size
-        needed = self._pages_for(sequence.computable) - sum(map(self.pool.is_held, pages))
-        if needed + len(self.running) > self.pool.available:
+        prefix = self.tables.cached_prefix(sequence, None if self.states is None else self.states.has_snapshot)
+        if self.tables.pages_to_start(sequence, prefix) + len(self.running) * self.tables.groups > self.pool.available:
             return False
         if self.states is not None:
-            sequence.snapshots = self.states.admit(digests[-1] if digests else None, computed)
+            sequence.snapshots = self.states.admit(prefix.digests[-1] if prefix.digests else None, prefix.tokens)
             if sequence.snapshots is None:
                 return False
             sequence.new_slot = self.states.slots.allocate()
-        for page in pages:
-            self.pool.hold(page)
-        if len(pages) > len(digests):
-            self.pool.withdraw(pages[-1])
-        sequence.pages, sequence.digests, sequence.computed = array("i", pages), digests, computed
+        self.tables.start(sequence, prefix)
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = computed
-        self._grow(sequence, sequence.computable)
+            sequence.cached_tokens = prefix.tokens
         self.waiting.remove(sequence)
         self.running.append(sequence)
         self._shares.note_start(sequence)
         return True
 
-    def _cached_prefix(self, sequence: Sequence) -> tuple[list[int], list[bytes], int]:
-        """The pages that hold its first tokens, the digests of the full ones, and the number of those tokens."""
-        size, usable = self.pool.page_size, min(sequence.next_logits, len(sequence.tokens))
-        pages: list[int] = []
-        digests = [b""]
-        while (start := len(pages) * size) + size <= usable:
-            digest = digest_of(digests[-1], sequence.tokens[start : start + size])
-            if (page := self.pool.find(digest)) is None:
-                break
-            pages.append(page)
-            digests.append(digest)
-        # A sequence that has ended leaves a partly filled page, which the next turn of its chat can go on writing.
-        for end in range(min(start + size - 1, usable), start, -1):
-            if (page := self.pool.find(digest_of(digests[-1], sequence.tokens[start:end]))) is not None:
-                return [*pages, page], digests[1:], end
-        return pages, digests[1:], start
-
-    def _digest_after(self, sequence: Sequence, end: int) -> bytes:
-        """For the page that follows the sequence's digested ones, filled up to position `end`."""
-        start = len(sequence.digests) * self.pool.page_size
-        return digest_of(sequence.digests[-1] if sequence.digests else b"", sequence.tokens[start:end])
-
-    def _publish_full_pages(self, sequence: Sequence) -> None:
-        size = self.pool.page_size
-        for index in range(len(sequence.digests), min(sequence.computed, len(sequence.tokens)) // size):
-            sequence.digests.append(self._digest_after(sequence, (index + 1) * size))
-            self.pool.publish(sequence.pages[index], sequence.digests[-1])
-
     def _release_pages(self, sequence: Sequence) -> None:
-        self._publish_full_pages(sequence)
-        known = min(sequence.computed, len(sequence.tokens))
-        if known % self.pool.page_size:
-            self.pool.publish(sequence.pages[len(sequence.digests)], self._digest_after(sequence, known))
-        for page in reversed(sequence.pages):  # A later page is of no use without the earlier ones, so it goes first.
-            self.pool.release(page)
+        self.tables.release(sequence)
         if self.states is not None and sequence.snapshots is not None:
             unused = [] if sequence.new_slot is None else [sequence.new_slot]
             self.states.release(sequence.snapshots.go_back_to(0) + unused)
-            sequence.new_slot = None
-        sequence.pages, sequence.digests, sequence.computed, sequence.snapshots = array("i"), [], 0, None
+            sequence.snapshots = sequence.new_slot = None
 
     def _preempt(self, sequence: Sequence) -> None:
         self.remove(sequence)

@@ -17,8 +17,11 @@ class Sequence:
     unread: int = 0  # Tokens that a started step chooses, and that the host has not seen yet.
     chosen_row: int = 0  # Which of its step's choices the last of those is.
     cached_tokens: int | None = None  # What it found in the cache when it first ran.
+    # Block by block, the page of each group of layers. It is negative where a sliding group has none.
     pages: "array[int]" = field(default_factory=lambda: array("i"))
-    digests: list[bytes] = field(default_factory=list)  # Of its leading full pages.
+    room: int = 0  # Every group has been given pages as far as this position.
+    digests: list[bytes] = field(default_factory=list)  # Of its leading full blocks.
+    swept: int = 0  # The block from which on its windows were last counted, to free the pages before them.
     snapshots: Snapshots | None = None  # It has these while it runs, if the model is recurrent.
     new_slot: int | None = None  # For its own state, from its admission until its first span.
     branch: int = 0  # Where it left the prefix of an earlier sequence. Others may well leave there too.

@@ -75,7 +75,7 @@ class Lookup:
 
 
 class Draft:
-    """Guesses what a smaller model finds likeliest. Its cache has the same pages as the large model's."""
+    """Guesses what a smaller model finds likeliest. Its cache has the pages of the large model's first group."""
 
     def __init__(self, runner: Runner, vocab: int) -> None:
         """`vocab` counts the ids that both models have."""

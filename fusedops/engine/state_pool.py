@@ -17,9 +17,8 @@ class StatePool:
         # These snapshots are published when their sequence lets go of them, by when their step has been started.
         self._unpublished: dict[int, bytes] = {}
 
-    def usable_pages(self, digests: list[bytes]) -> int:
-        """How many of a prefix's pages lead up to its last snapshot."""
-        return next((n for n in range(len(digests), 0, -1) if self.slots.find(digests[n - 1]) is not None), 0)
+    def has_snapshot(self, digest: bytes) -> bool:
+        return self.slots.find(digest) is not None
 
     def admit(self, digest: bytes | None, length: int) -> Snapshots | None:
         """For a sequence that starts from the snapshot with that digest. Returns None if there is no slot for it."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from fusedops.models.architecture import Architecture, Weights
 from fusedops.models.devices import free_bytes, traits_of
 from fusedops.models.layers.batch import Batch
+from fusedops.models.layers.page_groups import PageGroups, by_window
 from fusedops.models.layers.parallel import Ranks
 from fusedops.models.layers.rope import Rotations
 from fusedops.models.layers.state import Declarations, State, sequence_bytes, token_bytes
@@ -43,6 +44,11 @@ class Decoder:
     def declarations(self) -> Declarations:
         return [block.attention.state(self.cache_dtype) for block in self.blocks]
 
+    def page_groups(self) -> PageGroups:
+        """A window that covers the whole context counts as none."""
+        windows = (block.attention.keys_read(self.context) for block in self.blocks)
+        return by_window([window if window < self.context else None for window in windows])
+
     def weight_bytes(self, tokens: int | None = None) -> int:
         """What a step of so many tokens reads of the blocks, or with None all that they hold."""
         return sum(block.attention.weight_bytes() + block.mlp.weight_bytes(tokens) for block in self.blocks)
@@ -67,8 +73,8 @@ class Decoder:
     def final_states(self, embedded: Embedded, batch: Batch, state: State) -> Tensor:
         """Adds the batch's tokens to the state, and returns the head's input for the wanted ones."""
         residual, rotations = embedded
-        for block, block_state in zip(self.blocks, state, strict=True):
-            residual = block.attend(residual, batch, rotations, block_state)
+        for layer, (block, block_state) in enumerate(zip(self.blocks, state, strict=True)):
+            residual = block.attend(residual, batch.for_layer(layer), rotations, block_state)
             if batch.wanted is not None and block is self.blocks[-1]:
                 residual = residual[batch.wanted]  # The other tokens feed nothing more.
             residual = block.feed_forward(residual)

@@ -1,12 +1,14 @@
 """The scheduler and its pages, driven at random over a cache that holds, in each slot, the tokens that led to it."""
 
 import collections
+import itertools
 from array import array
 
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from fusedops.engine.page_tables import NO_PAGE
 from fusedops.engine.pages import PagePool
 from fusedops.engine.scheduler import Scheduler
 from fusedops.engine.sequence import Sequence
@@ -22,23 +24,21 @@ class Engine(RuleBasedStateMachine):
     @initialize(
         pages=st.integers(2, 12), page_size=st.integers(1, 4), max_batch=st.integers(1, 4), spare=st.integers(0, 8),
         runs_ahead=st.booleans(), idle_limit=st.none() | st.just(0), states=st.none() | st.integers(2, 7),
+        windows=st.just([None]) | st.lists(st.none() | st.integers(1, 6), min_size=1, max_size=3),
     )  # fmt: skip
-    def start(self, pages, page_size, max_batch, spare, runs_ahead, idle_limit, states):
-        self.pool, self.max_batch, self.step_tokens = (
-            PagePool(pages, page_size, idle_limit),
-            max_batch,
-            max_batch + spare,
-        )
-        self.scheduler = Scheduler(
-            self.pool, max_batch, self.step_tokens, max_batch, states and StatePool(states, idle_limit)
-        )
+    def start(self, pages, page_size, max_batch, spare, runs_ahead, idle_limit, states, windows):
+        self.pool = PagePool(pages * len(windows), page_size, idle_limit, None if idle_limit is None else spare)
+        self.max_batch, self.step_tokens, self.windows = max_batch, max_batch + spare, tuple(windows)
+        states = states and StatePool(states, idle_limit)
+        self.scheduler = Scheduler(self.pool, max_batch, self.step_tokens, max_batch, states, self.windows)
+        assert self.scheduler.tables.longest >= pages * page_size
         self.states = {-1: ()}  # By slot, the tokens that led to it.
         self.runs_ahead, self.slots, self.live, self.started, self.chosen = runs_ahead, {}, [], [], []
 
     # With two kinds of token, prompts often share a prefix.
     @rule(prompt=st.lists(st.integers(0, 1), min_size=1, max_size=14), new=st.integers(1, 12), call=st.integers(0, 2))
     def add(self, prompt, new, call=0):
-        capacity = self.pool.count * self.pool.page_size
+        capacity = self.scheduler.tables.longest
         prompt = prompt[:capacity]
         max_length = min(len(prompt) + new, capacity + 1)
         self.live.append(Sequence(array("i", prompt), max_length, len(prompt) - 1, call=call))
@@ -95,17 +95,29 @@ class Engine(RuleBasedStateMachine):
         self.states.update(saved)
 
     def compute(self, work):
-        def slot(sequence, position):
-            return sequence.pages[position // self.pool.page_size], position % self.pool.page_size
+        size, groups = self.pool.page_size, len(self.windows)
 
-        written = [(slot(p.owner, at), tokens[: at + 1]) for p, tokens, _ in work for at in range(p.start, len(tokens))]
+        def slot(span, group, position):
+            page = span.pages[position // size * groups + group]
+            assert self.pool.is_held(page)
+            return page, position % size
+
+        written = [
+            (slot(span, group, at), (group, tokens[: at + 1]))
+            for span, tokens, _ in work
+            for group in range(groups)
+            for at in range(span.start, len(tokens))
+        ]
         assert len(dict(written)) == len(written), "two sequences write one slot"
-        before, decodes = dict(self.slots), len(written) == len(work)
+        before, decodes = dict(self.slots), len(written) == len(work) * groups
         self.slots.update(written)
-        for span, tokens, _ in work:
-            for at in range(len(tokens)):
+        for (span, tokens, _), (group, window) in itertools.product(work, enumerate(self.windows)):
+            first = max(span.start + 1 - window, 0) if window else 0
+            for at in range(first, len(tokens)):
                 # A decode step reads its old keys without waiting for its own writes.
-                assert (before if decodes and at < span.start else self.slots)[slot(span.owner, at)] == tokens[: at + 1]
+                slots = before if decodes and at < span.start else self.slots
+                assert slots[slot(span, group, at)] == (group, tokens[: at + 1])
+            assert all(page == NO_PAGE for page in span.pages[group::groups][: max(first // size - 1, 0)])
         return [
             (
                 span.owner,
@@ -129,9 +141,10 @@ class Engine(RuleBasedStateMachine):
     @invariant()
     def every_page_is_in_one_place(self):
         pool, running = self.pool, self.scheduler.running
-        assert collections.Counter(page for sequence in running for page in sequence.pages) == pool._holders
+        held = (page for sequence in running for page in sequence.pages if page != NO_PAGE)
+        assert collections.Counter(held) == pool._holders
         assert sorted([*pool._holders, *pool._idle, *pool._free]) == list(range(pool._written))
-        assert set(pool._idle) <= pool._digests.keys() == set(pool._by_digest.values())
+        assert set(pool._passed) <= set(pool._idle) <= pool._digests.keys() == set(pool._by_digest.values())
         assert not any(sequence.pages for sequence in self.scheduler.waiting)
         assert len(running) <= self.max_batch
         assert {*running, *self.scheduler.waiting} == set(self.live)

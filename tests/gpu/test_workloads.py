@@ -26,7 +26,9 @@ def intended(fields, work, quant):
     gemms = {"LeanGemm"} if work.batch <= 16 else {"TiledGemm"} if quant else {"mm"}
     if is_mixture:  # Each expert gets only a few of the rows, and the router is never quantised.
         gemms |= {"LeanGemm"} | ({"mm"} if work.batch > 16 else set())
-    return gemms | {"LeanAttention" if work.batch * fields["num_attention_heads"] <= 8 * 132 else "MatrixAttention"}
+    keys_bucket = 1024 if work.context < 1024 else work.context + 512  # The pool's size bounds the larger bucket.
+    is_small = work.batch * fields["num_attention_heads"] * keys_bucket <= 4096 * 132
+    return gemms | {"LeanAttention" if is_small else "MatrixAttention"}
 
 
 @pytest.mark.parametrize("size", [name for name in gpu_peers.SIZES if "tiny" not in name])

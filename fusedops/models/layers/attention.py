@@ -100,17 +100,19 @@ class AttentionLayer:
         eps = 0.0 if settings.qk_norm is None else settings.qk_norm.eps
         projected, width = self.qkv(x), (self.heads + 2 * self.kv_heads) * settings.head_dim
         qkv = projected[:, :width].unflatten(1, (-1, settings.head_dim))
+        slots = batch.slots[batch.group]
         if batch.q_starts is None:
             assert batch.arrivals is not None
+            block_table = batch.block_table[batch.group]
             attended = qk_norm_rope_attention(
-                qkv, cos, sin, k_cache, v_cache, batch.slots, batch.seq_lens, batch.block_table, batch.arrivals,
+                qkv, cos, sin, k_cache, v_cache, slots, batch.seq_lens, block_table, batch.arrivals,
                 q_weight=self.q_norm, k_weight=self.k_norm, eps=eps, out_dtype=x.dtype,
                 window=settings.window, max_keys=batch.max_keys, scale=settings.scale, sinks=self.sinks,
             )  # fmt: skip
         else:
             q, k, v = qkv.split_with_sizes((self.heads, self.kv_heads, self.kv_heads), 1)
             q = qk_norm_rope_cache(
-                q, k, v, cos, sin, k_cache, v_cache, batch.slots,
+                q, k, v, cos, sin, k_cache, v_cache, slots,
                 q_weight=self.q_norm, k_weight=self.k_norm, eps=eps, out_dtype=x.dtype,
             )  # fmt: skip
             parts = [self._attend(q, state, batch, part) for part in batch.parts]
@@ -122,6 +124,7 @@ class AttentionLayer:
         assert batch.part_starts is not None
         return flash_varlen_attention(
             q[part.tokens], state[0], state[1], batch.part_starts[part.starts], batch.seq_lens[part.rows],
-            block_table=batch.block_table[part.rows], window=self.settings.window, scale=self.settings.scale,
-            sinks=self.sinks, max_keys=part.max_keys, max_queries=part.max_queries, cached_keys=part.cached_keys,
+            block_table=batch.block_table[batch.group, part.rows], window=self.settings.window,
+            scale=self.settings.scale, sinks=self.sinks,
+            max_keys=part.max_keys, max_queries=part.max_queries, cached_keys=part.cached_keys,
         )  # fmt: skip

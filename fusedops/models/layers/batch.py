@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from fusedops.models.layers.page_groups import PageGroups
 from fusedops.models.layers.span import Span
+from fusedops.models.layers.state import Capacity
 from fusedops.sizes import ceil_div
 
 
@@ -30,9 +32,9 @@ class Batch(NamedTuple):
 
     tokens: Tensor  # [T]
     positions: Tensor  # [T]
-    slots: Tensor  # [T], where each token's key and value go.
+    slots: Tensor  # [groups, T], where each token's key and value go.
     seq_lens: Tensor  # [B], with this step's tokens.
-    block_table: Tensor  # [B, blocks]
+    block_table: Tensor  # [groups, B, blocks]
     max_keys: int  # A bound on seq_lens.
     parts: tuple[AttentionPart, ...]
     q_starts: Tensor | None = None  # [B + 1]. Without it this is a decode step, in which each row has one token.
@@ -41,6 +43,11 @@ class Batch(NamedTuple):
     wanted: Tensor | None = None  # The tokens that need logits; by default all.
     state_reads: Tensor | None = None  # [B]. See Recurrence in ops/delta_net.py.
     state_writes: Tensor | None = None  # [T]
+    groups: PageGroups = PageGroups()
+    group: int = 0  # That of the layer which is given this batch.
+
+    def for_layer(self, layer: int) -> "Batch":
+        return self._replace(group=self.groups.of_layers[layer]) if self.groups.of_layers else self
 
 
 class BatchShape(NamedTuple):
@@ -120,15 +127,20 @@ class Step:
         return tuple(parts)
 
     def arrays(
-        self, shape: BatchShape, parts: Sequence[AttentionPart], page_size: int, heads: int
+        self, shape: BatchShape, parts: Sequence[AttentionPart], capacity: Capacity, heads: int
     ) -> dict[str, np.ndarray]:
         """The tensors of a Batch, by name, on the host."""
-        table = self._block_table(shape.rows, ceil_div(shape.max_keys, page_size))
+        page_size, groups = capacity.page_size, len(capacity.groups.windows)
+        pages = self._pages_by_group(groups, ceil_div(int(self.ends.max()), page_size))
+        table = np.zeros((groups, shape.rows, ceil_div(shape.max_keys, page_size)), np.int32)
+        table[:, : pages.shape[1], : pages.shape[2]] = pages
         blocks, offsets = np.divmod(self.positions, page_size)
+        slots = np.full((groups, shape.tokens), -1, np.int32)
+        slots[:, : len(offsets)] = pages[:, self.rows, blocks] * page_size + offsets
         arrays = {
             "tokens": padded(self.tokens, shape.tokens),
             "positions": padded(self.positions, shape.tokens),
-            "slots": padded(table[self.rows, blocks] * page_size + offsets, shape.tokens, -1),
+            "slots": slots,
             "seq_lens": padded(self.ends, shape.rows),
             "block_table": table,
         }
@@ -146,11 +158,11 @@ class Step:
             arrays["wanted"] = padded(self.wanted, shape.wanted)
         return arrays
 
-    def _block_table(self, rows: int, blocks: int) -> np.ndarray:
-        """Each sequence keeps its pages in an array, and these are copied as they lie."""
-        zeros = bytes(4 * blocks)
+    def _pages_by_group(self, groups: int, blocks: int) -> np.ndarray:
+        """`[groups, spans, blocks]`. Each sequence keeps its pages in an array, and these are copied as they lie."""
+        zeros = bytes(4 * blocks * groups)
         table = b"".join([(pages.tobytes() + zeros)[: len(zeros)] for pages in self._pages])
-        return np.frombuffer(table + zeros * (rows - len(self._pages)), np.int32).reshape(rows, blocks)
+        return np.frombuffer(table, np.int32).reshape(len(self._pages), blocks, groups).transpose(2, 0, 1)
 
     def _state_writes(self, tokens: int) -> np.ndarray:
         rows = np.repeat(np.arange(len(self.spans)), list(map(len, self._saves)))

@@ -12,7 +12,8 @@ class Span(NamedTuple):
     owner: Any  # Whatever its maker knows the sequence by.
     start: int  # The position of the first token.
     tokens: list[int]  # The token `~i` stands for the one that row `i` of the previous step's logits chose.
-    pages: "array[int]"  # The sequence's int32 pages of the KV cache, at least as far as these tokens.
+    # The sequence's int32 pages of the KV cache, at least as far as these tokens. Each block has one for each group.
+    pages: "array[int]"
     logits: int = 1  # So many of the last tokens need their logits.
     guesses: int = 0  # So many of the last tokens are speculative.
     # For a recurrent model, the slot of the state that it starts from, or -1 for zeros.

@@ -1,11 +1,14 @@
 """What the layers keep from one step to the next. Each declares its own, and this allocates it."""
 
+import collections
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from fusedops.models.layers.page_groups import PageGroups
 
 LayerState = tuple[Tensor, ...]
 State = list[LayerState]
@@ -17,6 +20,7 @@ class Capacity(NamedTuple):
     pages: int
     page_size: int
     slots: int = 0
+    groups: PageGroups = PageGroups()
 
 
 class PerToken(NamedTuple):
@@ -54,6 +58,22 @@ def token_bytes(declarations: Declarations) -> int:
     return sum(tensor.token_bytes for layer in declarations for tensor in layer if isinstance(tensor, PerToken))
 
 
+def page_token_bytes(declarations: Declarations, groups: PageGroups) -> int:
+    """What one token of a page takes, over all the tensors that the groups share."""
+    return token_bytes([declarations[owner] for owner in set(_owners(declarations, groups))])
+
+
+def _owners(declarations: Declarations, groups: PageGroups) -> list[int]:
+    """For each layer, the first whose tensors it shares. The n-th layers of a kind in all the groups share theirs."""
+    counts: collections.Counter[Hashable] = collections.Counter()
+    firsts: dict[Hashable, int] = {}
+    owners = []
+    for layer, kind in enumerate(map(tuple, declarations)):
+        counts[kind, groups.group_of(layer)] += 1
+        owners.append(firsts.setdefault((kind, counts[kind, groups.group_of(layer)]), layer))
+    return owners
+
+
 def sequence_bytes(declarations: Declarations) -> int:
     return sum(
         4 * math.prod(tensor.sizes) for layer in declarations for tensor in layer if isinstance(tensor, PerSequence)
@@ -62,14 +82,16 @@ def sequence_bytes(declarations: Declarations) -> int:
 
 def allocate(declarations: Declarations, capacity: Capacity, device: torch.device) -> State:
     """Uninitialised, so on the CPU a page takes memory only once it is written. Raises MemoryError."""
+    owners = _owners(declarations, capacity.groups)
     try:
         # An allocation each: torch.compile mishandles writes to views of a shared one.
-        return [
-            tuple(_untouched(tensor.shape(capacity), tensor.dtype, device) for tensor in layer)
-            for layer in declarations
-        ]
+        owned = {
+            owner: tuple(_untouched(tensor.shape(capacity), tensor.dtype, device) for tensor in declarations[owner])
+            for owner in dict.fromkeys(owners)
+        }
     except (RuntimeError, TypeError, ValueError) as error:  # The last two are for a size past 64 bits.
         raise MemoryError from error
+    return [owned[owner] for owner in owners]
 
 
 def _untouched(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -33,7 +33,7 @@ class Program:
 
     def __init__(self, decoder: Decoder, state: State, capacity: Capacity) -> None:
         self.decoder, self.state, self.traits = decoder, state, traits_of(decoder.device)
-        self._page_size = capacity.page_size
+        self.capacity = capacity
         # A 0, and then the tokens that the last step chose, which a GPU's next step can take without the host.
         self.chosen = torch.zeros(1 + decoder.chunk_tokens, dtype=torch.int32, device=decoder.device)
 
@@ -43,7 +43,7 @@ class Program:
     ) -> Job:  # fmt: skip
         """Pads the step to `shape`. By default all its rows attend in one call."""
         parts = parts or shape.one_part()
-        arrays = step.arrays(shape, parts, self._page_size, self.decoder.attention_heads)
+        arrays = step.arrays(shape, parts, self.capacity, self.decoder.attention_heads)
         if self.traits.is_gpu:
             given = arrays["tokens"]
             arrays["tokens"] = np.maximum(given, 0)
@@ -56,10 +56,11 @@ class Program:
 
     def empty_job(self, rows: int, max_keys: int) -> Job:
         """A GPU's decode step that is all padding, and so changes no state."""
+        groups = len(self.capacity.groups.windows)
         zeros, nowhere = np.zeros(rows, np.int32), np.full(rows, -1, np.int32)
         arrays = dict.fromkeys(("tokens", "positions", "seq_lens", "chosen_rows"), zeros) | {
-            "slots": nowhere,
-            "block_table": np.zeros((rows, ceil_div(max_keys, self._page_size)), np.int32),
+            "slots": np.tile(nowhere, (groups, 1)),
+            "block_table": np.zeros((groups, rows, ceil_div(max_keys, self.capacity.page_size)), np.int32),
             "arrivals": np.zeros(rows * self.decoder.attention_heads, np.int32),
             "filters": np.zeros((rows, 5), np.float32),
         }
@@ -73,7 +74,7 @@ class Program:
         fields: dict[str, Any] = {name: inputs[name] for name in Batch._fields if name in inputs}
         if self.traits.is_gpu:  # A row whose logits were not finite chose -1, and its request is about to end.
             fields["tokens"] = (inputs["tokens"] + self.chosen.index_select(0, inputs["chosen_rows"])).clamp_min_(0)
-        return Batch(**fields, max_keys=job.shape.max_keys, parts=job.parts)
+        return Batch(**fields, max_keys=job.shape.max_keys, parts=job.parts, groups=self.capacity.groups)
 
     def run(
         self, job: Job, inputs: Mapping[str, Tensor], final_states: Callable[[Batch], Tensor] | None = None
