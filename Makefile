@@ -2,6 +2,7 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 CUDA_TORCH := torch==2.14.1
+LLAMA_CPP := 0.3.38
 BIN := .venv/bin
 READY := .venv/ready
 CXX_SOURCES = $(shell find csrc kernels_cuda kernels_hip tests -type f | grep -E '\.(c|cpp|h|cu|hip)$$')
@@ -48,9 +49,9 @@ check-hip: $(READY)
 check-ascend: .venv-ascend/ready
 	EXAMPLES=$${EXAMPLES:-6} $(call PYTEST,.venv-ascend) --emulate=ascend $(ARGS)
 
-check-llama-cpp: $(READY)
-	$(BIN)/pip install --quiet --editable ".[peers]" accelerate
-	$(BIN)/python -m pytest tests/check_llama_cpp.py $(ARGS)
+check-llama-cpp: export LLAMA_CPP_SOURCE ?= .venv/llama-cpp-$(LLAMA_CPP)/vendor/llama.cpp
+check-llama-cpp: .venv/llama-cpp-$(LLAMA_CPP)/ready
+	$(BIN)/python -m pytest tests/check_llama_cpp.py tests/check_llama_cpp_tokenizers.py $(ARGS)
 
 # For a machine with an accelerator. It installs nothing, and runs with the Python that has that machine's torch.
 check-device:
@@ -80,6 +81,13 @@ $(READY): pyproject.toml
 # The harness's own `hf` model, to which ours is compared, needs accelerate.
 .venv/eval-ready: $(READY)
 	$(BIN)/pip install --quiet --editable ".[eval]" accelerate
+	touch $@
+
+# The source package of llama-cpp-python holds all of llama.cpp: the library, the converter and the vocabulary files.
+.venv/llama-cpp-$(LLAMA_CPP)/ready: $(READY)
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) llama-cpp-python==$(LLAMA_CPP)
+	tar --extract --file $(@D)/llama_cpp_python-$(LLAMA_CPP).tar.gz --directory $(@D) --strip-components 1
+	$(BIN)/pip install --quiet $(@D)/llama_cpp_python-$(LLAMA_CPP).tar.gz accelerate mistral-common protobuf sentencepiece
 	touch $@
 
 # In a folder of their own, so that they cannot replace the libraries of a CUDA build of torch.

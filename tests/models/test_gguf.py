@@ -12,10 +12,17 @@ import transformers
 from support import backends
 from support.chat_models import TEMPLATE
 from support.checkpoints import (
+    GEMMA,
+    GPT_OSS,
+    GRANITE,
     HYBRID,
     HYBRID_MOE,
+    MIXTRAL,
     MOE,
+    PHI3,
     SMOLLM2,
+    SMOLLM3,
+    formats_of_projections,
     held_weights,
     make_model,
     our_logits,
@@ -28,6 +35,8 @@ from support.oracles.bounds import same_bits
 
 from fusedops import LLM, SamplingParams, cli, models
 from fusedops.checkpoints.gguf import choosing
+from fusedops.checkpoints.gguf.header import read_header
+from fusedops.checkpoints.gguf.tensors import View
 from fusedops.models.loader.config import read_config
 from fusedops.models.loader.opening import open_checkpoint
 
@@ -46,16 +55,28 @@ LLAMA_3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
+LONG = {"type": "longrope", "short_factor": [1 + i / 4 for i in range(12)], "long_factor": [8.0] * 12}
+WIDE_EXPERTS = {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 256}
 FAMILIES = {
     "qwen3": {"tie_word_embeddings": True},
     "qwen3 with YaRN": {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}},
     "qwen3moe": MOE | {"moe_intermediate_size": 256},
     "qwen35": HYBRID | {"linear_value_head_dim": 64},
-    "qwen35moe": HYBRID_MOE
-    | {"linear_value_head_dim": 64, "moe_intermediate_size": 256, "shared_expert_intermediate_size": 256},
+    "qwen35moe": HYBRID_MOE | {"linear_value_head_dim": 64} | WIDE_EXPERTS,
     "qwen2": {"model_type": "qwen2"},
     "llama with biases": {"model_type": "llama", "attention_bias": True, "mlp_bias": True},
     "llama 3": {"model_type": "llama", "rope_scaling": LLAMA_3},
+    "mixtral": MIXTRAL | {"intermediate_size": 256},
+    "qwen3next": HYBRID_MOE | {"model_type": "qwen3_next", "linear_value_head_dim": 64} | WIDE_EXPERTS,
+    # A file lacks Gemma's pattern of layers and scale of scores, and gpt-oss's clamp, so these are the real ones.
+    "gemma3": GEMMA
+    | {"sliding_window_pattern": 6, "num_hidden_layers": 6, "head_dim": 32, "query_pre_attn_scalar": 32}
+    | {"intermediate_size": 256, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "gpt-oss": GPT_OSS | {"intermediate_size": 256, "swiglu_limit": 7.0, "head_dim": 32},
+    "phi3": PHI3,
+    "phi3 with LongRoPE": PHI3 | {"sliding_window": None, "original_max_position_embeddings": 64, "rope_scaling": LONG},
+    "granite": GRANITE,
+    "smollm3": SMOLLM3 | {"num_hidden_layers": 4, "no_rope_layer_interval": 4, "intermediate_size": 256},
 }
 PROMPT = random_prompt(40)
 TEXT = " Hello,  world's 12345 naïve 東京 😀\n\n\tdef f(x):\r\n<|im_end|> I'LL <think>x  "
@@ -95,9 +116,43 @@ def test_the_logits_of_transformers(tmp_path, family, type_of):
     path, expected = write_gguf(reference, tmp_path / "model.gguf", type_of), their_logits(reference, PROMPT, 30)
     with backends.references():
         assert relative_error(our_logits(models.load(path, dtype=torch.float32), PROMPT, 30), expected) < 1e-4
-    ours = models.load(path, dtype=torch.float32)
-    assert relative_error(our_logits(ours, PROMPT, 30), expected) < (0.3 if "moe" in family else 0.08)  # Routers tip.
+    ours, has_routers = models.load(path, dtype=torch.float32), "num_experts_per_tok" in reference.config.to_dict()
+    assert relative_error(our_logits(ours, PROMPT, 30), expected) < (0.3 if has_routers else 0.08)  # Routers tip.
     assert all(bool(p.weight.quant) == (type_of is mixed) for p in ours._origin.places if p.layer.endswith("_proj"))
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "joins"),
+    [
+        ("qwen35", "Q8_0", ("attn_qkv_gate", "ssm_beta_alpha", "attn_qkv")),
+        ("qwen35moe", "F32", ("attn_qkv", "ffn_gate_up_exps")),
+        ("llama with biases", "Q4_K", ("attn_qkv",)),
+        ("gpt-oss", "MXFP4", ("attn_qkv", "ffn_gate_up_exps")),
+        ("qwen35moe", "F8_E4M3", ()),
+        ("llama 3", "F8_E4M3", ()),
+    ],
+)
+def test_joined_tensors_and_small_floats_keep_their_values(tmp_path, family, kind, joins):
+    reference = make_model(**WIDE | FAMILIES[family])
+    path = write_gguf(reference, tmp_path / "model.gguf", lambda name: kind if "blk" in name else "F32", joins=joins)
+    with backends.references():
+        ours = models.load(path, dtype=torch.float32)
+        assert relative_error(our_logits(ours, PROMPT, 36), their_logits(reference, PROMPT, 36)) < 1e-4
+    assert formats_of_projections(ours) == {{"F32": None, "F8_E4M3": "fp8", "MXFP4": "mxfp4"}.get(kind, kind)}
+
+
+@pytest.mark.parametrize(("number", "codes", "values"), [(41, 0b110, [-1, 1, 1, -1]), (42, 0b11100100, [-1, 0, 1, 2])])
+def test_the_types_of_one_and_two_bits(tmp_path, number, codes, values):
+    """Q1_0 and Q2_0, which the gguf package's release cannot read. `make check-llama-cpp` has them from llama.cpp."""
+    writer, name = gguf.GGUFWriter(path := tmp_path / "model.gguf", "qwen3"), "row"
+    block = torch.tensor([0, 0x38, codes, *[0] * 15], dtype=torch.uint8).view(torch.int8)  # The scale is 0.5.
+    writer.add_tensor(name, block.numpy(), raw_shape=(128 if number == 41 else 64,), raw_dtype=number)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    stored = read_header(path).tensors[name]
+    assert View(name, stored, stored.shape).values()[:5].tolist() == [value / 2 for value in (*values, -1)]
 
 
 def test_every_backend_runs_a_file(backend, device, tmp_path):
@@ -140,7 +195,7 @@ def test_shards(tmp_path):
         models.load(first)
 
 
-@pytest.mark.parametrize("family", ["llama 3", "qwen35"])
+@pytest.mark.parametrize("family", ["llama 3", "qwen35", "gpt-oss", "gemma3", "phi3 with LongRoPE"])
 def test_it_can_be_pickled_and_with_quant_saved(tmp_path, family):
     path = write_gguf(make_model(**WIDE | FAMILIES[family]), tmp_path / "model.gguf", mixed)
     ours = models.load(path)
@@ -175,7 +230,8 @@ def test_the_tokenizer_the_template_and_the_eos_come_from_the_file(tmp_path, qwe
             hf.encode(text), skip_special_tokens=True
         )
         assert llm.tokenizer.chat_template == hf.chat_template
-        assert llm.model.eos_token_ids == set(hf.convert_tokens_to_ids(["<|im_end|>", "<|endoftext|>"]))
+        ends = {"<|im_end|>", "<|endoftext|>", "<reponame>"} & hf.get_vocab().keys()
+        assert llm.model.eos_token_ids == set(hf.convert_tokens_to_ids(list(ends)))
         assert llm.generate("</think>", SamplingParams(choices=["yes"]))[0].text == "yes"
 
 

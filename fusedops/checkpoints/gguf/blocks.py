@@ -1,4 +1,4 @@
-"""Takes apart the blocks of GGUF's quantised types. Each function takes uint8 `[rows, blocks, bytes]`."""
+"""Takes apart the blocks of GGUF's quantised types. Each reader takes uint8 `[rows, blocks, bytes]`."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -71,3 +71,17 @@ _BY_NAME = {
     "Q8_0": _eight_bits, "Q4_K": _q4_k, "Q5_K": _q5_k, "Q6_K": _q6_k, "IQ4_XS": _iq4_xs,
 }  # fmt: skip
 READERS: dict[WeightFormat, Callable[[Tensor], Blocks]] = {GGUF_FORMATS[name]: read for name, read in _BY_NAME.items()}
+
+
+def mxfp4_codes_and_exponents(data: Tensor) -> tuple[Tensor, Tensor]:
+    """Takes whole rows of bytes. A block is its exponent, and then 32 codes."""
+    blocks = data.unflatten(-1, (-1, 17))
+    return _nibbles(blocks[..., 1:], 16).flatten(-2), blocks[..., 0]
+
+
+def values_of_low_bits(data: Tensor, bits: int) -> Tensor:
+    """Takes whole rows of Q1_0 or Q2_0. A block is an fp16 scale, and then codes for ±1, or for -1 to 2."""
+    blocks = data.unflatten(-1, (-1, 18))
+    codes = _fields(blocks[..., 2:], bits, -1).flatten(-2).float()
+    scales = blocks[..., :2].contiguous().view(torch.float16)
+    return (scales * (2 * codes - 1 if bits == 1 else codes - 1)).flatten(-2)

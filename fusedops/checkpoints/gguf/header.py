@@ -21,6 +21,8 @@ SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _MAGIC = b"GGUF"
 _STRING, _ARRAY = 8, 9
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+# The types that llama.cpp has and the gguf package's release lacks: a name, and a block's values and bytes.
+_NEWER_TYPES = {41: ("Q1_0", 128, 18), 42: ("Q2_0", 64, 18), 43: ("F8_E4M3", 1, 1)}
 _LENGTH = struct.Struct("<Q")
 
 
@@ -123,19 +125,23 @@ class _Reader:
 
     def tensor(self, name: str, path: Path) -> TensorInfo:
         """Its offset counts from the start of the data."""
-        from gguf import GGML_QUANT_SIZES
-
         (rank,) = self.numbers("I")
         if not 1 <= rank <= 4:
             raise ValueError(f"tensor {name:.80} claims {rank} dimensions")
         *sizes, kind, offset = self.numbers(f"{rank}QIQ")
-        known = next((each for each in GGML_QUANT_SIZES if each == kind), None)
-        if known is None:
+        if kind not in _tensor_types():
             raise ValueError(f"tensor {name:.80} has the type {kind}, which the installed gguf package does not know")
-        block, block_bytes = GGML_QUANT_SIZES[known]
+        type_name, block, block_bytes = _tensor_types()[kind]
         if sizes[0] % block or 0 in sizes:
-            raise ValueError(f"tensor {name:.80} has the shape {sizes[::-1]}, which {known.name} cannot hold")
-        return TensorInfo(path, offset, known.name, tuple(sizes[::-1]), sizes[0] // block * block_bytes)
+            raise ValueError(f"tensor {name:.80} has the shape {sizes[::-1]}, which {type_name} cannot hold")
+        return TensorInfo(path, offset, type_name, tuple(sizes[::-1]), sizes[0] // block * block_bytes)
+
+
+@functools.cache
+def _tensor_types() -> dict[int, tuple[str, int, int]]:
+    from gguf import GGML_QUANT_SIZES
+
+    return _NEWER_TYPES | {int(kind): (kind.name, *sizes) for kind, sizes in GGML_QUANT_SIZES.items()}
 
 
 def _code_of(kind: int) -> str:

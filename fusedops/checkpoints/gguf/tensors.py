@@ -9,16 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusedops.checkpoints.gguf.blocks import READERS
+from fusedops.checkpoints.gguf.blocks import READERS, mxfp4_codes_and_exponents, values_of_low_bits
 from fusedops.checkpoints.gguf.header import TensorInfo
-from fusedops.checkpoints.stored.matrix import BlockMatrix, FloatMatrix, StoredMatrix
+from fusedops.checkpoints.stored.matrix import BlockMatrix, Codes, FloatMatrix, QuantizedMatrix, StoredMatrix
 from fusedops.checkpoints.tensors import DTYPES, FLOATS, Entry, Tensors
+from fusedops.dtypes import FP8
+from fusedops.weights.bit_fields import from_e8m0
 from fusedops.weights.formats import FORMATS, GGUF_FORMATS, WeightFormat, WeightRows
 from fusedops.weights.scale_lines import RUN
 
+_LOW_BITS = {"Q1_0": 1, "Q2_0": 2}
+
 
 class View(NamedTuple):
-    """A stored tensor, or adjacent rows of one, as the model asks for it."""
+    """A stored tensor, or some rows of one, as the model asks for it."""
 
     key: str
     stored: TensorInfo
@@ -27,6 +31,19 @@ class View(NamedTuple):
     rows: Tensor | None = None
     columns: Tensor | None = None
     convert: Callable[[Tensor], Tensor] | None = None  # Applies to a vector's fp32 values.
+    scale: float = 1.0  # A factor on all of a matrix's values.
+
+    def with_rows(self, order: Tensor | None) -> "View":
+        """Takes those of its rows, in that order. None takes them all."""
+        if order is None:
+            return self
+        return self._replace(shape=(len(order), *self.shape[1:]), rows=order if self.rows is None else self.rows[order])
+
+    def values(self) -> Tensor:
+        """Reads all of a small tensor, in fp32."""
+        values = self.real(self.read()).float().view(self.stored.shape)
+        values = values if self.rows is None else values[self.rows]
+        return (values if self.convert is None else self.convert(values)).view(self.shape)
 
     def read(self, rows: range | None = None) -> Tensor:
         """Returns the bytes of those rows, or of all that are stored."""
@@ -48,10 +65,18 @@ class View(NamedTuple):
 
     def real(self, data: Tensor) -> Tensor:
         """The values of bytes that `read` gave."""
+        values = self._unscaled(data)
+        return values if self.scale == 1 else values.float() * self.scale
+
+    def _unscaled(self, data: Tensor) -> Tensor:
         import gguf
 
         if self.stored.type in FLOATS:
             return data.view(DTYPES[self.stored.type])
+        if self.stored.type == "F8_E4M3":
+            return data.view(FP8).float()
+        if self.stored.type in _LOW_BITS:
+            return values_of_low_bits(data, _LOW_BITS[self.stored.type])
         try:
             with np.errstate(all="ignore"):  # Whoever takes the values refuses those that are not finite.
                 return torch.from_numpy(gguf.dequantize(data.numpy(), gguf.GGMLQuantizationType[self.stored.type]))
@@ -83,9 +108,7 @@ class GgufTensors(Tensors):
             assert isinstance(rows, range)
             assert isinstance(columns, range)
             return view.in_columns(view.real(view.read(rows)), columns)
-        values = view.real(view.read()).float().view(view.shape)
-        values = values if view.rows is None else values[view.rows]
-        return values if view.convert is None else view.convert(values)
+        return view.values()
 
 
 def open_matrix(tensors: Tensors, name: str, shape: tuple[int, ...]) -> StoredMatrix:
@@ -93,7 +116,35 @@ def open_matrix(tensors: Tensors, name: str, shape: tuple[int, ...]) -> StoredMa
     floats = FloatMatrix(tensors, name, shape)
     if (view := tensors.views[name]).stored.type in FLOATS:
         return floats
+    if view.stored.type == "F8_E4M3":
+        return _Fp8(tensors, view, name, shape)
+    if view.stored.type == "MXFP4" and view.columns is None and view.scale == 1:
+        return _Mxfp4(tensors, view, name, shape)
     return _Blocks(tensors, view, name, shape)
+
+
+class _Fp8(QuantizedMatrix):
+    format, scale_dtype = WeightFormat.FP8, torch.float32
+
+    def __init__(self, tensors: Tensors, view: View, name: str, shape: tuple[int, ...]) -> None:
+        super().__init__(tensors, name, shape)
+        self._view, self.group = view, shape[1]
+
+    def codes(self, rows: range, columns: slice, expert: tuple[int, ...] = ()) -> Codes:
+        values = self._view.in_columns(self._view.read(rows), range(columns.start, columns.stop))
+        return Codes(values.view(FP8), torch.full((len(rows), 1), self._view.scale, dtype=torch.float32))
+
+
+class _Mxfp4(QuantizedMatrix):
+    format, scale_dtype, group = WeightFormat.MXFP4, torch.bfloat16, 32
+
+    def __init__(self, tensors: Tensors, view: View, name: str, shape: tuple[int, ...]) -> None:
+        super().__init__(tensors, name, shape)
+        self._view = view
+
+    def codes(self, rows: range, columns: slice, expert: tuple[int, ...] = ()) -> Codes:
+        codes, exponents = mxfp4_codes_and_exponents(self._view.read(rows))
+        return Codes(codes[:, columns], from_e8m0(exponents))
 
 
 class _Blocks(BlockMatrix):
@@ -101,7 +152,8 @@ class _Blocks(BlockMatrix):
 
     def __init__(self, tensors: Tensors, view: View, name: str, shape: tuple[int, ...]) -> None:
         super().__init__(tensors, name, shape)
-        self._view, self.format = view, GGUF_FORMATS.get(view.stored.type, WeightFormat.Q8_0)
+        self._view, self._is_kept = view, view.stored.type in GGUF_FORMATS and view.scale == 1
+        self.format = GGUF_FORMATS[view.stored.type] if self._is_kept else WeightFormat.Q8_0
         self._groups: dict[range, int | None] = {}
 
     def real(self, rows: range, columns: range, expert: tuple[int, ...] = ()) -> Tensor:
@@ -122,7 +174,7 @@ class _Blocks(BlockMatrix):
         view, row, group = self._view, FORMATS[self.format], self.group_in(columns)
         assert group is not None
         data, block = view.read(rows), max(row.groups)
-        if view.stored.type not in GGUF_FORMATS:
+        if not self._is_kept:
             data = _as_q8_0(view.real(data))
         codes, floats, multipliers = READERS[self.format](data.view(len(rows), self.shape[1] // block, -1))
         values = view.in_columns(codes.flatten(1).view(row.dtype) + row.lowest_value, columns)
@@ -140,4 +192,4 @@ def _as_q8_0(values: Tensor) -> Tensor:
     import gguf
 
     with np.errstate(all="ignore"):
-        return torch.from_numpy(gguf.quantize(values.numpy(), gguf.GGMLQuantizationType.Q8_0))
+        return torch.from_numpy(gguf.quantize(values.float().numpy(), gguf.GGMLQuantizationType.Q8_0))

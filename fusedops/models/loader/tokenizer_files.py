@@ -5,6 +5,7 @@ from typing import Any
 
 from fusedops.checkpoints.files import CONFIG_FILE, blaming, one_line, read_json
 from fusedops.checkpoints.gguf import tokenizer as gguf_tokenizer
+from fusedops.checkpoints.gguf import vocabulary
 from fusedops.checkpoints.gguf.header import is_gguf, read_header
 from fusedops.models.families import FAMILIES
 
@@ -12,7 +13,7 @@ from fusedops.models.families import FAMILIES
 def has_tokenizer(folder: Path) -> bool:
     """Without these files, transformers makes an empty tokenizer and says nothing."""
     if is_gguf(folder):
-        return folder.exists() and gguf_tokenizer.has_tokenizer(read_header(folder))
+        return folder.exists() and vocabulary.has_tokenizer(read_header(folder))
     return any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
 
 
