@@ -65,7 +65,7 @@ def assemble(decoder: Decoder, max_batch: int, cache_tokens: int | None, specula
     limits = {"max_rows": max_batch, "max_keys": make_scheduler().tables.longest}
     try:
         runners = [
-            Runner(each, state.allocate(each.declarations(), own, each.device), own, **limits)
+            Runner(each, state.allocate(each.declarations(), own, each.device), own, records_prefill=True, **limits)
             for each, own in zip(decoders, capacities, strict=True)
         ]
     except MemoryError as error:

@@ -72,13 +72,19 @@ class Decoder:
 
     def final_states(self, embedded: Embedded, batch: Batch, state: State) -> Tensor:
         """Adds the batch's tokens to the state, and returns the head's input for the wanted ones."""
+        return self.from_last_mlp(self.up_to_last_mlp(embedded, batch, state), batch.wanted)
+
+    def up_to_last_mlp(self, embedded: Embedded, batch: Batch, state: State) -> Tensor:
+        """The part that every token needs, since later tokens attend to it. Returns the residual."""
         residual, rotations = embedded
         for layer, (block, block_state) in enumerate(zip(self.blocks, state, strict=True)):
             residual = block.attend(residual, batch.for_layer(layer), rotations, block_state)
-            if batch.wanted is not None and block is self.blocks[-1]:
-                residual = residual[batch.wanted]  # The other tokens feed nothing more.
-            residual = block.feed_forward(residual)
-        return self.final_norm(residual)
+            if block is not self.blocks[-1]:
+                residual = block.feed_forward(residual)
+        return residual
+
+    def from_last_mlp(self, residual: Tensor, wanted: Tensor | None) -> Tensor:
+        return self.final_norm(self.blocks[-1].feed_forward(residual if wanted is None else residual[wanted]))
 
     def _fitting_chunk_tokens(self) -> int:
         """A chunk is as long as the device profits from, if its activations fit in an eighth of the free memory."""

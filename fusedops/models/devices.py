@@ -8,7 +8,7 @@ from fusedops.models import cgroups
 
 
 class Traits(NamedTuple):
-    # Recorded steps are padded to one of these numbers of tokens. Larger steps are not recorded.
+    # A recorded decode step is padded to one of these numbers of tokens. Larger ones are not recorded.
     buckets: tuple[int, ...] = ()
     # A GPU records PyTorch's ops too, works while the host runs ahead, and has the vendor's libraries.
     is_gpu: bool = False
@@ -18,13 +18,24 @@ class Traits(NamedTuple):
     max_batch: int = 64
     cheap_tokens: int = 16  # Up to here, more tokens add little to the time of a step.
     repeats_exactly: bool = False  # Whether a request's bits are kept the same, whatever steps it is dealt into.
+    # The same as `buckets`, for a prefill that is one graph, and for one that is a chain of graphs around attention.
+    prefill_buckets: tuple[int, ...] = ()
+    piecewise_buckets: tuple[int, ...] = ()
 
 
 TRAITS = {
     # Padding would cost a CPU real arithmetic, so each size is a bucket. Past 16 tokens Python's share of a step is
     # small, and past 192 the GEMMs run no faster.
     "cpu": Traits(tuple(range(1, 17)), chunk_tokens=(192, 192), page_size=32, cheap_tokens=8, repeats_exactly=True),
-    "cuda": Traits((1, 2, 4, 8, 16, 24, 32, 48, *range(64, 257, 32)), True, (2048, 8192), 16, 256),
+    "cuda": Traits(
+        buckets=(1, 2, 4, 8, 16, 24, 32, 48, *range(64, 257, 32)),
+        is_gpu=True,
+        chunk_tokens=(2048, 8192),
+        page_size=16,
+        max_batch=256,
+        prefill_buckets=(16, 32, 64, 128, 192, 256),
+        piecewise_buckets=tuple(range(128, 2049, 128)),
+    ),
 }
 
 

@@ -160,8 +160,9 @@ class Model:
     def _runner(self, cache: KVCache) -> Runner:
         if cache not in self._runners:
             self._origin.require_head()
-            limits = {"max_rows": len(cache._lengths), "max_keys": cache.max_len}
-            self._runners[cache] = Runner(self._decoder, cache._layers, cache._capacity, **limits)
+            self._runners[cache] = Runner(
+                self._decoder, cache._layers, cache._capacity, max_rows=len(cache._lengths), max_keys=cache.max_len
+            )
         return self._runners[cache]
 
     def _span(self, cache: KVCache, row: int, tokens: list[int], logits: int = 1) -> Span:

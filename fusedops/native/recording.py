@@ -76,23 +76,59 @@ class Graph(Generic[Result]):
     def __init__(
         self, function: Callable[[], Result], device: torch.device, shares_with: "Graph[object] | None" = None
     ) -> None:
-        self._graph: torch.cuda.CUDAGraph = torch.cuda.CUDAGraph()
+        self._graphs: list[torch.cuda.CUDAGraph] = []  # Only a GraphChain has several.
         # The allocator reuses a block only on the stream that it came from.
         self._stream: torch.cuda.Stream = torch.cuda.Stream(device) if shares_with is None else shares_with._stream
-        pool = None if shares_with is None else shares_with._graph.pool()
-        # `torch.cuda.graph` would first wait for the device and empty the allocator's cache, which stalls a server. A
-        # capture makes state for the random generator, which later ones update outside inference mode.
-        with torch.cuda.device(device), torch.cuda.stream(self._stream), _without_gc(), torch.inference_mode(False):
-            self._graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+        self._pool: Any = None if shares_with is None else shares_with._pool
+        self._is_capturing = False
+        # `torch.cuda.graph` would first wait for the device and empty the allocator's cache, which stalls a server.
+        with torch.cuda.device(device), torch.cuda.stream(self._stream), _without_gc(), torch.inference_mode():
             try:
-                with torch.inference_mode():
-                    self._result = function()
+                self._begin()
+                self._result = function()
             finally:
-                self._graph.capture_end()
+                self._end()
+
+    # A capture makes state for the random generator, which later ones update outside inference mode.
+    @torch.inference_mode(False)
+    def _begin(self) -> None:
+        self._graphs.append(torch.cuda.CUDAGraph())
+        self._graphs[-1].capture_begin(pool=self._pool, capture_error_mode="thread_local")
+        self._is_capturing = True
+
+    @torch.inference_mode(False)
+    def _end(self) -> None:
+        if self._is_capturing:
+            self._is_capturing = False
+            self._graphs[-1].capture_end()
+            self._pool = self._graphs[-1].pool()
 
     def replay(self) -> Result:
         """Returns what `function` returned, with new values."""
-        self._graph.replay()
+        for graph in self._graphs:
+            graph.replay()
+        return self._result
+
+
+class GraphChain(Graph[Result]):
+    """`function` is given a callable that ends one graph and begins the next. Other work can run in those gaps."""
+
+    def __init__(
+        self, function: Callable[[Callable[[], None]], Result], device: torch.device,
+        shares_with: Graph[object] | None = None,
+    ) -> None:  # fmt: skip
+        super().__init__(lambda: function(self._next_graph), device, shares_with)
+
+    def _next_graph(self) -> None:
+        self._end()
+        self._begin()
+
+    def replay_around(self, fill_gap: Callable[[int], None]) -> Result:
+        """`fill_gap` takes the number of a gap. It may replay no graph that shares this one's memory."""
+        for index, graph in enumerate(self._graphs[:-1]):
+            graph.replay()
+            fill_gap(index)
+        self._graphs[-1].replay()
         return self._result
 
 

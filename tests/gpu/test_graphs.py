@@ -1,8 +1,10 @@
 """When the runner captures, replays and waits; and that the pretend device catches what a GPU would."""
 
+import collections
+
 import pytest
 import torch
-from support.checkpoints import HYBRID, make_model, random_prompt
+from support.checkpoints import GEMMA, HYBRID, MOE, make_model, random_prompt
 
 from fusedops import LLM, SamplingParams, models
 from fusedops.native.recording import Graph
@@ -27,9 +29,9 @@ def rows_of_graphs():
 
 def test_the_largest_bucket_is_captured_first_and_each_only_once(gpu, folder):
     llm = LLM(folder, device=gpu, max_batch=6)
-    for _ in range(2):
-        llm.generate(PROMPTS, [SamplingParams(0.7, max_tokens=count) for count in (3, 5, 7)])
-        assert rows_of_graphs() == [8, 4, 2, 1]
+    for prompts in (PROMPTS, [prompt[::-1] for prompt in PROMPTS]):
+        llm.generate(prompts, [SamplingParams(0.7, max_tokens=count) for count in (3, 5, 7)])
+        assert rows_of_graphs() == [8, 16, 4, 2, 1]  # The second is the prefill.
 
 
 def test_a_cache_keeps_its_graphs_from_call_to_call(gpu, folder):
@@ -39,6 +41,49 @@ def test_a_cache_keeps_its_graphs_from_call_to_call(gpu, folder):
         cache.truncate(0)
         model.generate(prompts, 4, cache=cache)
     assert (rows_of_graphs(), activity.replays) == ([4], 2 + 3)
+
+
+def first_tokens(llm, prompts):
+    return [completion.token_ids for completion in llm.generate(prompts, SamplingParams(0.7, seed=1, max_tokens=1))]
+
+
+def test_a_short_prompts_step_is_one_replay(gpu, folder):
+    llm, prompts = LLM(folder, device=gpu, max_batch=4), [random_prompt(11, 1), random_prompt(18, 2)]
+    first_tokens(llm, [random_prompt(17)])
+    replays, graphs = activity.replays, len(activity.graphs)
+    activity.ops.clear()
+    assert first_tokens(llm, prompts) == first_tokens(LLM(folder), prompts)
+    assert (activity.replays, len(activity.graphs)) == (replays + 1, graphs)
+    replayed = [op._opname for op, *_ in activity.graphs[-1]().calls if "empty" not in op.name()]
+    assert set(collections.Counter(activity.ops) - collections.Counter(replayed)) <= {"copy_"}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [HYBRID, GEMMA, MOE | {"num_experts": 4, "num_experts_per_tok": 2}],
+    ids=lambda fields: fields["model_type"],
+)
+def test_a_long_prompts_step_is_a_replay_before_and_after_each_attention(gpu, tmp_path, fields):
+    """Both prompts join a row that is decoding. The second is shorter, so its padding holds what the first left."""
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    make_model(**fields | sizes | {"num_hidden_layers": 2}).save_pretrained(tmp_path)
+
+    def answers(device):
+        llm, latest, replays = LLM(tmp_path, device=device, max_batch=2, cache_tokens=1024), {}, []
+        for length, new_tokens in ((3, 12), (300, 2), (270, 2)):
+            llm.add(random_prompt(length, length), SamplingParams(max_tokens=new_tokens, repetition_penalty=1.2))
+            before = activity.replays
+            latest |= llm.step()
+            replays.append(activity.replays - before)
+            for _ in range(3):
+                latest |= llm.step()
+        while any(completion.finish_reason is None for completion in latest.values()):
+            latest |= llm.step()
+        return latest, replays
+
+    latest, replays = answers(gpu)
+    assert replays[1:] == [3, 3]
+    assert latest == answers("cpu")[0]
 
 
 def test_no_step_waits_for_the_device_and_sampling_is_one_kernel(gpu, folder):

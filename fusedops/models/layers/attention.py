@@ -1,11 +1,12 @@
 """Softmax attention over a paged KV cache, from the QKV projection to the output projection."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from fusedops.models.layers.batch import AttentionPart, Batch
+from fusedops.models.layers.batch import Batch
 from fusedops.models.layers.norm import Norm
 from fusedops.models.layers.projection import Joined, Projection
 from fusedops.models.layers.rope import Rope, Rotations
@@ -108,23 +109,27 @@ class AttentionLayer:
                 qkv, cos, sin, k_cache, v_cache, slots, batch.seq_lens, block_table, batch.arrivals,
                 q_weight=self.q_norm, k_weight=self.k_norm, eps=eps, out_dtype=x.dtype,
                 window=settings.window, max_keys=batch.max_keys, scale=settings.scale, sinks=self.sinks,
-            )  # fmt: skip
+            ).flatten(1)  # fmt: skip
         else:
             q, k, v = qkv.split_with_sizes((self.heads, self.kv_heads, self.kv_heads), 1)
             q = qk_norm_rope_cache(
                 q, k, v, cos, sin, k_cache, v_cache, slots,
                 q_weight=self.q_norm, k_weight=self.k_norm, eps=eps, out_dtype=x.dtype,
             )  # fmt: skip
-            parts = [self._attend(q, state, batch, part) for part in batch.parts]
-            attended = parts[0] if len(parts) == 1 else torch.cat(parts)
-        y = sigmoid_gate(attended.flatten(1), projected[:, width:]) if settings.gated else attended.flatten(1)
+            attend = functools.partial(self._attend, state, batch.group)
+            attended = batch.mix(attend, q, self.heads * settings.head_dim, x.dtype)
+        y = sigmoid_gate(attended, projected[:, width:]) if settings.gated else attended
         return self.out(y) if residual is None else self.out.added_to(residual, y)
 
-    def _attend(self, q: Tensor, state: LayerState, batch: Batch, part: AttentionPart) -> Tensor:
+    def _attend(self, state: LayerState, group: int, q: Tensor, batch: Batch) -> Tensor:
         assert batch.part_starts is not None
-        return flash_varlen_attention(
-            q[part.tokens], state[0], state[1], batch.part_starts[part.starts], batch.seq_lens[part.rows],
-            block_table=batch.block_table[batch.group, part.rows], window=self.settings.window,
-            scale=self.settings.scale, sinks=self.sinks,
-            max_keys=part.max_keys, max_queries=part.max_queries, cached_keys=part.cached_keys,
-        )  # fmt: skip
+        parts = [
+            flash_varlen_attention(
+                q[part.tokens], state[0], state[1], batch.part_starts[part.starts], batch.seq_lens[part.rows],
+                block_table=batch.block_table[group, part.rows], window=self.settings.window,
+                scale=self.settings.scale, sinks=self.sinks,
+                max_keys=part.max_keys, max_queries=part.max_queries, cached_keys=part.cached_keys,
+            )
+            for part in batch.parts
+        ]  # fmt: skip
+        return (parts[0] if len(parts) == 1 else torch.cat(parts)).flatten(1)

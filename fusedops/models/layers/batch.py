@@ -1,10 +1,11 @@
 """One step's input as tensors, and how the host makes those from the step's spans."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fusedops.models.layers.page_groups import PageGroups
@@ -22,6 +23,10 @@ class AttentionPart(NamedTuple):
     max_keys: int
     max_queries: int | None = None
     cached_keys: int | None = None
+
+
+# The part of a layer that mixes the tokens of each sequence. It takes and returns a row for each token of the batch.
+Mixer = Callable[[Tensor, "Batch"], Tensor]
 
 
 class Batch(NamedTuple):
@@ -45,6 +50,12 @@ class Batch(NamedTuple):
     state_writes: Tensor | None = None  # [T]
     groups: PageGroups = PageGroups()
     group: int = 0  # That of the layer which is given this batch.
+    # While graphs are captured in pieces, this takes the place of `mix`. See runtime/graph_pieces.py.
+    leave_gap: Callable[[Mixer, Tensor, int, torch.dtype], Tensor] | None = None
+
+    def mix(self, mixer: Mixer, x: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+        """Runs a mixer, whose result is `[T, width]` of that dtype."""
+        return mixer(x, self) if self.leave_gap is None else self.leave_gap(mixer, x, width, dtype)
 
     def for_layer(self, layer: int) -> "Batch":
         return self._replace(group=self.groups.of_layers[layer]) if self.groups.of_layers else self

@@ -1,6 +1,7 @@
 """A gated delta net, from its input projections to its output projection."""
 
 import dataclasses
+import functools
 import itertools
 from dataclasses import dataclass
 
@@ -104,12 +105,15 @@ class DeltaNetLayer:
     def __call__(
         self, x: Tensor, residual: Tensor | None, batch: Batch, rotations: Rotations, state: LayerState
     ) -> Tensor:
+        y = batch.mix(functools.partial(self._recur, state, x.dtype), self.inputs(x), self.sizes.values, x.dtype)
+        return self.out(y) if residual is None else self.out.added_to(residual, y)
+
+    def _recur(self, state: LayerState, dtype: torch.dtype, projected: Tensor, batch: Batch) -> Tensor:
         assert batch.state_reads is not None
         assert batch.state_writes is not None
         sizes, recurrence = self.sizes, Recurrence(batch.q_starts, batch.state_reads, batch.state_writes)
-        qkv, z, b, a = self.inputs(x).split_with_sizes((sizes.channels, sizes.values, sizes.heads, sizes.heads), 1)
+        qkv, z, b, a = projected.split_with_sizes((sizes.channels, sizes.values, sizes.heads, sizes.heads), 1)
         qkv = causal_conv(qkv, self.conv_weight, state[0], recurrence)
-        y = delta_net(
-            qkv, z, a, b, self.a_log, self.dt_bias, self.norm, state[1], recurrence, eps=sizes.eps, out_dtype=x.dtype
+        return delta_net(
+            qkv, z, a, b, self.a_log, self.dt_bias, self.norm, state[1], recurrence, eps=sizes.eps, out_dtype=dtype
         )
-        return self.out(y) if residual is None else self.out.added_to(residual, y)

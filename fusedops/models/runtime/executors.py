@@ -17,6 +17,9 @@ from fusedops.native.recording import Graph, Recording
 
 # A recording serves rows up to this long, or 4, 16, ... times as long. A GPU picks its attention kernel by that.
 _LEAST_MAX_KEYS = 1024
+# A prefill in one graph attends with one kernel for all its rows. Past this length the best kernel for each row pays.
+_MOST_PREFILL_KEYS = 4096
+_PREFILL_ROWS = (16, 64, 256)  # Buckets for its rows and its logits. The head takes 16 rows about as fast as one.
 
 
 class Executor(Protocol):
@@ -77,18 +80,21 @@ class CpuReplay:
 class CudaGraphs:
     """Replays one graph for the whole step, from the embedding to the sampler."""
 
-    def __init__(self, program: Program, max_rows: int, max_keys: int) -> None:
+    def __init__(self, program: Program, max_rows: int, max_keys: int, *, with_prefill: bool) -> None:
         self._program, self._max_keys, buckets = program, max_keys, program.traits.buckets
+        self._with_prefill = with_prefill
         self._most_rows = bucket_for(max_rows, buckets) or buckets[-1]
         # Each graph comes with the buffer that it reads.
         self._graphs: dict[tuple[BatchShape, Plan | None], tuple[Upload, Graph[Outcome]]] = {}
 
     def run(self, step: Step, samplers: Sequence[Sampler] | None) -> Outcome | None:
         shape = _decode_bucket(self._program, step, self._max_keys)
+        if shape is None and self._with_prefill and samplers is not None:
+            shape = _prefill_bucket(self._program, step, self._max_keys)
         if shape is None or embeds(samplers):
             return None
         job = self._program.job(step, samplers, shape)
-        if not self._graphs and self._most_rows > shape.rows:
+        if not self._graphs and (self._most_rows > shape.rows or not shape.decodes):
             # Graphs share their memory, and a block of it can serve smaller tensors later, but never a larger one.
             self._capture(self._program.empty_job(self._most_rows, shape.max_keys))
         if (shape, job.plan) not in self._graphs:
@@ -118,6 +124,17 @@ def _decode_bucket(program: Program, step: Step, max_keys: int) -> BatchShape | 
     if bucket is None or exact.wanted is not None or not (exact.decodes or step.counts.max() <= traits.cheap_tokens):
         return None
     return BatchShape(bucket, bucket, _keys_bucket(exact.max_keys, max_keys), exact.decodes)
+
+
+def _prefill_bucket(program: Program, step: Step, max_keys: int) -> BatchShape | None:
+    """The padded shape of a step with short prompts, and perhaps decoding rows beside them."""
+    exact = step.shape
+    tokens = bucket_for(exact.tokens, program.traits.prefill_buckets)
+    rows = bucket_for(max(exact.rows, len(step.wanted)), _PREFILL_ROWS)
+    if tokens is None or rows is None or exact.max_keys > _MOST_PREFILL_KEYS:
+        return None
+    rows = min(rows, tokens)
+    return BatchShape(tokens, rows, _keys_bucket(exact.max_keys, max_keys), decodes=False, wanted=rows)
 
 
 def _keys_bucket(longest: int, max_keys: int) -> int:

@@ -12,6 +12,7 @@ from fusedops.models.layers.batch import Step
 from fusedops.models.layers.span import Span, in_chunks
 from fusedops.models.layers.state import Capacity, State
 from fusedops.models.runtime.executors import CpuReplay, CudaGraphs, Eager, Executor
+from fusedops.models.runtime.graph_pieces import CudaGraphPieces
 from fusedops.models.runtime.program import Outcome, Program
 from fusedops.models.runtime.sampling import Sampled, Sampler
 from fusedops.models.runtime.transfers import Download
@@ -40,14 +41,23 @@ class Choices:
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, state: State, capacity: Capacity, *, max_rows: int, max_keys: int) -> None:
-        """No step has more than `max_rows` sequences, and no sequence more than `max_keys` tokens."""
+    def __init__(
+        self, decoder: Decoder, state: State, capacity: Capacity, *, max_rows: int, max_keys: int,
+        records_prefill: bool = False,
+    ) -> None:  # fmt: skip
+        """No step has more than `max_rows` sequences, and no sequence more than `max_keys` tokens.
+
+        A capture costs a few eager steps, so `records_prefill` pays only for a state that will see many prompts.
+        """
         self._program = program = Program(decoder, state, capacity)
         self._decoder, self._traits, self._eager = decoder, program.traits, Eager(program)
         self._replayers: list[Executor] = []
         if decoder.ranks.can_be_recorded(decoder.device) and not native.why_no_kernels(decoder.device.type):
-            is_gpu = self._traits.is_gpu
-            self._replayers = [CudaGraphs(program, max_rows, max_keys) if is_gpu else CpuReplay(program, max_keys)]
+            if not self._traits.is_gpu:
+                self._replayers.append(CpuReplay(program, max_keys))
+            else:
+                self._replayers.append(CudaGraphs(program, max_rows, max_keys, with_prefill=records_prefill))
+                self._replayers += [CudaGraphPieces(program)] if records_prefill else []
 
     @property
     def runs_ahead(self) -> bool:

@@ -61,6 +61,7 @@ class CUDAGraph:
         assert not gc.isenabled(), "a collection may free another graph, which invalidates the capture"
         self._pool = self._pool if pool is None else pool
         self._pool.add(self)
+        self._spared = {allocation.address for allocation in activity.pooled}  # The allocator knows these are in use.
         activity.capture = self
         activity.graphs.append(weakref.ref(self))
 
@@ -76,7 +77,8 @@ class CUDAGraph:
         activity.replays += 1
         for graph in self._pool:  # They share their memory.
             for result in tree_leaves([results for *_, results in graph.calls if results is not None]):
-                spoil(result)
+                if result.untyped_storage().data_ptr() not in self._spared:
+                    spoil(result)
         for op, args, kwargs, results in self.calls:
             new = run_on_host(op, args, kwargs)
             if results is not None and "empty" not in op.name():

@@ -24,6 +24,7 @@ class Activity:
     run_kernel: object = None  # Takes an op and its arguments on the host.
     capture: object = None  # The graph that is being captured.
     graphs: list = dataclasses.field(default_factory=list)  # Weak references to all that have been.
+    pooled: weakref.WeakSet = dataclasses.field(default_factory=weakref.WeakSet)  # The live allocations of captures.
     replays: int = 0
     waits: int = 0
     downloads: list = dataclasses.field(default_factory=list)  # Targets and values of the copies still on their way.
@@ -47,8 +48,10 @@ activity = Activity()
 class Allocation:
     """All the views of a tensor share one, so it lives as long as a GPU would keep their memory."""
 
-    def __init__(self):
-        self.is_in_a_graphs_pool = activity.capture is not None
+    def __init__(self, address):
+        self.address, self.is_in_a_graphs_pool = address, activity.capture is not None
+        if self.is_in_a_graphs_pool:
+            activity.pooled.add(self)
 
 
 class DeviceTensor(torch.Tensor):
@@ -58,7 +61,7 @@ class DeviceTensor(torch.Tensor):
     def __new__(cls, values, allocation=None):
         layout = {"strides": values.stride(), "storage_offset": values.storage_offset(), "dtype": values.dtype}
         tensor = torch.Tensor._make_wrapper_subclass(cls, values.shape, **layout, device=DEVICE)
-        tensor.on_host, tensor.allocation = values, allocation or Allocation()
+        tensor.on_host, tensor.allocation = values, allocation or Allocation(values.untyped_storage().data_ptr())
         return tensor
 
     def __repr__(self):
