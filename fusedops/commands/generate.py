@@ -62,17 +62,15 @@ def _tokens_needed(session: Session, texts: list[str]) -> int:
     return min(max(lengths) + session.params.max_tokens, session.context)
 
 
-def _stream(engine: Engine, request: Request) -> str:
+def _stream(engine: Engine, request: Request) -> None:
     """Prints the answer as it comes, and then the speed."""
-    speedometer, pieces = Speedometer(engine), []
+    speedometer = Speedometer(engine)
     with contextlib.closing(engine.pieces(request)) as stream:
         for piece in stream:
             print(piece, end="", flush=True)
-            pieces.append(piece)
     print(flush=True)
     speedometer.note_end(request)
     speedometer.report()
-    return "".join(pieces)
 
 
 def _answer_all(session: Session, engine: Engine, feed: Feed, taken: Sequence[Line] = ()) -> int:
@@ -126,8 +124,9 @@ def _chat(session: Session) -> int:
                 print(f"[that would pass the {context}-token context; /reset starts over]", file=sys.stderr)
                 continue
             params = dataclasses.replace(session.params, max_tokens=min(session.params.max_tokens, room))
-            request = engine.requests.prompt(prompt, params, continues_text=False)
+            request = engine.requests.prompt(prompt, params, is_chat=True, continues_text=False)
             try:
-                messages = [*asked, {"role": "assistant", "content": _stream(engine, request)}]
+                _stream(engine, request)
+                messages = [*asked, {"role": "assistant", "content": request.reply().answer}]
             except KeyboardInterrupt:
                 print("\n[interrupted; this turn is forgotten]", file=sys.stderr)

@@ -48,6 +48,8 @@ class OpenAiForm:
             return unanswered(first_fields | {"response": None, "error": fault})
 
         def result() -> Result:
+            for request in call.unchecked():
+                request.check()
             try:
                 return responded(200, *call.news())
             except ApiError as error:

@@ -1,23 +1,35 @@
 """Puts a conversation through the model's chat template, and refuses whatever that template would leave out."""
 
+import collections
 import dataclasses
 import functools
+import inspect
 import itertools
-import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fusedops.checkpoints.files import one_line
+from fusedops.engine.messages import REASONING_KEYS, Message, TextParts, plain_message, with_text_content
 from fusedops.engine.params import SamplingParams
+from fusedops.engine.replies.formats import CALL_OPENING
+from fusedops.engine.replies.tools import written_as_qwen_does
 
 Conversation = Sequence[Mapping[str, Any]]
 
 _TRANSFORMERS_OPTIONS = ("add_generation_prompt", "continue_final_message", "chat_template", "sanitize_control_tokens")
-# The order of the messages already says which call a tool's result answers. The other two are notes for a program.
-_HARMLESS_KEYS = ("tool_call_id", "id", "cache_control")
-_REASONING_KEYS = {"reasoning_content", "reasoning", "thinking"}  # transformers gives a template any under all names.
-_MARK = re.compile("\ue000(\\d+)\ue001")  # Characters for private use, which no template treats specially.
+_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+# A number between two rare letters, which no template treats specially and neither JSON nor repr() escapes.
+_MARK_FORMAT, _MARK = "\ua000{}\ua001", re.compile("\ua000([0-9]{1,9})\ua001")
+
+
+class Chat(NamedTuple):
+    messages: list[Message]
+    options: Mapping[str, Any]
+
+
+class _RefusedByTemplateError(ValueError):
+    pass
 
 
 class _Names(NamedTuple):
@@ -67,109 +79,127 @@ class ChatTemplate:
             return {}
         return {name: value for name, value in options.items() if value is not None and not self.reads(name, options)}
 
-    def checked(self, conversation: Conversation, options: Mapping[str, Any]) -> list[dict[str, Any]]:
-        """Returns the messages in the form that templates expect, with the parts of each one's content joined."""
+    def checked(self, conversation: Conversation, options: Mapping[str, Any]) -> Chat:
+        """Returns the messages and the options in the form that this template expects."""
         if not self._exists(options):
             raise ValueError("the model has no chat template")
         is_list = isinstance(conversation, Sequence) and len(conversation) > 0
         if not is_list or not all(isinstance(m, Mapping) and isinstance(m.get("role"), str) for m in conversation):
             raise ValueError('a conversation must be a list of messages, such as [{"role": "user", "content": "Hi"}]')
+        if isinstance(options.get("tools"), list | tuple):
+            options = {**options, "tools": [_as_schema(tool) for tool in options["tools"]]}
         known, messages = self._names(options).all, []
         for index, message in enumerate(conversation):
             try:
-                messages.append(_plain_message(message, known))
+                messages.append(self._with_calls_shown(plain_message(message, known), options))
             except ValueError as error:
                 raise ValueError(f"message {index}: {error}") from error
-        self._check_all_is_shown(messages, options)
-        return messages
+        chat = Chat(messages, options)
+        try:
+            self._check_all_is_shown(chat := self._in_the_templates_forms(chat))
+        except _RefusedByTemplateError:
+            self._check_all_is_shown(chat := self._in_the_templates_forms(_for_a_strict_template(messages, options)))
+        return chat
 
-    def apply(self, messages: list[dict[str, Any]], options: Mapping[str, Any], *, tokenize: bool = False) -> Any:
-        """The text or the ids, up to where the assistant's answer begins."""
+    def source(self, options: Mapping[str, Any]) -> str:
+        return self._hf.get_chat_template(options.get("chat_template"), options.get("tools"))
+
+    def render(self, messages: list[Message], options: Mapping[str, Any]) -> str:
+        """The text up to where the assistant's answer begins."""
         given = {name: value for name, value in options.items() if value is not None}
         given.setdefault("add_generation_prompt", not given.get("continue_final_message"))
-        if not tokenize:
-            given.pop("sanitize_control_tokens", None)
+        given.pop("sanitize_control_tokens", None)
         try:
-            return self._hf.apply_chat_template(messages, tokenize=tokenize, return_dict=False, **given)
+            return self._hf.apply_chat_template(messages, tokenize=False, **given)
         except Exception as error:  # A template can raise anything.
-            raise ValueError(f"the chat template refused the messages: {one_line(error):.500}") from error
+            raise _RefusedByTemplateError(f"the chat template refused the messages: {one_line(error):.500}") from error
 
     def _exists(self, options: Mapping[str, Any]) -> bool:
         return self._hf.chat_template is not None or options.get("chat_template") is not None
 
     def _names(self, options: Mapping[str, Any]) -> _Names:
         try:
-            return _names_in(self._hf.get_chat_template(options.get("chat_template"), options.get("tools")))
+            return _names_in(self.source(options))
         except Exception as error:  # Jinja has exceptions of its own.
             raise ValueError(f"the chat template cannot be read: {one_line(error):.500}") from error
 
-    def _check_all_is_shown(self, messages: list[dict[str, Any]], options: Mapping[str, Any]) -> None:
-        """Most templates skip a role that they do not know. A trial with a mark after each text shows which."""
-        marked, places = [dict(message) for message in messages], list[tuple[int, str]]()
-        for index, message in enumerate(marked):
-            # Some templates show a call in place of the words around it, and a result without its tool's name.
-            keys = ["content"] * ("tool_calls" not in message) + ["name"] * (message["role"] != "tool")
-            for key in filter(message.get, keys):
-                message[key] = f"{message[key]}\ue000{len(places)}\ue001"
-                places.append((index, key))
-        shown = set(_MARK.findall(self.apply(marked, options)))
-        for number, (index, key) in enumerate(places):
-            if str(number) not in shown:
-                role = messages[index]["role"]
-                raise ValueError(
-                    f"message {index}: the chat template leaves out the {key} of this {role!r:.80} message"
-                )
+    def _with_calls_shown(self, message: Message, options: Mapping[str, Any]) -> Message:
+        if "tool_calls" not in message or "tool_calls" in self._names(options).all:
+            return message
+        if CALL_OPENING not in self.source(options):
+            raise ValueError("the chat template never reads 'tool_calls'")
+        message = with_text_content(message)
+        calls = written_as_qwen_does(message.pop("tool_calls"))
+        return message | {"content": f"{message['content']}\n{calls}" if message["content"] else calls}
 
+    def _in_the_templates_forms(self, chat: Chat) -> Chat:
+        """Some templates join a message's text parts themselves, or write out a tool's object. Others need a string."""
+        forms = {_form_of(m) for m in chat.messages if not isinstance(m["content"], str) and m["role"] in _ROLES}
+        as_text = [with_text_content(message) for message in chat.messages]
+        kept = {form for form in forms if self._reads_form(form, chat, as_text)}
+        pairs = zip(chat.messages, as_text, strict=True)
+        return Chat([given if _form_of(given) in kept else text for given, text in pairs], chat.options)
 
-def _plain_message(message: Mapping[str, Any], known: frozenset[str]) -> dict[str, Any]:
-    """`known` holds the names in the template."""
-    plain = {key: value for key, value in message.items() if value is not None and (value != [] or key == "content")}
-    for key, value in plain.items():
-        is_read = key in known or (key in _REASONING_KEYS and not known.isdisjoint(_REASONING_KEYS))
-        if not (is_read or value == "" or key in ("role", "content", "name", *_HARMLESS_KEYS)):
-            raise ValueError(f"the chat template never reads {key!r:.80}")
-    if "tool_calls" in plain:
-        plain["tool_calls"] = _plain_calls(plain["tool_calls"])
-    elif "content" not in plain:
-        raise ValueError("it has no content")
-    return plain | {"content": _text_of(plain.get("content", ""))}
-
-
-def _text_of(content: Any) -> str:
-    """OpenAI's form allows a list of parts, which the templates of text models take for an empty text."""
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, Sequence) or not content:
-        raise ValueError(f"its content must be a string or a list of text parts, got {content!r:.80}")
-    return "".join(map(_text_of_part, content))
-
-
-def _text_of_part(part: Any) -> str:
-    if isinstance(part, str):
-        return part
-    kind = part.get("type", "text") if isinstance(part, Mapping) else type(part).__name__
-    if kind not in ("text", "input_text", "output_text"):
-        raise ValueError(f"the model reads only text, and this has a part of type {kind!r:.80}")
-    for key, value in part.items():
-        if value not in (None, []) and key not in ("type", "text", *_HARMLESS_KEYS):
-            raise ValueError(f"a text part cannot have {key!r:.80}")
-    if not isinstance(part.get("text"), str):
-        raise ValueError(f"a text part must have a string as its text, got {part.get('text')!r:.80}")
-    return part["text"]
-
-
-def _plain_calls(calls: Any) -> list[Any]:
-    """OpenAI's form holds a call's arguments as JSON text, and templates expect the object."""
-
-    def plain(call: Mapping[str, Any]) -> Mapping[str, Any]:
-        function = call.get("function")
-        if not (isinstance(function, Mapping) and isinstance(function.get("arguments"), str)):
-            return call
+    def _reads_form(self, form: tuple[str, type], chat: Chat, as_text: list[Message]) -> bool:
+        """A trial in which the template must show two marks. It shows the third only if it prints the list of parts."""
+        first, second, hidden = map(_MARK_FORMAT.format, range(3))
+        parts = [{"type": "text", "text": first, "note": hidden}, {"type": "text", "text": second}]
+        content = parts if form[1] is TextParts else {first: second} if form[1] is dict else [{first: second}]
+        pairs = zip(chat.messages, as_text, strict=True)
+        trial = [text | {"content": content} if _form_of(given) == form else text for given, text in pairs]
         try:
-            return {**call, "function": {**function, "arguments": json.loads(function["arguments"] or "{}")}}
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"the arguments of a tool call are not valid JSON: {error}") from error
+            shown = collections.Counter(_MARK.findall(self.render(trial, chat.options)))
+        except _RefusedByTemplateError:
+            return False
+        return shown["0"] == shown["1"] >= sum(each["content"] is content for each in trial) and not shown["2"]
 
-    if not isinstance(calls, Sequence) or not all(isinstance(call, Mapping) for call in calls):
-        raise ValueError(f"tool_calls must be a list of objects, got {calls!r:.80}")
-    return [plain(call) for call in calls]
+    def _check_all_is_shown(self, chat: Chat) -> None:
+        """Most templates skip a role that they do not know. A trial with a mark after each text shows which."""
+        # Some templates show a call in place of the words around it.
+        needed = {i for i, message in enumerate(chat.messages) if message["content"] and "tool_calls" not in message}
+        marked = [
+            message | {"content": _marked(message["content"], _MARK_FORMAT.format(index))}
+            if index in needed
+            else message
+            for index, message in enumerate(chat.messages)
+        ]
+        if missing := needed - set(map(int, _MARK.findall(self.render(marked, chat.options)))):
+            index, role = min(missing), chat.messages[min(missing)]["role"]
+            raise ValueError(f"message {index}: the chat template leaves out the content of this {role!r:.80} message")
+
+
+def _form_of(message: Message) -> tuple[str, type]:
+    content = message["content"]
+    return message["role"], next((kind for kind in (str, TextParts, list) if isinstance(content, kind)), dict)
+
+
+def _marked(content: Any, mark: str) -> Any:
+    """Content of the same form, in which a template that shows all of it shows the mark."""
+    if isinstance(content, TextParts):
+        return [*content[:-1], {"type": "text", "text": content[-1]["text"] + mark}]
+    return content + mark if isinstance(content, str) else [{mark: 0}] if isinstance(content, list) else {mark: 0}
+
+
+def _for_a_strict_template(messages: list[Message], options: Mapping[str, Any]) -> Chat:
+    """gpt-oss's template refuses a tool without a description, and a call after both thinking and words."""
+
+    def with_description(tool: Any) -> Any:
+        is_wrapped = isinstance(tool, Mapping) and isinstance(tool.get("function"), Mapping)
+        return {**tool, "function": {"description": "", **tool["function"]}} if is_wrapped else tool
+
+    def without_reasoning(message: Message) -> Message:
+        return {key: value for key, value in message.items() if key not in REASONING_KEYS}
+
+    tools = {"tools": [with_description(tool) for tool in options["tools"]]} if options.get("tools") else {}
+    return Chat(
+        [without_reasoning(m) if m["content"] and "tool_calls" in m else m for m in messages], {**options, **tools}
+    )
+
+
+def _as_schema(tool: Any) -> Any:
+    from transformers.utils import get_json_schema
+
+    try:
+        return get_json_schema(tool) if inspect.isfunction(tool) or inspect.ismethod(tool) else tool
+    except Exception as error:  # transformers has exceptions of its own for a missing hint or docstring.
+        raise ValueError(f"a tool cannot be described: {one_line(error):.500}") from error

@@ -60,6 +60,7 @@ class Engine:
         # Fine-tuned chat models often name their end of turn only in the tokenizer.
         end_of_turn = None if self.tokenizer is None else self.tokenizer.hf.eos_token_id
         eos_ids = model.eos_token_ids if end_of_turn is None else model.eos_token_ids | {end_of_turn}
+        eos_ids |= frozenset() if self.tokenizer is None else self.tokenizer.reply_format.end_ids
         sizes = model.vocab_size, model.context_length, self.loop.scheduler.tables.longest
         self.requests = RequestBuilder(self.tokenizer, defaults, eos_ids, *sizes, model._origin)
         self.lock = forking.new_lock()  # Whoever changes the loop holds this.
@@ -119,6 +120,7 @@ class Engine:
                 shown += len(new)
         finally:
             self.loop.cancel(request)
+        request.check()
         if request.error is not None:
             raise ValueError(request.error)
 

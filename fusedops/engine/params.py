@@ -1,7 +1,7 @@
 """What a caller asks for and gets back."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from fusedops.engine.text import is_unicode
@@ -29,7 +29,7 @@ class SamplingParams:
             the answer so far.
         presence_penalty: is taken off the logits of tokens in the answer so far.
         seed: makes this request repeatable. Without it, one is drawn from torch's global generator.
-        stop: strings that end the answer, and are left out of its text.
+        stop: strings that end the answer, and are left out of its text. In a chat, thinking and calls may have them.
         stop_token_ids: tokens that end it as the EOS does.
         ignore_eos: go on past the model's own EOS tokens.
         logprobs: for each new token, report its log-probability and those of so many of the likeliest, up to 20.
@@ -145,7 +145,9 @@ class Completion:
         error: the cause, with `"error"`.
         prompt_tokens: the length of the prompt, with any chat template.
         prompt_logprobs: if asked for, a dict like those of `logprobs` for each token of the prompt; None for the first.
-        answer: the text without any thinking at its start.
+        answer: the text without the thinking, and without the headers of gpt-oss's channels.
+        reasoning: the thinking.
+        tool_calls: the calls to a chat's `tools`, in the form that a conversation takes them back.
     """
 
     text: str | None
@@ -157,3 +159,5 @@ class Completion:
     prompt_tokens: int = 0
     prompt_logprobs: list[dict[int, float] | None] | None = None
     answer: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)

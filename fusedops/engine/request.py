@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fusedops.engine.constraints import Constraint
+from fusedops.engine.constraints.masks import GrammarMask
 from fusedops.engine.params import Completion
+from fusedops.engine.replies.reply import Reply
 from fusedops.engine.sequence import Sequence
-from fusedops.engine.text import TextStream
-from fusedops.engine.thinking import Thinking, answer_in
 from fusedops.models.runtime.runner import Chosen
 from fusedops.models.runtime.sampling import Sampler
 from fusedops.models.runtime.sampling_settings import Settings
@@ -24,17 +23,17 @@ class Request:
     prompt_length: int
     sampler: Sampler
     stop_ids: Collection[int] = ()
-    new_text: Callable[[], TextStream] | None = None  # If the model has a tokenizer.
-    has_stop_strings: bool = False
-    thinking: Thinking = Thinking.OVER  # As the prompt leaves it.
-    constraint: Constraint | None = None
+    new_reply: Callable[[], Reply] | None = None  # If the model has a tokenizer.
+    is_read_each_step: bool = False  # Its text can end it, as a stop string does.
+    constraint: GrammarMask | None = None
+    fault_in: Callable[[Reply], str | None] | None = None  # Checks the finished reply against its constraint.
     logprob_count: int | None = None
     prompt_logprob_count: int | None = None
     first_scored: int = 1  # The first of the prompt's tokens that gets a log-probability.
     error_at_max_length: str | None = None  # If it is the pool of pages that sets `max_length`.
-    id: int | None = None  # If `LLM.add` made it.
+    id: int | None = None  # If someone follows it from step to step.
 
-    _text: TextStream | None = None
+    _reply: Reply | None = None
     logprobs: list[Logprobs] = field(default_factory=list)
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
     final_state: "array[float] | None" = None  # If it embeds.
@@ -95,13 +94,17 @@ class Request:
         """Takes the token that has made the sequence so long, and ends the request if it should."""
         if self.constraint is not None and self.constraint.error is not None:
             self.finish("error", self.constraint.error)
-        elif token in self.stop_ids or (self.has_stop_strings and self._read_text().stopped):
+            return
+        is_last = token in self.stop_ids or length == self.sequence.max_length
+        if (self.is_read_each_step and self._read(is_last=is_last).stopped) or token in self.stop_ids:
             self.finish("stop")
-        elif length == self.sequence.max_length:
+        elif is_last:
             self.finish("length" if self.error_at_max_length is None else "error", self.error_at_max_length)
 
     def finish(self, reason: str, error: str | None = None) -> None:
         self.error = error
+        if self.constraint is not None:
+            self.constraint.release()
         # This comes last: another thread, or the recovery from an interrupt, takes it to mean that all is done.
         self.finish_reason = reason
 
@@ -110,24 +113,47 @@ class Request:
         state = np.array(self.final_state, np.float32)[:dimensions]
         return state / max(float(np.linalg.norm(state)), 1e-12)
 
+    @property
+    def is_unchecked(self) -> bool:
+        return self.finish_reason == "stop" and self.fault_in is not None
+
+    def check(self) -> None:
+        """Turns a "stop" that breaks its constraint into an error. Whoever reports the end calls this first.
+
+        The loop does not, since a check may take long enough to hold up the other requests.
+        """
+        if self.fault_in is not None and self.finish_reason == "stop":
+            if fault := self.fault_in(self.reply()):
+                self.finish("error", fault)
+            self.fault_in = None
+
     def pieces(self) -> list[str]:
         """The text so far, in a list that only grows."""
-        return [] if self.new_text is None else self._read_text().pieces
+        return [] if self.new_reply is None else self.reply().pieces
 
-    def _read_text(self) -> TextStream:
-        """Text is made only when it is asked for, which costs far less than a token of every request in every step."""
-        assert self.new_text is not None
-        text, self._text = self._text or self.new_text(), None  # After an interrupt in here, it starts afresh.
-        for token in self.sequence.tokens[self.prompt_length + text.token_count :]:
-            if token not in self.stop_ids:
-                text.add(token)
-        if self.finish_reason is not None:
-            text.finish()
-        self._text = text
-        return text
+    def reply(self) -> Reply:
+        """Text is made only when it is asked for, which costs far less than a token of every request in every step.
+
+        One other thread may call this while the loop runs. If the loop reads the text itself, that thread only looks.
+        """
+        assert self.new_reply is not None
+        if self.is_read_each_step and self.finish_reason is None:
+            return self._reply or self.new_reply()
+        return self._read(is_last=self.finish_reason is not None)
+
+    def _read(self, *, is_last: bool) -> Reply:
+        assert self.new_reply is not None
+        reply = self._reply
+        if reply is None or reply.is_changing:  # An interrupt came while it was reading, so it starts afresh.
+            reply = self.new_reply()
+        reply.read(self.sequence.tokens[self.prompt_length + reply.token_count :], self.stop_ids, is_last=is_last)
+        self._reply = reply
+        return reply
 
     def completion(self, has_tokenizer: bool) -> Completion:
-        text = "".join(self.pieces()) if has_tokenizer else None
+        self.check()
+        reply = self.reply() if self.new_reply is not None else None
+        text = "".join(reply.pieces) if reply else "" if has_tokenizer else None
         return Completion(
             text=text,
             token_ids=self.sequence.tokens[self.prompt_length :].tolist(),
@@ -137,7 +163,9 @@ class Request:
             error=self.error,
             prompt_tokens=self.prompt_length,
             prompt_logprobs=None if self.prompt_logprob_count is None else [None, *self.prompt_logprobs],
-            answer=text and answer_in(text, self.thinking),
+            answer=reply.answer if reply else text,
+            reasoning=reply.reasoning if reply else text,
+            tool_calls=[call.as_message_part() for call in reply.calls] if reply else [],
         )
 
 

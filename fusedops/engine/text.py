@@ -3,10 +3,10 @@
 import functools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-THINKING_MARKS, TOOL_CALL_MARKS = ("<think>", "</think>"), ("<tool_call>", "</tool_call>")
+from fusedops.engine.stops import StopFilter, StopStrings
 
 _INCOMPLETE = "\ufffd"  # What the bytes of an unfinished character decode to.
 _CHARACTER_TOKENS = 4  # A character has up to four bytes, and so spans up to four tokens.
@@ -18,18 +18,35 @@ def is_unicode(text: str) -> bool:
     return text.isascii() or not _SURROGATE.search(text)
 
 
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """It finds the longest of the texts, and has it as its one group."""
+    return re.compile(f"({'|'.join(map(re.escape, sorted(texts, key=len, reverse=True))) or '(?!)'})")
+
+
 class Vocabulary:
     """The text of ids, by a tokenizer of the tokenizers library."""
 
-    def __init__(self, backend: Any) -> None:
+    def __init__(self, backend: Any, marks: Mapping[str, int] | None = None) -> None:
+        """`marks` are the tokens that divide a reply into its parts, by their text."""
         self.decode, self._token_of = backend.decode, backend.id_to_token
         added = backend.get_added_tokens_decoder().items()
         self.special = {i: token.content for i, token in added if token.special}
-        # The tokens that divide a reply into its parts, by their text.
-        self.marks = {token.content: i for i, token in added if token.content in THINKING_MARKS + TOOL_CALL_MARKS}
+        self.marks = {token: text for text, token in (marks or {}).items()}
         # Other decoders join words in ways that depend on both neighbours.
         is_simple = type(backend.decoder).__name__ in ("ByteLevel", "Metaspace", "Fuse", "Sequence")
         self.whole_token = functools.cache(self._whole_token if is_simple else lambda _: None)
+
+    @functools.cached_property
+    def _ids_by_name(self) -> dict[str, int]:
+        return {text: token for token, text in (self.special | self.marks).items()}
+
+    @functools.cached_property
+    def any_name(self) -> re.Pattern[str]:
+        return any_of(self._ids_by_name)
+
+    def named_in(self, texts: Sequence[str]) -> set[int]:
+        """The special tokens and marks that the texts spell."""
+        return {self._ids_by_name[name] for text in texts for name in self.any_name.findall(text)}
 
     def _whole_token(self, token: int) -> tuple[str, str] | None:
         """For a token of whole characters, its text at the start of a text and its text after another such token."""
@@ -91,58 +108,57 @@ class _Detokenizer:
                 return
 
 
+class TextStops:
+    """Stop strings for the whole of a text. The sequences of a call share this."""
+
+    def __init__(self, vocabulary: Vocabulary, stops: Sequence[str]) -> None:
+        # A special token has no text, but a stop string may name it. There it stands as a pair of surrogates.
+        named = [token for token in vocabulary.named_in(stops) if token not in vocabulary.marks]
+        self.stand_ins = {token: chr(0xD800 + i // 1024) + chr(0xDC00 + i % 1024) for i, token in enumerate(named)}
+        by_name = {vocabulary.special[token]: stand_in for token, stand_in in self.stand_ins.items()}
+        spelled = stops if not named else [vocabulary.any_name.sub(lambda m: by_name.get(m[0], m[0]), s) for s in stops]
+        self.strings = StopStrings({*stops, *spelled})
+
+
 class TextStream:
     """`pieces` only grows, and never holds part of a character or of a stop string."""
 
     def __init__(
-        self, vocabulary: Vocabulary, stops: Sequence[str], continued: Sequence[int] = (), min_tokens: int = 0
+        self, vocabulary: Vocabulary, stops: TextStops | None = None, continued: Sequence[int] = (), min_tokens: int = 0
     ) -> None:
         """With the prompt as `continued`, the answer keeps its leading space. No stop string begins in the first
         `min_tokens` tokens."""
-        self._min_tokens = min_tokens
         self._vocabulary, self._detokenizer = vocabulary, _Detokenizer(vocabulary, continued)
-        # A special token has no text, but a stop string may name it. There it stands as a mark that no text can hold.
-        joined = "\0".join(stops)
-        special = vocabulary.special.items() if stops else ()
-        named = [token for token, text in special if text in joined and text not in vocabulary.marks]
-        # A reply is taken apart at its marks, so they have text even in a tokenizer that calls them special.
-        self._shown = {token: text for text, token in vocabulary.marks.items() if token in vocabulary.special}
-        self._marks = {token: chr(0xD800 + i // 1024) + chr(0xDC00 + i % 1024) for i, token in enumerate(named)}
-        self._stops = {*stops, *map(self._with_marks, stops)}
-        self._any_stop = re.compile("|".join(map(re.escape, sorted(self._stops)))) if stops else None
-        self._held = ""  # This may yet become a stop string.
+        self._min_tokens, self._stand_ins = min_tokens, stops.stand_ins if stops else {}
+        self._filter = StopFilter(stops.strings) if stops else None
+        self._length, self._is_finished = 0, False  # The length counts the text that is held back too.
         self.pieces: list[str] = []
-        self.token_count = 0
-        self.stopped = self._is_finished = False
+        self.marks: list[tuple[int, str]] = []  # Where in the text each mark that came as a token begins.
+        self.unstoppable = 0  # The characters of the first `min_tokens` tokens.
+        self.token_count, self.stopped = 0, False
 
     def add(self, token: int) -> bool:
         """Returns whether the text has reached a stop string."""
         self.token_count += 1
-        text = self._detokenizer.add(token) or self._shown.get(token)
-        if self._stops and self.token_count > self._min_tokens:
-            self._release(text or self._marks.get(token, ""))
-        elif text:
-            self.pieces.append(text)
+        text = self._detokenizer.add(token)
+        if (mark := self._vocabulary.marks.get(token)) is not None:
+            text = text or mark  # A mark has text even in a tokenizer that calls it special.
+            self.marks.append((self._length + len(text) - len(mark), mark))
+        self._length += len(text)
+        if self.token_count <= self._min_tokens:
+            self.unstoppable = self._length
+        elif self._filter is not None:
+            text, self.stopped = self._filter.add(text or self._stand_ins.get(token, "")), self._filter.stopped
+        self._append(text)
         return self.stopped
 
     def finish(self) -> None:
         """Gives up waiting for the rest of a character or of a stop string."""
         if not (self.stopped or self._is_finished):
-            self._release(self._detokenizer.rest(), is_last=True)
+            rest = self._detokenizer.rest()
+            self._append(rest if self._filter is None else self._filter.add(rest) + self._filter.flush())
         self._is_finished = True
 
-    def _with_marks(self, stop: str) -> str:
-        for token in sorted(self._marks, key=lambda token: -len(self._vocabulary.special[token])):
-            stop = stop.replace(self._vocabulary.special[token], self._marks[token])
-        return stop
-
-    def _release(self, new_text: str, *, is_last: bool = False) -> None:
-        text = self._held + new_text
-        end = len(text)
-        if self._any_stop is not None and (stop := self._any_stop.search(text)):
-            end, self.stopped = stop.start(), True
-        elif self._stops and not is_last:
-            end = next((i for i in range(end) if any(stop.startswith(text[i:]) for stop in self._stops)), end)
-        self._held = text[end:]
-        if piece := _SURROGATE.sub("", text[:end]) if self._marks else text[:end]:
+    def _append(self, text: str) -> None:
+        if piece := _SURROGATE.sub("", text) if self._stand_ins else text:
             self.pieces.append(piece)

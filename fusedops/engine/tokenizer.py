@@ -1,9 +1,12 @@
 """From text and conversations to token ids, by the checkpoint's tokenizer and chat template."""
 
+import functools
 from pathlib import Path
 from typing import Any
 
-from fusedops.engine.chat import ChatTemplate, Conversation
+from fusedops.engine.chat import Chat, ChatTemplate, Conversation
+from fusedops.engine.control_tokens import ControlTokens
+from fusedops.engine.replies.formats import format_of
 from fusedops.engine.text import Vocabulary, is_unicode
 from fusedops.models.loader.tokenizer_files import load_tokenizer
 
@@ -14,12 +17,20 @@ _PART_CHARACTERS = 1 << 16
 _TOKENS_PER_CUT = 64  # The most that cutting a text is taken to add.
 
 
+class TooLongError(ValueError):
+    """The prompt does not fit. OpenAI's clients know this error by a code of its own."""
+
+
 class Tokenizer:
     def __init__(self, folder: Path, context: int) -> None:
         self.hf: Any = load_tokenizer(folder)
         if not hasattr(self.hf, "backend_tokenizer"):
             raise ValueError(f"cannot use the tokenizer in {folder}: {type(self.hf).__name__} is not supported")
-        self.vocabulary, self.template = Vocabulary(self.hf.backend_tokenizer), ChatTemplate(self.hf)
+        self.template, self.reply_format = ChatTemplate(self.hf), format_of(self.hf)
+        self.vocabulary = Vocabulary(self.hf.backend_tokenizer, self.reply_format.marks)
+        self._control_tokens = functools.lru_cache(8)(
+            functools.partial(ControlTokens, self.hf, reply_marks=self.reply_format.marks_in_content)
+        )
         self._context = context
 
     @property
@@ -32,16 +43,25 @@ class Tokenizer:
 
     def encode_chat(self, conversation: Conversation, /, **options: Any) -> list[int]:
         """The ids of the conversation, up to where the assistant's answer begins."""
-        messages = self.template.checked(conversation, options)
-        ids = self.encode(self.template.apply(messages, options), add_special_tokens=False)
-        # Only transformers' own tokenising can tell a special token that a user typed from one of the template's.
-        sanitises = options.get("sanitize_control_tokens", getattr(self.hf, "sanitize_control_tokens", False))
-        return self.template.apply(messages, options, tokenize=True) if sanitises else ids
+        return self.encode_checked(self.template.checked(conversation, options))
+
+    def encode_checked(self, chat: Chat) -> list[int]:
+        encode = functools.partial(self.encode, add_special_tokens=False)
+        if (sanitises := chat.options.get("sanitize_control_tokens")) is False:
+            return encode(self.template.render(*chat))
+        if sanitises not in (None, True):
+            raise ValueError(f"sanitize_control_tokens must be true or false, got {sanitises!r:.80}")
+        try:
+            return self._control_tokens(self.template.source(chat.options)).encode(*chat, self.template.render, encode)
+        except RecursionError:
+            raise ValueError("the conversation is nested too deeply") from None
 
     def _check(self, text: str) -> None:
         limit = MAX_CHARACTERS_PER_TOKEN * self._context
         if len(text) > limit:
-            raise ValueError(f"the prompt has {len(text)} characters; the limit for {self._context} tokens is {limit}")
+            raise TooLongError(
+                f"the prompt has {len(text)} characters; the limit for {self._context} tokens is {limit}"
+            )
         if not is_unicode(text):
             raise ValueError("the prompt is not valid UTF-8")
         if len(text) <= max(self._context, _PART_CHARACTERS):
@@ -51,4 +71,4 @@ class Tokenizer:
             part = self.hf.encode(text[start : start + _PART_CHARACTERS], add_special_tokens=False, verbose=False)
             least_tokens += len(part) - _TOKENS_PER_CUT
             if least_tokens > self._context:
-                raise ValueError(f"the prompt has more tokens than the model's context of {self._context}")
+                raise TooLongError(f"the prompt has more tokens than the model's context of {self._context}")

@@ -4,6 +4,7 @@ Importing this registers it. `python -m fusedops.integrations.lm_eval` is the ha
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -122,7 +123,8 @@ class FusedopsLM(TemplateLM):
             self.tok_encode(request.args[0])[own.max_tokens - self.max_length :]
             for request, own in zip(requests, params, strict=True)
         ]
-        started = map(self._engine.requests.prompt, prompts, params)
+        # As in a chat, `until` ends only the answer, and not any thinking before it.
+        started = map(functools.partial(self._engine.requests.prompt, is_chat=True), prompts, params)
         return [self._answer(each) for each in self._engine.completions(started, len(prompts), not disable_tqdm)]
 
     def _answer(self, completion: Completion) -> str:

@@ -1,12 +1,10 @@
-"""The HTTP app: who may ask, how much, and how an answer travels."""
+"""The HTTP app: its routes, and how a body comes in and an answer goes out."""
 
 import asyncio
 import contextlib
-import hmac
 import json
 import time
-from collections.abc import AsyncIterator, Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import AsyncIterator
 from typing import Annotated
 
 from fastapi import Depends, FastAPI, Request, Response
@@ -14,57 +12,81 @@ from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from fusedops.serving import bodies
-from fusedops.serving.calls import Json
+from fusedops.serving import limits, metrics
+from fusedops.serving.access import Access
+from fusedops.serving.calls import Call, Json
 from fusedops.serving.errors import ApiError
+from fusedops.serving.lanes import Lanes, unknown_model
+from fusedops.serving.limits import Quota
+from fusedops.serving.request_log import Record
 from fusedops.serving.routes import ROUTES, Route
 from fusedops.serving.worker import Ticket, Worker
 
-MAX_BODY_BYTES = 4 << 20
-MAX_OPEN_SEQUENCES = 2 * bodies.MAX_SEQUENCES
-BODY_SECONDS = 60.0
 
+class Intake:
+    """Takes a request from its first byte to a ticket, within the limits on all the open ones."""
 
-@dataclass(frozen=True)
-class Access:
-    hosts: Collection[str] | None  # The names that a Host header may have; None for any.
-    api_key: str | None
+    def __init__(self, worker: Worker, lanes: Lanes, max_requests: int) -> None:
+        self.worker, self.lanes, self.requests = worker, lanes, Quota("open requests", max_requests)
+        self._bytes = Quota("bytes of large bodies", limits.MAX_OPEN_BODY_BYTES)
+        self._sequences = Quota("open sequences", limits.MAX_OPEN_SEQUENCES)
+        self._tokens = Quota("tokens of open prompts", limits.MAX_OPEN_PROMPT_TOKENS)
 
-    def check_host(self, request: Request) -> None:
-        """A web page can reach loopback by pointing its own domain there, but it cannot change this header."""
-        header = request.headers.get("host", "").lower()
-        name = header[1:].partition("]")[0] if header.startswith("[") else header.partition(":")[0]
-        if self.hosts is not None and name not in self.hosts:
-            raise ApiError(403, "the Host header must name this machine's loopback address")
+    @contextlib.asynccontextmanager
+    async def ticket(self, route: Route, request: Request) -> AsyncIterator[Ticket]:
+        record: Record = request.scope["record"]
+        with contextlib.ExitStack() as held:
+            with contextlib.ExitStack() as held_bytes:
+                data = await self._read_body(request, held_bytes)
+                # A request counts only from here, so that a client that sends slowly takes no other's place.
+                held.enter_context(self.requests.hold(1))
+                held.callback((leaving := asyncio.create_task(_disconnection(request))).cancel)
+                call = await self._start(route, data, leaving)
+                del data
+            held.enter_context(self._sequences.hold(len(call.requests)))
+            held.enter_context(self._tokens.hold(sum(each.prompt_length for each in call.requests)))
+            ticket = record.ticket = self.worker.submit(call, record.began)
+            held.callback(ticket.close)
+            leaving.add_done_callback(lambda _: ticket.close())
+            yield ticket
 
-    def check_key(self, request: Request) -> None:
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        if self.api_key is not None and not (
-            scheme.lower() == "bearer" and hmac.compare_digest(key.encode(), self.api_key.encode())
-        ):
-            raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+    async def _start(self, route: Route, data: bytes, leaving: "asyncio.Task[None]") -> Call:
+        starting = asyncio.create_task(self.lanes.start(route, data))
+        await asyncio.wait([starting, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if starting.cancel():
+            raise ApiError(499, "the client has left", code="client_closed_request")
+        return starting.result()
 
+    async def _read_body(self, request: Request, held: contextlib.ExitStack) -> bytes:
+        # A web page can post any other type to loopback without the browser asking the server first.
+        if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+            raise ApiError(415, "the Content-Type must be application/json")
+        too_large = f"the body is larger than the limit of {limits.MAX_BODY_BYTES} bytes"
+        if int(request.headers.get("content-length", 0)) > limits.MAX_BODY_BYTES:
+            raise ApiError(413, too_large)
+        data = bytearray()
 
-@dataclass
-class _Quota:
-    what: str
-    limit: int
-    used: int = 0
+        async def read() -> None:
+            counted = limits.SMALL_BODY_BYTES
+            async for part in request.stream():
+                data.extend(part)
+                if len(data) > limits.MAX_BODY_BYTES:
+                    raise ApiError(413, too_large)
+                while counted < len(data):
+                    held.enter_context(self._bytes.hold(limits.SMALL_BODY_BYTES))
+                    counted += limits.SMALL_BODY_BYTES
 
-    @contextlib.contextmanager
-    def hold(self, count: int) -> Iterator[None]:
-        if self.used + count > self.limit:
-            raise ApiError(429, f"the server has its limit of {self.limit} {self.what}", code="rate_limit_exceeded")
-        self.used += count
         try:
-            yield
+            await asyncio.wait_for(read(), limits.BODY_SECONDS)
+            return bytes(data)
+        except (asyncio.TimeoutError, ClientDisconnect):
+            raise ApiError(408, f"the body did not arrive whole within {limits.BODY_SECONDS:g} seconds") from None
         finally:
-            self.used -= count
+            data.clear()  # An error's traceback would keep it.
 
 
-def make_app(worker: Worker, model: str, access: Access, max_requests: int) -> FastAPI:
+def make_app(intake: Intake, served_metrics: metrics.Metrics, model: str, access: Access) -> FastAPI:
     """`model` is the one name that a request may ask for."""
-    requests, sequences = _Quota("open requests", max_requests), _Quota("open sequences", MAX_OPEN_SEQUENCES)
     card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "fusedops"}
 
     async def check_host(request: Request) -> None:
@@ -73,31 +95,20 @@ def make_app(worker: Worker, model: str, access: Access, max_requests: int) -> F
     async def check_key(request: Request) -> None:
         access.check_key(request)
 
-    def check_model(name: str | None) -> None:
-        if name not in (None, model):
-            raise ApiError(404, f"this server has only the model {model!r}", param="model", code="model_not_found")
-
     def add_route(path: str, route: Route) -> None:
         async def open_ticket(request: Request) -> AsyncIterator[Ticket]:
             """FastAPI leaves this when the response has been sent, or has failed."""
-            with requests.hold(1):
-                body = await asyncio.to_thread(_parsed, route, await _read_body(request))
-                check_model(body.model)
-                with sequences.hold(body.sequences):
-                    ticket = worker.submit(await asyncio.to_thread(route.start, body, worker.engine.requests, model))
-                    watcher = asyncio.create_task(_close_on_disconnect(request, ticket))
-                    try:
-                        yield ticket
-                    finally:
-                        watcher.cancel()
-                        ticket.close()
+            async with intake.ticket(route, request) as ticket:
+                yield ticket
 
         @app.post(path, dependencies=[Depends(check_key)])
-        async def answer(ticket: Annotated[Ticket, Depends(open_ticket)]) -> Response:
+        async def answer(request: Request, ticket: Annotated[Ticket, Depends(open_ticket)]) -> Response:
             if ticket.call.streams:
-                return StreamingResponse(_events(ticket), media_type="text/event-stream")
-            (response,), _ = await ticket.next()
-            return _json_response(response)
+                events = _events(ticket, intake.lanes, request.scope["record"])
+                return StreamingResponse(events, media_type="text/event-stream")
+            await ticket.wait()
+            (response,) = await intake.lanes.news(ticket.call)
+            return Response(response, media_type="application/json")
 
     app = FastAPI(openapi_url=None, dependencies=[Depends(check_host)])
     for path, route in ROUTES.items():
@@ -105,9 +116,12 @@ def make_app(worker: Worker, model: str, access: Access, max_requests: int) -> F
 
     @app.get("/health")
     async def health() -> Response:
-        return _json_response(
-            {"status": "ok", "requests": requests.used, "pages": worker.engine.loop.scheduler.pool.held}
-        )
+        pages = intake.worker.engine.loop.scheduler.pool.held
+        return _json_response({"status": "ok", "requests": intake.requests.used, "pages": pages})
+
+    @app.get("/metrics", dependencies=[Depends(check_key)])
+    async def report_metrics() -> Response:
+        return Response(served_metrics.text(), media_type=metrics.CONTENT_TYPE)
 
     @app.get("/v1/models", dependencies=[Depends(check_key)])
     async def list_models() -> Response:
@@ -115,62 +129,40 @@ def make_app(worker: Worker, model: str, access: Access, max_requests: int) -> F
 
     @app.get("/v1/models/{name:path}", dependencies=[Depends(check_key)])
     async def describe_model(name: str) -> Response:
-        check_model(name)
+        if name != model:
+            raise unknown_model(model)
         return _json_response(card)
 
     @app.exception_handler(ApiError)
     @app.exception_handler(HTTPException)
-    async def refuse(_: Request, error: ApiError | HTTPException) -> Response:
-        error = error if isinstance(error, ApiError) else ApiError(error.status_code, error.detail)
+    async def refuse(request: Request, error: ApiError | HTTPException) -> Response:
+        if isinstance(error, HTTPException):
+            is_responses = request.scope["path"].startswith("/v1/responses")
+            no_responses = "this server does not have the Responses API; use /v1/chat/completions"
+            error = ApiError(error.status_code, no_responses if is_responses else error.detail)
+        request.scope["record"].code = error.code
         return _json_response(error.body(), error.status)
 
     return app
 
 
-async def _read_body(request: Request) -> bytearray:
-    # A web page can post any other type to loopback without the browser asking the server first.
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-        raise ApiError(415, "the Content-Type must be application/json")
-    too_large = f"the body is larger than the limit of {MAX_BODY_BYTES} bytes"
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise ApiError(413, too_large)
-    data = bytearray()
-
-    async def read() -> None:
-        async for part in request.stream():
-            data.extend(part)
-            if len(data) > MAX_BODY_BYTES:
-                raise ApiError(413, too_large)
-
-    try:
-        await asyncio.wait_for(read(), BODY_SECONDS)
-    except (asyncio.TimeoutError, ClientDisconnect):
-        raise ApiError(408, f"the body did not arrive whole within {BODY_SECONDS:g} seconds") from None
-    return data
-
-
-def _parsed(route: Route, data: bytearray) -> bodies.Body:
-    try:
-        fields = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise ApiError(400, f"the body is not valid JSON: {error}") from None
-    return route.parse(fields)
-
-
-async def _close_on_disconnect(request: Request, ticket: Ticket) -> None:
+async def _disconnection(request: Request) -> None:
     while (await request.receive())["type"] != "http.disconnect":
         pass
-    ticket.close()
 
 
-async def _events(ticket: Ticket) -> AsyncIterator[str]:
-    is_last = False
+async def _events(ticket: Ticket, lanes: Lanes, record: Record) -> AsyncIterator[str]:
+    """Chunks are made only when the client has taken the last ones, so a slow one gets fewer and longer chunks."""
+    is_last, record.code = False, "client_closed_request"  # That is what it means if the stream is never finished.
     while not is_last:
         try:
-            chunks, is_last = await ticket.next()
+            await ticket.wait()
+            chunks, is_last = await lanes.news(ticket.call), ticket.call.is_sent
+            record.code = None if is_last else record.code
         except ApiError as error:  # The status has gone out already, so OpenAI's clients look for an error here.
-            chunks, is_last = [error.body()], True
-        yield "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks) + "data: [DONE]\n\n" * is_last
+            chunks, is_last, record.code = [json.dumps(error.body())], True, error.code
+        if chunks or is_last:
+            yield "".join(f"data: {chunk}\n\n" for chunk in chunks) + "data: [DONE]\n\n" * is_last
 
 
 def _json_response(body: Json, status: int = 200) -> Response:

@@ -1,8 +1,8 @@
 """One body on its way through the engine: its requests, and the response that comes of them."""
 
 import abc
-import dataclasses
-import itertools
+import json
+import secrets
 import time
 import uuid
 from collections.abc import Sequence
@@ -17,38 +17,54 @@ from fusedops.serving.errors import ApiError
 
 Json = dict[str, Any]
 
+_SENT: Logprobs = {}
+_PADDED_TO = 32  # Characters.
+_CHOICE_SIZE = 32  # A choice takes about as long to write as so many tokens.
+
 
 class Call(abc.ABC):
-    """Making one raises ValueError for whatever the model cannot do. Someone else runs its `requests`."""
+    """Making one raises ValueError for whatever the model cannot do. Another thread may be running its `requests`."""
 
-    streams = False
+    streams = has_logprobs = False
 
-    def __init__(self, requests: list[Request]) -> None:
+    def __init__(self, requests: list[Request], answers_per_prompt: int = 1) -> None:
         self.requests, share = requests, object()
         for request in requests:
             request.sequence.call = share
-        self._ended = 0  # The leading requests that are known to have ended well.
+        self._firsts = requests[::answers_per_prompt]  # A prompt counts once, however many answers it gets.
+        self.prompt_tokens = sum(each.prompt_length for each in self._firsts)
+        self.is_sent = False
 
-    def has_ended(self) -> bool:
-        """Raises ApiError if a request has failed."""
-        for request in itertools.islice(self.requests, self._ended, None):
-            if request.finish_reason is None:
-                return False
-            raise_if_failed(request)
-            self._ended += 1
-        return True
+    def unchecked(self) -> list[Request]:
+        """Those that have ended, and whose `check` must be called before `news` can say so."""
+        return [each for each in self.requests if each.is_unchecked] if self.requests[0].constraint else []
 
     def news(self) -> list[Json]:
-        """What the client should get now: the response once it is whole, or the chunks since the last time."""
-        return [self.response()] if self.has_ended() else []
+        """The response of a call that has ended, or a stream's new chunks. Raises ApiError if a request has failed."""
+        for request in self.requests:
+            if (error := error_of(request)) is not None:
+                raise error
+        self.is_sent = True
+        return [self.response()]
+
+    def held_logprobs(self) -> int:
+        return 0
+
+    @abc.abstractmethod
+    def unsent_size(self) -> int:
+        """Roughly how many tokens or numbers `news` would write now."""
 
     @abc.abstractmethod
     def response(self) -> Json: ...
 
 
-def raise_if_failed(request: Request) -> None:
-    if request.error is not None:
-        raise ApiError(500 if request.error == NOT_FINITE else 400, request.error)
+def error_of(request: Request) -> ApiError | None:
+    if request.error is None:
+        return None
+    if request.error == NOT_FINITE:
+        return ApiError(500, request.error)
+    is_too_long = request.error == request.error_at_max_length
+    return ApiError(400, request.error, code="context_length_exceeded" if is_too_long else "constraint_not_met")
 
 
 class Choice(abc.ABC):
@@ -56,16 +72,33 @@ class Choice(abc.ABC):
 
     def __init__(self, index: int, request: Request, builder: RequestBuilder) -> None:
         self.index, self.request, self._builder = index, request, builder
-        self._pieces = self._logprobs = 0
+        self._tokens = self._logprobs_taken = 0
         self.has_ended = False
 
-    def _take(self) -> tuple[str, list[Logprobs]]:
-        """The text and the log-probabilities that are new. The token that ends the answer has neither."""
-        raise_if_failed(self.request)
-        pieces, logprobs = self.request.pieces()[self._pieces :], self.request.logprobs[self._logprobs :]
-        self._pieces, self._logprobs = self._pieces + len(pieces), self._logprobs + len(logprobs)
-        self.has_ended = self.request.finish_reason is not None
-        return "".join(pieces), [each for each in logprobs if next(iter(each)) not in self.request.stop_ids]
+    def has_news(self) -> bool:
+        request = self.request
+        return not self.has_ended and (request.answered > self._tokens or request.finish_reason is not None)
+
+    def _take(self) -> list[Logprobs]:
+        """Notes how far the answer has come, and returns the new log-probabilities. Its last token, the EOS, has none.
+
+        Whether it has ended is read first, so that no token can come between that and the text.
+        """
+        request = self.request
+        self.has_ended, self._tokens = request.finish_reason is not None and not request.is_unchecked, request.answered
+        if (error := error_of(request)) is not None:
+            raise error
+        new = moved_out(request.logprobs, self._logprobs_taken)
+        self._logprobs_taken += len(new)
+        return [each for each in new if next(iter(each)) not in request.stop_ids]
+
+    def held_positions(self) -> int:
+        """Those whose log-probabilities have not been sent."""
+        return len(self.request.logprobs) - self._logprobs_taken
+
+    @property
+    def _finish_reason(self) -> str | None:
+        return self.request.finish_reason if self.has_ended else None
 
     @abc.abstractmethod
     def whole(self) -> Json: ...
@@ -78,11 +111,19 @@ class Choice(abc.ABC):
         return None
 
 
+def moved_out(logprobs: list[Logprobs], start: int) -> list[Logprobs]:
+    """A stream may go on for long, so the list keeps only its length."""
+    taken = logprobs[start:]
+    logprobs[start : start + len(taken)] = [_SENT] * len(taken)
+    return taken
+
+
 class GeneratingCall(Call):
     def __init__(self, body: GeneratingBody, choices: Sequence[Choice], model: str, id_prefix: str, kind: str) -> None:
         """`kind` is the `object` of its response, or of its chunks."""
-        super().__init__([choice.request for choice in choices])
-        self.streams, self._body, self._choices = body.stream, body, choices
+        super().__init__([choice.request for choice in choices], body.n)
+        self.streams, self._stream_options, self._choices = body.stream, body.stream_options, choices
+        self.has_logprobs = self.requests[0].logprob_count is not None
         self._openings = [choice.opening() for choice in choices]
         self._head = {
             "id": f"{id_prefix}-{uuid.uuid4().hex}",
@@ -97,28 +138,43 @@ class GeneratingCall(Call):
     def news(self) -> list[Json]:
         if not self.streams:
             return super().news()
-        deltas, self._openings = [*self._openings, *(c.delta() for c in self._choices if not c.has_ended)], []
-        chunks = [self._head | {"choices": [delta]} for delta in deltas if delta is not None]
-        if self._body.stream_options.include_usage and self.has_ended():
+        deltas, self._openings = [*self._openings, *(c.delta() for c in self._choices if c.has_news())], []
+        chunks = [self._chunk(delta) for delta in deltas if delta is not None]
+        self.is_sent = all(choice.has_ended for choice in self._choices)
+        if self._stream_options.include_usage and self.is_sent:
             chunks.append(self._head | {"choices": [], "usage": self._usage()})
         return chunks
 
+    def held_logprobs(self) -> int:
+        if (likeliest := self.requests[0].logprob_count) is None:
+            return 0
+        return (1 + likeliest) * sum(choice.held_positions() for choice in self._choices)
+
+    def unsent_size(self) -> int:
+        whole = 0 if self.streams else sum(_CHOICE_SIZE + len(each.sequence.tokens) for each in self.requests)
+        return whole + self.held_logprobs()
+
+    def _chunk(self, delta: Json) -> Json:
+        chunk: Json = self._head | {"choices": [delta]}
+        if self._stream_options.include_usage:
+            chunk["usage"] = None
+        if self._stream_options.include_obfuscation:  # The size of a packet then says little of the token in it.
+            chunk["obfuscation"] = secrets.token_hex(_PADDED_TO)[: -len(json.dumps(delta)) % _PADDED_TO]
+        return chunk
+
     def _usage(self) -> Json:
-        """A prompt counts once, however many answers it gets."""
-        firsts = self.requests[:: self._body.n]
-        prompt, answers = sum(each.prompt_length for each in firsts), sum(each.answered for each in self.requests)
+        answers = sum(each.answered for each in self.requests)
         return {
-            "prompt_tokens": prompt,
+            "prompt_tokens": self.prompt_tokens,
             "completion_tokens": answers,
-            "total_tokens": prompt + answers,
-            "prompt_tokens_details": {"cached_tokens": sum(each.sequence.cached_tokens or 0 for each in firsts)},
+            "total_tokens": self.prompt_tokens + answers,
+            "prompt_tokens_details": {"cached_tokens": sum(each.sequence.cached_tokens or 0 for each in self._firsts)},
         }
 
 
-def params_of_each_answer(params: SamplingParams, n: int, builder: RequestBuilder) -> list[SamplingParams]:
-    """Asking for several answers is asking to sample, and each has a seed of its own."""
-    if n > 1 and params.temperature is None and not builder.defaults.settings.temperature:
-        params = dataclasses.replace(params, temperature=1.0)
-    if params.seed is None:
-        return [params] * n
-    return [dataclasses.replace(params, seed=(params.seed + index) % 2**64) for index in range(n)]
+def sampling_params(body: GeneratingBody, builder: RequestBuilder, **others: Any) -> SamplingParams:
+    """Asking for several answers is asking to sample."""
+    fields = body.sampling() | others
+    if body.n > 1 and body.temperature is None and not builder.defaults.settings.temperature:
+        fields["temperature"] = 1.0
+    return SamplingParams(**fields)

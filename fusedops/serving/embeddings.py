@@ -13,15 +13,16 @@ class EmbeddingCall(Call):
         if (body.dimensions or 0) > (hidden := builder.origin.config.architecture.hidden):
             raise ValueError(f"dimensions must be at most the model's {hidden}, got {body.dimensions}")
         super().__init__([builder.embedding(text) for text in body.texts])
-        self._body, self._model = body, model
+        self._dimensions, self._is_list, self._model = body.dimensions or hidden, body.encoding_format == "float", model
+
+    def unsent_size(self) -> int:
+        return len(self.requests) * self._dimensions
 
     def response(self) -> Json:
         data = []
         for index, request in enumerate(self.requests):
-            vector = request.embedding(self._body.dimensions)
-            is_list = self._body.encoding_format == "float"
-            encoded = vector.tolist() if is_list else base64.b64encode(vector.astype("<f4").tobytes()).decode()
+            vector = request.embedding(self._dimensions)
+            encoded = vector.tolist() if self._is_list else base64.b64encode(vector.astype("<f4").tobytes()).decode()
             data.append({"object": "embedding", "index": index, "embedding": encoded})
-        tokens = sum(request.prompt_length for request in self.requests)
-        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        usage = {"prompt_tokens": self.prompt_tokens, "total_tokens": self.prompt_tokens}
         return {"object": "list", "data": data, "model": self._model, "usage": usage}

@@ -63,6 +63,8 @@ def test_each_line_gets_its_completion(batch, tiny):
         "prompt_tokens",
         "prompt_logprobs",
         "answer",
+        "reasoning",
+        "tool_calls",
         "digest",
     ]
     assert [(r["text"], r["token_ids"]) for r in results] == [(c.text, c.token_ids) for c in expected]

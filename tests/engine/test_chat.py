@@ -36,6 +36,12 @@ def said(content, role="user", **more):
     [
         ([said([{"type": "text", "text": "hi"}, {"type": "text", "text": " you"}])], {}, "user:hi you;"),
         ([said("hi", tool_calls=None, refusal=None, annotations=[])], {"documents": None}, "user:hi;"),
+        ([said("hi", name="ann"), said("so", "assistant", reasoning_content="hm")], {}, "user:hi;assistant:so;"),
+        (
+            [*HI, said(None, "assistant", refusal="no"), said([{"a": 1}], "tool")],
+            {},
+            'user:hi;assistant:no;tool:[{"a": 1}];',
+        ),
         ([said("", "system"), *HI], {"enable_thinking": True}, "system:;user:hi;think"),
         (
             [*HI, said(None, "assistant", tool_calls=[CALL]), said("sun", "tool", tool_call_id="1", name="weather")],
@@ -65,7 +71,6 @@ def test_messages_in_openais_form(llm, messages, options, text):
         (said([{"type": "text", "text": "hi", "frobnicate": 2}]), "'frobnicate'"),
         (said("hi", frobnicate=2), "never reads 'frobnicate'"),
         (said("hi", "developer"), "leaves out the content of this 'developer' message"),
-        (said("hi", name="ann"), "leaves out the name"),
         (said("", "assistant", tool_calls=[{"function": {"arguments": "{"}}]), "not valid JSON"),
     ],
     ids=str,

@@ -17,7 +17,7 @@ from support.checkpoints import HYBRID, SMOLLM2
 from support.distributions import assert_follows
 
 from fusedops import LLM, SamplingParams
-from fusedops.engine import grammars
+from fusedops.engine.constraints import schemas
 
 
 def record(**properties):
@@ -46,10 +46,10 @@ def llm(babbler):
 
 
 def assert_all_validate(llm, count, **options):
-    schemas = list(itertools.islice(itertools.cycle(SCHEMAS), count))
-    params = [SamplingParams(1.0, seed=seed, json_schema=schema) for seed, schema in enumerate(schemas)]
+    cycled = list(itertools.islice(itertools.cycle(SCHEMAS), count))
+    params = [SamplingParams(1.0, seed=seed, json_schema=schema) for seed, schema in enumerate(cycled)]
     completions = llm.chat([QUESTION] * count, params, **options)
-    for completion, schema in zip(completions, schemas, strict=True):
+    for completion, schema in zip(completions, cycled, strict=True):
         assert completion.finish_reason == "stop", completion
         jsonschema.validate(json.loads(completion.text), schema, format_checker=jsonschema.FormatChecker(["uuid"]))
     assert len({completion.text for completion in completions}) > count // 2
@@ -192,7 +192,7 @@ def test_a_bad_constraint_fails_only_its_own_request(llm, fields, cause):
 @pytest.mark.parametrize("nesting", [1, 10, 100])
 def test_the_deepest_chain_of_refs_that_is_allowed_fits_a_threads_stack(llm, nesting):
     params = SamplingParams(
-        json_schema=chain_of_refs((grammars.MAX_REF_DEPTH - 1) // (3 + nesting), nesting), max_tokens=1
+        json_schema=chain_of_refs((schemas.MAX_REF_DEPTH - 1) // (3 + nesting), nesting), max_tokens=1
     )
     with ThreadPoolExecutor() as pool:
         assert pool.submit(llm.generate, "a", params).result()[0].error is None

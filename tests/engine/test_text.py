@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from support.checkpoints import LETTERS, SMOLLM2, edit_json
 
 from fusedops import LLM, SamplingParams
-from fusedops.engine.text import TextStream, Vocabulary
+from fusedops.engine.text import TextStops, TextStream, Vocabulary
 from fusedops.engine.tokenizer import Tokenizer
 from fusedops.models.loader.finding import resolve
 
@@ -87,7 +87,8 @@ def test_a_stop_string_that_is_a_special_token(llm):
 
 
 def streamed(tokenizer, ids, stops=(), continued=()):
-    stream = TextStream(Vocabulary(tokenizer), stops, continued)
+    vocabulary = Vocabulary(tokenizer)
+    stream = TextStream(vocabulary, TextStops(vocabulary, stops) if stops else None, continued)
     for token in ids:
         if not stream.stopped:
             stream.add(token)
@@ -152,7 +153,7 @@ def test_a_long_run_takes_linear_time(llm, run):
     )
     vocabulary = Vocabulary(backend)
     vocabulary.decode = lambda ids: (decoded.append(len(ids)), backend.decode(ids))[1]
-    stream = TextStream(vocabulary, ["never"])
+    stream = TextStream(vocabulary, TextStops(vocabulary, ["never"]))
     for each in ids:
         stream.add(each)
     assert 0 < sum(decoded) < 32 * len(ids)

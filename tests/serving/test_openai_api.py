@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+import typing
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
@@ -10,9 +11,13 @@ import openai
 import pydantic
 import pytest
 import torch
+import typing_extensions
+from openai.types import completion_create_params, embedding_create_params
+from openai.types.chat import completion_create_params as chat_create_params
 from support.chat_models import write_reciter
 
 from fusedops import LLM, SamplingParams
+from fusedops.serving import bodies
 
 QUESTION = [{"role": "user", "content": "Hi"}]
 ASK = {"model": "small", "messages": QUESTION}
@@ -33,20 +38,6 @@ CLOCK = {"type": "function", "function": {"name": "clock", "description": "Tells
 @pytest.fixture(scope="module")
 def llm(babbler):
     return LLM(babbler)
-
-
-@pytest.fixture(params=["whole", "streamed"])
-def chat(request):
-    if request.param == "whole":
-        return lambda client, **body: client.chat.completions.create(**ASK | body)
-
-    def from_chunks(client, **body):
-        state = openai.lib.streaming.chat.ChatCompletionStreamState()
-        for chunk in client.chat.completions.create(**ASK | body, stream=True, stream_options={"include_usage": True}):
-            state.handle_chunk(chunk)
-        return state.current_completion_snapshot
-
-    return from_chunks
 
 
 def test_a_chat(client, llm, chat):
@@ -187,7 +178,7 @@ def test_what_is_not_honoured_is_refused_by_name(client, fields, cause):
 
 
 def test_tools_are_refused_for_a_model_whose_calls_cannot_be_read(client_of, tiny):
-    with pytest.raises(openai.BadRequestError, match="tools: calls can be read only"):
+    with pytest.raises(openai.BadRequestError, match=r"tools: .* could not be read"):
         client_of(tiny).chat.completions.create(**ASK, tools=[CLOCK])
 
 
@@ -202,3 +193,80 @@ def test_a_failure_on_the_way_reaches_the_client(client_of, babbler, chat):
     with pytest.raises(openai.APIError, match="raise cache_tokens"):
         chat(client, max_tokens=100, extra_body={"ignore_eos": True})
     assert chat(client, extra_body={"ignore_eos": True}).choices[0].finish_reason == "length"
+
+
+# These ask for what a text model on its own cannot do, or are the forms of tools that OpenAI has retired.
+REFUSED = {"audio", "moderation", "web_search_options", "functions", "function_call"}
+REFUSED_VALUES = {"modalities": ["audio"]}
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        (chat_create_params.CompletionCreateParamsStreaming, bodies.ChatBody),
+        (completion_create_params.CompletionCreateParamsStreaming, bodies.CompletionBody),
+        (embedding_create_params.EmbeddingCreateParams, bodies.EmbeddingBody),
+        (openai.types.chat.ChatCompletionStreamOptionsParam, bodies.StreamOptions),
+        (openai.types.chat.ChatCompletionFunctionToolParam, bodies.Tool),
+        (openai.types.chat.ChatCompletionAllowedToolChoiceParam, bodies.AllowedTools),
+        (openai.types.shared_params.FunctionDefinition, bodies.Function),
+        (openai.types.shared_params.response_format_json_schema.JSONSchema, bodies.JsonSchema),
+    ],
+    ids=lambda kind: kind.__name__,
+)
+def test_each_field_of_openais_types_is_honoured_harmless_or_refused_on_purpose(theirs, ours):
+    honoured = {field.alias or name: field.annotation for name, field in ours.model_fields.items()}
+    hints = typing_extensions.get_type_hints(theirs)
+    assert hints.keys() - honoured.keys() - set(bodies.HARMLESS_FIELDS) <= REFUSED
+    for name in hints.keys() & honoured.keys() - {"model", "stream", "reasoning_effort"}:
+        assert literals_in(hints[name]) - literals_in(honoured[name]) == set(REFUSED_VALUES.get(name, ()))
+
+
+def literals_in(hint):
+    parts = typing.get_args(hint)
+    return set(parts) if typing.get_origin(hint) is typing.Literal else set().union(*map(literals_in, parts))
+
+
+def test_what_real_clients_add(client):
+    extras = {"verbosity": "low", "service_tier": "flex", "prediction": {"type": "content", "content": "a"}}
+    options = {"include_usage": True, "include_obfuscation": True}
+    with client.chat.completions.with_streaming_response.create(
+        **ASK, **extras, max_tokens=2.0, n=1.0, stream=True, stream_options=options, extra_body={"ignore_eos": True}
+    ) as response:
+        *chunks, last = [json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {")]
+    assert {chunk["usage"] for chunk in chunks} == {None}
+    assert {(len(json.dumps(chunk["choices"][0])) + len(chunk["obfuscation"])) % 32 for chunk in chunks} == {0}
+    assert last["usage"]["completion_tokens"] == 2
+
+
+def test_only_the_allowed_tools_are_called(client, chat):
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [CLOCK]}}
+    choices = chat(client, tools=[WEATHER, CLOCK], tool_choice=choice, n=4, temperature=4, **NO_THINKING).choices
+    assert {call.function.name for choice in choices for call in choice.message.tool_calls} == {"clock"}
+
+
+@pytest.mark.parametrize("length", [2000, 100_000])
+def test_an_overlong_prompt_has_openais_code(client, length):
+    text = "a" * length
+    for ask, param in (
+        (
+            lambda: client.chat.completions.create(model="small", messages=[{"role": "user", "content": text}]),
+            "messages",
+        ),
+        (lambda: client.completions.create(model="small", prompt=text), "prompt"),
+        (lambda: client.embeddings.create(model="small", input=text), "input"),
+    ):
+        with pytest.raises(openai.BadRequestError) as refusal:
+            ask()
+        assert (refusal.value.code, refusal.value.param) == ("context_length_exceeded", param)
+
+
+def test_the_responses_api_is_said_to_be_absent(client):
+    with pytest.raises(openai.NotFoundError, match="does not have the Responses API"):
+        client.responses.create(model="small", input="Hi")
+
+
+def test_an_answer_that_breaks_its_constraint_is_an_error(client, chat):
+    with pytest.raises(openai.APIError, match="breaks its constraint") as refusal:
+        chat(client, **NO_THINKING, stop="b", extra_body={"choices": ["abc"]})
+    assert refusal.value.code == "constraint_not_met"

@@ -1,69 +1,20 @@
 """The server's guards and limits, clients that leave, and how it starts and stops."""
 
-import contextlib
-import http.client
 import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
-import time
 from unittest import mock
 
 import openai
 import pytest
 import torch
-from support.chat_models import write_babbler
+from support.serving import ENDLESS, JSON, SHORT, exchange, is_idle, wait_until, waiting
 
 from fusedops import cli
-from fusedops.serving import app, server
-
-JSON = {"Content-Type": "application/json"}
-SHORT = {"prompt": "a", "max_tokens": 1}
-ENDLESS = {"prompt": "a", "max_tokens": 10**6, "ignore_eos": True}
-
-
-@pytest.fixture(scope="module")
-def tireless(tmp_path_factory):
-    """Its context is too long for an answer to fill it within a test."""
-    folder = tmp_path_factory.mktemp("tireless")
-    write_babbler(folder, max_position_embeddings=10**6)
-    return folder
-
-
-def connect(client):
-    return contextlib.closing(http.client.HTTPConnection(client.base_url.host, client.base_url.port, timeout=120))
-
-
-def exchange(client, path, body=None, headers=JSON):
-    with connect(client) as connection:
-        data = json.dumps(body) if isinstance(body, dict) else body
-        connection.request("GET" if body is None else "POST", path, data, headers)
-        response = connection.getresponse()
-        return response.status, json.load(response)
-
-
-@contextlib.contextmanager
-def waiting(client, body):
-    """A client that has asked, reads nothing, and leaves at the end."""
-    with connect(client) as connection:
-        connection.connect()
-        connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-        connection.request("POST", "/v1/completions", json.dumps(body), JSON)
-        yield
-
-
-def wait_until(client, condition):
-    deadline = time.monotonic() + 120
-    while not condition(health := exchange(client, "/health")[1]):
-        assert time.monotonic() < deadline, health
-        time.sleep(0.01)
-
-
-def is_idle(health):
-    return health["requests"] == health["pages"] == 0
+from fusedops.serving import limits, server
 
 
 @pytest.mark.parametrize(
@@ -112,8 +63,8 @@ def test_a_port_that_is_taken(client, capsys):
         ({"prompt": [None, {}]}, JSON, 400),
         ({"prompt": ["a"] * 17, "n": 128}, JSON, 400),
         (SHORT, {"Content-Type": "text/plain"}, 415),
-        (b"", JSON | {"Content-Length": str(app.MAX_BODY_BYTES + 1)}, 413),  # It does not wait for the rest.
-        ([b" " * app.MAX_BODY_BYTES, b" "], JSON, 413),
+        (b"", JSON | {"Content-Length": str(limits.MAX_BODY_BYTES + 1)}, 413),  # It does not wait for the rest.
+        ([b" " * limits.MAX_BODY_BYTES, b" "], JSON, 413),
         (b"\xef\xbb\xbf" + json.dumps(SHORT).encode(), JSON, 200),
     ],
     ids=lambda value: repr(value)[:30],
@@ -124,7 +75,7 @@ def test_bodies(client, body, headers, status):
 
 
 def test_a_body_that_never_comes(client, monkeypatch):
-    monkeypatch.setattr(app, "BODY_SECONDS", 0.05)
+    monkeypatch.setattr(limits, "BODY_SECONDS", 0.05)
     assert exchange(client, "/v1/completions", b"{", JSON | {"Content-Length": "9"})[0] == 408
 
 
@@ -144,7 +95,7 @@ def test_a_full_queue_and_clients_that_leave(client_of, tireless, stream):
 
 
 def test_the_limit_on_open_sequences(client_of, tireless, monkeypatch):
-    monkeypatch.setattr(app, "MAX_OPEN_SEQUENCES", 4)
+    monkeypatch.setattr(limits, "MAX_OPEN_SEQUENCES", 4)
     client = client_of(tireless)
     with waiting(client, ENDLESS | {"n": 3}):
         wait_until(client, lambda health: health["pages"])
@@ -180,6 +131,7 @@ def test_sigterm_lets_a_running_answer_finish(babbler):
             next(chunks)
             process.send_signal(signal.SIGTERM)
             assert list(chunks)[-1].usage.completion_tokens == 8000
-            assert (process.wait(120), process.stderr.read()) == (0, "")
+            assert process.wait(120) == 0
+            assert re.findall(r"status=(\d+)|Traceback", process.stderr.read()) == ["401", "200"]
         finally:
             process.kill()

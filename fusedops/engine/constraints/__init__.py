@@ -1,0 +1,1 @@
+"""Holds an answer to a JSON schema, a regex, a list of choices or a function's parameters, and checks that it held."""
