@@ -93,6 +93,7 @@ def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
     model = parser.add_argument_group("model").add_argument
     model("--model", help="folder, GGUF file, hub id or owner/repo:Q4_K_M (default: Qwen/Qwen3-0.6B)")
     model("--revision", help="a branch, tag or commit of the model on the hub")
+    model("--adapter", metavar="PATH", help="folder or hub id of a PEFT LoRA to merge into the model")
     model("--device", default="cpu", help="cpu (the default), cuda for NVIDIA and AMD, npu for Ascend, or auto")
     model("--dtype", choices=_DTYPES, help="default: the checkpoint's")
     model("--quant", choices=QUANT_FORMATS, help="quantise the weights while loading")

@@ -15,11 +15,24 @@ from fusedops.commands.session import say
 from fusedops.commands.speed import Speedometer
 from fusedops.engine.request import Request
 
+_MOST_UNCLEAR_LINES, _MOST_UNCLEAR_CHARACTERS = 1000, 1 << 24
 
-def _form_of(first: Line, args: argparse.Namespace) -> Form:
-    """The first line decides, even if it is not valid JSON."""
-    job = parse_job(0, first)
-    if not ('"custom_id"' in first.text if job.error else "body" in job.fields or "custom_id" in job.fields):
+
+def _is_openais(feed: Feed) -> bool:
+    """The first line that has the fields of either form decides. If none is near, one that is not valid JSON may."""
+    characters, is_hinted = 0, False
+    for index in range(_MOST_UNCLEAR_LINES):
+        if characters > _MOST_UNCLEAR_CHARACTERS or (line := feed.peek(index)) is None:
+            break
+        names = parse_job(index, line).fields.keys()
+        if "body" in names or "prompt" in names or "messages" in names:
+            return "body" in names
+        characters, is_hinted = characters + len(line.text), is_hinted or '"custom_id"' in line.text
+    return is_hinted
+
+
+def _form_of(feed: Feed, args: argparse.Namespace) -> Form:
+    if not _is_openais(feed):
         return PlainForm(args)
     require_models_extra()
     from fusedops.commands.openai_form import OpenAiForm  # It imports pydantic, which is in that extra.
@@ -49,9 +62,9 @@ def run(args: argparse.Namespace) -> int:
     total = _count_lines(args.input) if args.input != "-" and Path(args.input).is_file() else None
     with Results(Path(args.output), resume=args.resume) as results:
         feed = Feed.of_file(args.input)
-        if (first := feed.peek()) is None:
+        if feed.peek() is None:
             raise ValueError(f"{args.input} holds no lines")
-        form = _form_of(first, args)
+        form = _form_of(feed, args)
         for _ in results.earlier(form, lambda: (line := feed.peek()) and parse_job(results.lines, line)):
             next(feed)
         if feed.peek() is not None:

@@ -16,7 +16,7 @@ def digest_of(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
-def settings_digest(folder: Path, flags: Mapping[str, Any]) -> str:
+def settings_digest(folder: Path, adapter: Path | None, flags: Mapping[str, Any]) -> str:
     """The model counts by its files' contents, so it may be moved, but not trained further in place."""
     patterns = (files.CONFIG_FILE, files.GENERATION_FILE, files.ADAPTER_CONFIG_FILE, *files.ADAPTER_WEIGHT_FILES)
     paths = {
@@ -25,8 +25,9 @@ def settings_digest(folder: Path, flags: Mapping[str, Any]) -> str:
     weights = (
         read_header(folder).paths if is_gguf(folder) else [folder / name for name in files.weight_files(folder)[0]]
     )
+    adapters = [adapter / name for name in (files.ADAPTER_CONFIG_FILE, *files.ADAPTER_WEIGHT_FILES)] if adapter else []
     contents = hashlib.sha256()
-    for path in filter(Path.is_file, sorted({*paths, *weights})):
+    for path in filter(Path.is_file, [*sorted({*paths, *weights}), *adapters]):
         with path.open("rb") as file:
             while block := file.read(_BLOCK_BYTES):
                 contents.update(block)

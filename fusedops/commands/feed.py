@@ -25,7 +25,7 @@ class Feed(Iterator[Line]):
     def __init__(self, lines: Iterator[Line], *, may_pause: bool = False) -> None:
         self._lines, self._may_pause, self._has_paused = lines, may_pause, False
         self._arriving: queue.Queue[Line | BaseException | None] = queue.Queue(2)
-        self._ahead: list[Line | BaseException | None] = []  # The next line, once it is here. None is the end.
+        self._ahead: list[Line | BaseException | None] = []  # The next lines, once they are here. None is the end.
         if may_pause:
             threading.Thread(target=self._read, daemon=True).start()
 
@@ -41,18 +41,18 @@ class Feed(Iterator[Line]):
             self._has_paused = not self._ahead
         return bool(self._ahead) or not self._may_pause
 
-    def peek(self) -> Line | None:
-        """Waits for the next line, and leaves it to be taken."""
-        if not self._ahead:
+    def peek(self, index: int = 0) -> Line | None:
+        """Waits for the next line, or for the one after the last that was peeked at, and leaves it to be taken."""
+        if len(self._ahead) == index:
             self._ahead.append(self._arriving.get() if self._may_pause else next(self._lines, None))
-        if isinstance(line := self._ahead[0], BaseException):
+        if isinstance(line := self._ahead[index], BaseException):
             raise line
         return line
 
     def __next__(self) -> Line:
         if (line := self.peek()) is None:
             raise StopIteration
-        self._ahead, self._has_paused = [], False
+        self._ahead, self._has_paused = self._ahead[1:], False
         return line
 
     def _read(self) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from fusedops import models
+from fusedops.checkpoints.hub import resolve_adapter
 from fusedops.commands.digests import settings_digest
 from fusedops.engine.chat import Conversation
 from fusedops.engine.engine import Engine
@@ -68,18 +69,23 @@ class Checkpoint:
         """With `may_substitute`, another model stands in for a default one that the hub does not serve."""
         if args.model is None and args.revision is not None:
             raise ValueError("--revision needs --model")
+        if args.model is None and args.adapter is not None:
+            raise ValueError("--adapter needs --model, which names the model that it was trained on")
         self._args, self._device, self.name = args, choose_device(args.device), args.model or DEFAULT_MODEL
         self.folder = (
             models.default_checkpoint()
             if args.model is None and may_substitute
             else resolve(self.name, args.revision, tokenizer=True)
         )
+        self._adapter = None if args.adapter is None else resolve_adapter(args.adapter)
         self.context = read_config(self.folder).context
         self.tokenizer = Tokenizer(self.folder, self.context)
 
     def digest(self) -> str:
         """Of the model, and of the flags that decide an answer."""
-        return settings_digest(self.folder, {name: getattr(self._args, name) for name in _DECIDING_FLAGS})
+        return settings_digest(
+            self.folder, self._adapter, {name: getattr(self._args, name) for name in _DECIDING_FLAGS}
+        )
 
     def load(self, max_batch: int | None, cache_tokens: int | None, *, checkpoint_sampling: bool) -> Engine:
         args = self._args
@@ -91,6 +97,7 @@ class Checkpoint:
             speculate=args.speculate,
             checkpoint_sampling=checkpoint_sampling,
             device=self._device,
+            adapter=self._adapter,
             dtype=args.dtype,
             quant=args.quant,
             cache_dtype=torch.float8_e4m3fn if args.fp8_cache else None,

@@ -3,7 +3,9 @@
 import json
 
 import openai
+import peft
 import pytest
+import transformers
 
 from fusedops import LLM, SamplingParams
 
@@ -91,6 +93,27 @@ def test_bad_lines_of_openais_file_spare_the_others(batch):
         assert (cause in result["error"]["message"], result["response"]) == (True, None)
     assert [result["response"]["body"]["error"]["param"] for result in results[4:]] == ["audio", "stream"]
     assert last["response"]["status_code"] == 200
+
+
+@pytest.mark.parametrize("junk", [["id,prompt"], ["[]", "{}", '{"custom_id": "a", ']])
+@pytest.mark.parametrize("good", [OPENAI_LINES[1], {"prompt": "a", "max_tokens": 1}], ids=["openai", "plain"])
+def test_junk_at_the_top_of_a_file_spoils_only_its_own_lines(batch, junk, good):
+    assert [bool(result["error"]) for result in batch([*junk, good, good], status=1)] == [True] * len(junk) + [
+        False
+    ] * 2
+
+
+def test_an_adapter_answers_and_counts_in_the_digest(batch, run, babbler, tmp_path):
+    settings = peft.LoraConfig(r=4, lora_alpha=64, target_modules="all-linear", init_lora_weights=False)
+    base = transformers.AutoModelForCausalLM.from_pretrained(babbler)
+    peft.get_peft_model(base, settings).save_pretrained(adapter := tmp_path / "adapter")
+    params, line = SamplingParams(max_tokens=16), {"prompt": "ab", "raw": True, "max_tokens": 16}
+    (plain,), (adapted,) = (LLM(babbler, adapter=each).generate("ab", params) for each in (None, adapter))
+    assert batch([line], "--adapter", adapter)[0]["token_ids"] == adapted.token_ids != plain.token_ids
+    options = ["--model", babbler, "--adapter", adapter, "--raw", "--max-new-tokens", 16]
+    assert run("generate", *options, "--prompt", "ab").out == f"{adapted.text}\n"
+    resumed = run("batch", tmp_path / "in", "--output", tmp_path / "out", "--model", babbler, "--resume", status=1)
+    assert "another model or other flags" in resumed.err
 
 
 def test_a_flag_that_the_bodies_would_ignore_is_refused(batch):
