@@ -1,20 +1,17 @@
-"""What a schema and the server cost beside plain `LLM`, and whether the server leaks under bad clients."""
+"""What a schema and the server cost beside plain `LLM`, and how the server stands up to bad clients."""
 
 import argparse
 import asyncio
-import contextlib
 import functools
 import json
 import random
 import re
-import subprocess
-import sys
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import openai
-import psutil
+from crowding import crowded
+from servers import running_server
 from workloads import TEMPERATURE, Request, requests_of, with_llm
 
 from fusedops import LLM, SamplingParams
@@ -49,20 +46,6 @@ def schema(args: argparse.Namespace) -> None:
         print(f"batch {batch}: {speed:.0f} tokens/s; with a schema {Ratio.of(times['schema'], times['free'])}")
 
 
-@contextlib.contextmanager
-def _server(args: argparse.Namespace, *options: str) -> Iterator[tuple[str, psutil.Process]]:
-    command = [sys.executable, "-m", "fusedops", "serve", "--model", args.model, "--port", "0", "--name", "model"]
-    command += ["--quant", args.quant, *options] if args.quant else options
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        assert process.stderr is not None
-        try:
-            url = next(match[1] for line in process.stderr if (match := re.search(r"serving \S+ at (\S+)", line)))
-            yield url, psutil.Process(process.pid)
-        finally:
-            process.terminate()
-            print(process.stderr.read(), end="", file=sys.stderr)
-
-
 async def _with_clients(url: str, requests: list[Request]) -> None:
     """Each streams its answer."""
 
@@ -88,7 +71,7 @@ def throughput(args: argparse.Namespace) -> None:
         """Otherwise later rounds would find their prompts in the cache."""
         return [each._replace(prompt=rng.sample(each.prompt, len(each.prompt))) for each in workload]
 
-    with _server(args) as (url, _):
+    with running_server(args) as (url, _, _):
         rivals = {"LLM": lambda: with_llm(llm, fresh()), "server": lambda: asyncio.run(_with_clients(url, fresh()))}
         take_turns(rivals, 1)
         times = take_turns(rivals, 1 if args.tiny else 5, budget=600)
@@ -132,7 +115,7 @@ def soak(args: argparse.Namespace) -> None:
         await asyncio.gather(*(client() for _ in range(25)))
 
     with (
-        _server(args, "--cache-tokens", "1024") as (url, process),
+        running_server(args, "--cache-tokens", "1024") as (url, process, _),
         openai.OpenAI(base_url=url.removesuffix("/v1"), api_key="unused") as client,
     ):
         for part in range(1, 5):
@@ -144,7 +127,7 @@ def soak(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    sections = {section.__name__: section for section in (schema, throughput, soak)}
+    sections = {section.__name__: section for section in (schema, throughput, soak, crowded)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=sections, default=list(sections))
     parser.add_argument("--model", default=SMOLLM2)

@@ -44,6 +44,7 @@ def test_training():
 def test_serving(babbler):
     out = run_benchmark("serving.py", "--tiny", "--model", babbler)
     assert re.search(r"with a schema .*streaming clients .*after 100 requests: 0 pages held, 0 open", out, re.DOTALL)
+    assert re.search(r"^one token: .* in the crowd$", out, re.MULTILINE)
 
 
 def test_sliding_cache():
