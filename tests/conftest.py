@@ -10,6 +10,8 @@ from support import backends, extensions
 from support.backends import DEVICES, EMULATED_ISAS, EMULATORS, ISAS, use_isa
 from support.oracles import bounds
 
+from fusedops.ops import composition
+
 # Any fallback is then an error, so a passing test has run the kernels. Child processes inherit it.
 os.environ["FUSEDOPS_STRICT"] = "1"
 # Spares Inductor its trial builds and its pool of compilers, each of which imports torch again.
@@ -134,6 +136,22 @@ def set_threads():
     original = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(original)
+
+
+@pytest.fixture
+def set_fast_bf16_gemm(monkeypatch):
+    """Lists this processor among those on which PyTorch has a fast bf16 GEMM, or strikes it off."""
+
+    def forget_answers():
+        for function in vars(composition).values():
+            getattr(function, "cache_clear", lambda: None)()
+
+    def set_fast(is_fast):
+        monkeypatch.setitem(composition._NATIVE_ARITHMETIC, torch.bfloat16, set(ISAS if is_fast else ()))
+        forget_answers()
+
+    yield set_fast
+    forget_answers()
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,8 @@ Run = Callable[[], object]
 
 _ROUNDS = 9
 _SECONDS_PER_RIVAL = 6.0
+_CPU_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
+_LEAST_WORKING_SET = 256 << 20
 
 
 def wall_seconds(run: Run) -> float:
@@ -65,9 +67,9 @@ class Ratio(NamedTuple):
 
 def beyond_cache_bytes() -> int:
     """A working set this large does not stay in the processor's cache."""
-    sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    sizes = _CPU_CACHES.glob("index*/size")
     largest = max((int(size.read_text().strip().removesuffix("K")) << 10 for size in sizes), default=0)
-    return max(256 << 20, 4 * largest)
+    return max(_LEAST_WORKING_SET, 4 * largest)
 
 
 def processor_name() -> str:

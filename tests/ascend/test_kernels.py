@@ -42,18 +42,21 @@ def test_every_op_has_a_launcher():
 
 
 def test_the_first_npu_tensor_registers_the_launchers():
-    """torch's PrivateUse1 is named "npu" only by torch_npu, so the call is sent there by hand."""
+    """torch is given an empty backend named "npu". Its tensors have no memory, so the first call has no rows."""
     script = """if True:
         import sys, types, torch, fusedops
         from unittest import mock
-        from fusedops.ops import registry
         from ascend import emulator
         sys.modules["torch_npu"] = types.ModuleType("torch_npu")
+        torch.utils.backend_registration._setup_privateuseone_for_python_backend("npu")
+        library = torch.library.Library("aten", "IMPL")
+        empty = lambda size, dtype=None, **_: torch._C._acc.create_empty_tensor(size, dtype or torch.float32)
+        library.impl("empty.memory_format", empty, "PrivateUse1")
+        library.impl("view", lambda tensor, size: empty(size, tensor.dtype), "PrivateUse1")
         op, key = torch.ops.fusedops.rms_norm.default, torch._C.DispatchKey.PrivateUse1
-        arguments = (torch.full((2,), 3.0), None, None, 0.0, None)
         assert not op.has_kernel_for_dispatch_key(key)
-        with mock.patch.object(registry, "_device_type", side_effect=["npu", "cpu"]):
-            op(*arguments)
+        assert op(empty((0, 2)), None, None, 0.0, None).device.type == "npu"
+        arguments = (torch.full((2,), 3.0), None, None, 0.0, None)
         with mock.patch("fusedops.kernels_ascend.device.execute", wraps=emulator.execute) as execute:
             assert op.redispatch(torch._C.DispatchKeySet(key), *arguments).tolist() == [1, 1]
         assert execute.call_count == 1

@@ -246,13 +246,12 @@ def test_info_and_build(run, isa):
     assert Path(run("build").out.splitlines()[0]).is_file()
 
 
-def test_bench_checks_and_reports_every_op_and_format(run, tiny, monkeypatch):
-    monkeypatch.setattr(timing, "beyond_cache_bytes", lambda: 1 << 16)
+def test_bench_checks_and_reports_every_op_and_format(run, tiny, monkeypatch, tmp_path):
+    monkeypatch.setattr(timing, "_CPU_CACHES", tmp_path)
+    monkeypatch.setattr(timing, "_LEAST_WORKING_SET", 1 << 16)
     table = cases.layer_cases(cases.Shape(2, 64, 128, 4, 2, 9, 16))
     monkeypatch.setitem(cases.TABLES, "small", {"tiny": table})
     monkeypatch.setattr(engines, "STEPS", 2)
-    median_seconds = timing.median_seconds
-    monkeypatch.setattr(timing, "median_seconds", lambda rivals, *_, **__: median_seconds(rivals, rounds=1))
     out, _ = run("bench", "--only", "small", "model", "--model", tiny, "--no-compile")
     assert re.search(r"read bandwidth [\d.]+ GB/s, (FMA|BF16|AMX) peak \d+ GFLOP/s", out)
     for name in [case.name for case in table] + ["transformers", "float32", "fp8", "int8", "int4"]:

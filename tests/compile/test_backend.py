@@ -133,8 +133,8 @@ def test_training_under_autocast(inside):
 
 
 @pytest.mark.parametrize(("is_slow", "rows", "fuses"), [(True, 17, True), (False, 16, True), (False, 17, False)])
-def test_many_bf16_rows_are_left_to_pytorch_where_its_gemm_is_fast(monkeypatch, is_slow, rows, fuses):
-    monkeypatch.setattr("fusedops.compile.linear.torch_lacks_a_fast_gemm", lambda dtype: is_slow)
+def test_many_bf16_rows_are_left_to_pytorch_where_its_gemm_is_fast(set_fast_bf16_gemm, is_slow, rows, fuses):
+    set_fast_bf16_gemm(not is_slow)
     layer, x = torch.nn.Linear(32, 32, dtype=BF16), randn(rows, 32, dtype=BF16)
     _, ops = ops_run_by(lambda: torch.compile(lambda: x + layer(x), backend=without_inductor, fullgraph=True)())
     assert set(ops) == ({"out_proj_residual"} if fuses else set())
@@ -143,8 +143,8 @@ def test_many_bf16_rows_are_left_to_pytorch_where_its_gemm_is_fast(monkeypatch, 
 @pytest.mark.parametrize(
     ("is_slow", "trains", "fuses"), [(True, True, True), (False, False, True), (False, True, False)]
 )
-def test_training_in_bf16_keeps_pytorchs_attention_where_that_is_fast(monkeypatch, is_slow, trains, fuses):
-    monkeypatch.setattr("fusedops.ops.composition.torch_lacks_a_fast_gemm", lambda dtype: is_slow)
+def test_training_in_bf16_keeps_pytorchs_attention_where_that_is_fast(set_fast_bf16_gemm, is_slow, trains, fuses):
+    set_fast_bf16_gemm(not is_slow)
 
     def attend(q, k):
         return torch.nn.functional.scaled_dot_product_attention(q, k, k, is_causal=True, enable_gqa=True)

@@ -1,8 +1,10 @@
 """`LLM` on token ids. However a request is scheduled, it gets the tokens that it would get alone."""
 
 import threading
+import types
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 from support.checkpoints import HYBRID, MOE, edit_json, make_model, random_prompt
@@ -21,8 +23,12 @@ SETTINGS = [
     {"temperature": 1.2, "top_k": 20, "top_p": 0.9},
     {"repetition_penalty": 1.4, "presence_penalty": 0.5},
     {"temperature": 1.0, "top_p": 0.8, "min_p": 0.02, "repetition_penalty": 0.3},
+    {},
+    # A seeded model seldom repeats itself. These two have few tokens to choose from, so lookup is often right.
+    {"logit_bias": {7: 100, 8: 100}},
+    {"temperature": 0.8, "logit_bias": {7: 100, 8: 100}},
 ]
-PARAMS = [SamplingParams(**SETTINGS[i % 5], seed=i, max_tokens=20 + 7 * i, logprobs=2) for i in range(len(PROMPTS))]
+PARAMS = [SamplingParams(**settings, seed=i, max_tokens=20 + 7 * i, logprobs=2) for i, settings in enumerate(SETTINGS)]
 
 
 @pytest.fixture(scope="module")
@@ -84,21 +90,6 @@ def test_greedy_is_what_the_model_generates(folder):
     assert {(c.text, c.finish_reason, c.logprobs, c.error) for c in completions} == {(None, "length", None, None)}
 
 
-@pytest.fixture
-def informed_lookup(alone, monkeypatch):
-    """A seeded model seldom repeats itself. Where lookup finds nothing, it gets the answer, a fifth of it wrong."""
-    look_up = speculation.Lookup._what_followed
-    texts = [prompt + completion.token_ids for prompt, completion in zip(PROMPTS, alone, strict=True)]
-
-    def what_followed(lookup, sequence, count):
-        done = len(sequence.tokens)
-        text = next(text for text in texts if text[:done] == list(sequence.tokens))
-        hinted = [token ^ (position % 5 == 0) for position, token in enumerate(text)]
-        return look_up(lookup, sequence, count) or hinted[done : done + count]
-
-    monkeypatch.setattr(speculation.Lookup, "_what_followed", what_followed)
-
-
 def check_scheduling(folder, draft, alone, speculate, **options):
     llm = LLM(folder, speculate=draft if speculate == "draft" else speculate, **options)
     with spy_on(speculation.GuessBudget, "note") as guessed:
@@ -114,7 +105,6 @@ def check_scheduling(folder, draft, alone, speculate, **options):
 
 
 @also_recurrent
-@pytest.mark.usefixtures("informed_lookup")
 @pytest.mark.parametrize("speculate", [None, "lookup", "draft"])
 @pytest.mark.parametrize(("max_batch", "cache_tokens"), [(None, None), (3, None), (8, 288)])
 def test_every_way_of_scheduling(folder, draft, alone, max_batch, cache_tokens, speculate):
@@ -122,7 +112,6 @@ def test_every_way_of_scheduling(folder, draft, alone, max_batch, cache_tokens, 
 
 
 @pytest.mark.vendor("cuda")
-@pytest.mark.usefixtures("informed_lookup")
 @pytest.mark.parametrize(
     ("fields", "speculate", "max_batch", "cache_tokens"),
     [("recurrent", None, 8, 288), ("recurrent", "lookup", None, None), ("attention", "draft", 3, None)],
@@ -166,7 +155,7 @@ def test_an_interrupted_step_loses_no_request(cpu_or_gpu, folder, alone):
     for step in range(120):
         if step in (1, 12):
             with (
-                mock.patch.object(llm._engine.loop._runner, "start", side_effect=KeyboardInterrupt),
+                mock.patch.object(torch, "from_numpy", side_effect=KeyboardInterrupt),
                 pytest.raises(KeyboardInterrupt),
             ):
                 llm.step()
@@ -244,12 +233,13 @@ def test_lookup_saves_most_steps_of_an_answer_that_repeats_itself(folder):
     assert_same(completions, one_at_a_time(folder, PROMPTS[:1], [repeating]))
 
 
-def test_speculation_backs_off_while_guesses_miss(folder):
-    llm = LLM(folder, speculate="lookup")
-    llm._engine.loop._proposer = proposer = mock.Mock()
-    proposer.guess.side_effect = lambda counts: {sequence: [299] * count for sequence, count in counts.items()}
-    llm.generate([PROMPTS[1]], SamplingParams(max_tokens=200))
-    assert 5 <= sum(bool(call.args[0]) for call in proposer.guess.call_args_list) <= 12
+def test_speculation_backs_off_while_guesses_miss(folder, tmp_path):
+    contrary = make_model(head_dim=32)
+    contrary.lm_head.weight.data.neg_()
+    contrary.save_pretrained(tmp_path)
+    with spy_on(speculation.GuessBudget, "note") as guessed:
+        LLM(folder, speculate=tmp_path).generate([PROMPTS[1]], SamplingParams(max_tokens=200))
+    assert 5 <= guessed.call_count <= 12
 
 
 def test_a_draft_that_is_always_right_saves_most_steps(folder):
@@ -342,7 +332,7 @@ def test_bad_arguments(folder, call, message):
 
 def test_the_pool_is_sized_from_free_memory(folder, monkeypatch):
     token_bytes = 3 * 2 * 2 * 32 * 4
-    monkeypatch.setattr("fusedops.engine.assembly.free_bytes", lambda device: 2 * 640 * token_bytes)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: types.SimpleNamespace(available=2 * 640 * token_bytes))
     assert LLM(folder)._engine.requests.cache_tokens == 640
     monkeypatch.undo()
     assert LLM(folder, max_batch=2)._engine.requests.cache_tokens == 2 * 1024

@@ -1,6 +1,7 @@
 """A whole model's steps: which kernels they launch, and that those may overlap each other."""
 
 import pytest
+import torch
 from support.checkpoints import MOE, make_model, our_logits, random_prompt, relative_error
 from support.inputs import BF16, FP8, FP16, QUANTS
 
@@ -136,6 +137,6 @@ def test_prefill_chunks_grow_with_free_memory(backend, tmp_path, monkeypatch):
     make_model().save_pretrained(tmp_path)
     chunks = []
     for free in (0, 8 * 16 * 1280 * 3000, 1 << 40):
-        monkeypatch.setattr(models.decoder, "free_bytes", lambda device, free=free: free)
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device, free=free: (free, free))
         chunks.append(models.load(tmp_path, device="cuda")._decoder.chunk_tokens)
     assert chunks == [2048, 3000, 8192]

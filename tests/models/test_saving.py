@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -26,7 +27,6 @@ from support.low_bit_checkpoints import save_as_awq, save_as_gptq
 
 from fusedops import LLM, cli, models
 from fusedops.checkpoints.writing import shards
-from fusedops.models.loader import saving
 
 IDS = random_prompt(24)
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 32, "num_hidden_layers": 2}
@@ -102,7 +102,7 @@ def test_an_interrupted_save_leaves_nothing(tiny, tmp_path, monkeypatch, exists)
     if exists:
         (tmp_path / "saved").mkdir()
     before = list(tmp_path.rglob("*"))
-    monkeypatch.setattr(saving, "write_json", interrupt)
+    monkeypatch.setattr(Path, "write_text", interrupt)  # The config is written after the weights.
     with pytest.raises(KeyboardInterrupt):
         models.load(tiny).save(tmp_path / "saved")
     assert list(tmp_path.rglob("*")) == before

@@ -91,7 +91,7 @@ def test_the_cache_key_follows_sources_flags_and_compiler(tmp_path, monkeypatch)
     names.append(native.build.cached_library(CPU))
     monkeypatch.setattr(recipe, "FLAGS", ("-O1",))
     names.append(native.build.cached_library(CPU))
-    monkeypatch.setattr(native.build, "compiler", lambda: "another")
+    monkeypatch.setenv("CXX", "echo another compiler")
     assert len({*names, native.build.cached_library(CPU)}) == 4
 
 

@@ -176,8 +176,8 @@ def test_the_gradient_through_a_packed_weight_never_expands_it_whole(kind, dtype
 
 @pytest.mark.parametrize("kind", ["plain", "int8"])
 @pytest.mark.parametrize("has_bf16_unit", [False, True])
-def test_gradients_multiply_on_the_best_unit(monkeypatch, kind, has_bf16_unit):
-    monkeypatch.setattr(composition, "torch_lacks_a_fast_gemm", lambda dtype: not has_bf16_unit)
+def test_gradients_multiply_on_the_best_unit(set_fast_bf16_gemm, kind, has_bf16_unit):
+    set_fast_bf16_gemm(has_bf16_unit)
     for each in (
         case("preshuffle_gemm", (40,), 48, 64, kind, out_dtype=FP32),
         case("grouped_gemm", [40, 33], 48, 64, kind),
@@ -188,15 +188,13 @@ def test_gradients_multiply_on_the_best_unit(monkeypatch, kind, has_bf16_unit):
         assert dtypes == {"c10::BFloat16" if has_bf16_unit else "float"}
 
 
-def test_that_gradient_for_many_rows_in_blocks_and_differentiated_again(monkeypatch):
+def test_that_gradient_for_many_rows_in_blocks_and_differentiated_again(backend, monkeypatch):
     weight, x = inputs.make_weight(45, 33, "packed", FP32), inputs.randn(530, 33).requires_grad_()
     grad, real = inputs.randn(530, 45).requires_grad_(), weight.dequantize()
     monkeypatch.setattr(input_grad, "_BLOCK_ELEMENTS", 500)
-    for has_kernel in (True, False):
-        monkeypatch.setattr(composition, "takes_cpu_route", lambda tensor, has_kernel=has_kernel: has_kernel)
-        (x_grad,) = torch.autograd.grad(fusedops.preshuffle_gemm(x, weight), x, grad, create_graph=True)
-        torch.testing.assert_close(x_grad, grad @ real)
-        torch.testing.assert_close(torch.autograd.grad(x_grad, grad, x.detach())[0], x @ real.T)
+    (x_grad,) = torch.autograd.grad(fusedops.preshuffle_gemm(x, weight), x, grad, create_graph=True)
+    torch.testing.assert_close(x_grad, grad @ real)
+    torch.testing.assert_close(torch.autograd.grad(x_grad, grad, x.detach())[0], x @ real.T)
 
 
 def test_a_grouped_gradient_differentiated_again():
