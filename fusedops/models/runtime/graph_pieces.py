@@ -54,10 +54,13 @@ class CudaGraphPieces:
         return program.run(job, inputs, functools.partial(self._final_states, bucket))
 
     def _final_states(self, bucket: int, batch: Batch) -> Tensor:
-        # Graphs share their memory, and a block of it can serve smaller tensors later, but never a larger one.
-        for size in (self._buckets[-1], bucket):
-            if size not in self._chains:
-                self._chains[size] = self._capture(self._padding(size, batch))
+        # Graphs share their memory, and a block of it can serve smaller tensors later, but never a larger one. So the
+        # largest size grows by doubling, which keeps the memory of all under twice what that one needs.
+        if bucket > max(self._chains, default=0):
+            size = min(1 << (bucket - 1).bit_length(), self._buckets[-1])
+            self._chains[size] = self._capture(self._padding(size, batch))
+        if bucket not in self._chains:
+            self._chains[bucket] = self._capture(self._padding(bucket, batch))
         count, chain, padded = len(batch.tokens), self._chains[bucket], self._padding(bucket, batch)
         padded.tokens[:count], padded.positions[:count] = batch.tokens, batch.positions
         padded.slots[:, :count] = batch.slots
