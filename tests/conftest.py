@@ -126,6 +126,14 @@ def gpu(device):
 
 
 @pytest.fixture
+def training_gpu(request, backend, gpu):
+    """The same, for a test that runs backward passes there."""
+    is_pretend = request.config.getoption("emulate")
+    with importlib.import_module("gpu.emulator").training(backend) if is_pretend else contextlib.nullcontext():
+        yield gpu
+
+
+@pytest.fixture
 def cpu_or_gpu(device):
     """For a test of the code above the kernels, to which one instruction set and one vendor are like another."""
     return device

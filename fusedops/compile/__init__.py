@@ -19,7 +19,9 @@ def backend(
 ) -> Callable[..., Any]:
     """What `torch.compile(model, backend="fusedops")` calls."""
     from fusedops.compile.fuse import fuse
+    from fusedops.compile.lowerings import register_ops
 
+    register_ops()
     inductor = torch._TorchCompileInductorWrapper(mode, options, None)
     fuse(module)
     needs_autograd = _needs_autograd(module)

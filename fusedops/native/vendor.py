@@ -79,7 +79,7 @@ def product(out: Tensor, x: Tensor, weight: Tensor) -> None:
         one = torch.ones((), dtype=torch.float32, device=x.device)
         torch._scaled_mm(x, weight.T, one, one, out_dtype=out.dtype, out=out)
         return
-    with _summing_in_fp32():
+    with summing_in_fp32():
         if out.dtype == x.dtype:
             torch.mm(x, weight.T, out=out)
         else:
@@ -87,7 +87,7 @@ def product(out: Tensor, x: Tensor, weight: Tensor) -> None:
 
 
 @contextlib.contextmanager
-def _summing_in_fp32() -> Iterator[None]:
+def summing_in_fp32() -> Iterator[None]:
     """PyTorch has only process-wide flags for this. Another thread's product may be more exact for that moment."""
     flags = torch.backends.cuda.matmul
     with _changing_flags:

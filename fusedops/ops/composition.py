@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 
 from fusedops import native
+from fusedops.gpu import Table
 from fusedops.ops.autocast import without_autocast
+from fusedops.ops.registry import OPS
 
 _library = torch.library.Library("fusedops_composed", "DEF")
+COMPOSED_OPS: list[Any] = []
 
 # The instruction sets of the processors on which PyTorch has a fast GEMM for each 16-bit dtype.
 _NATIVE_ARITHMETIC = {
@@ -24,7 +27,20 @@ def define_composed(schema: str, fake: Callable[..., Any], function: Callable[..
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, without_autocast(torch.no_grad()(function)), "CompositeExplicitAutograd")
     torch.library.register_fake(f"fusedops_composed::{name}", fake, lib=_library)
-    return getattr(torch.ops.fusedops_composed, name).default
+    COMPOSED_OPS.append(overload := getattr(torch.ops.fusedops_composed, name).default)
+    return overload
+
+
+def define_with_table(schema: str, table: Table) -> Any:
+    """Defines a GPU's twin of the op that the table is named for. The table's last entry calls that op."""
+    op = OPS[table.name]
+
+    def launch(*args: Any) -> Any:
+        op.check(*args)
+        op.check_storage(*args)
+        return table(*args)
+
+    return define_composed(schema, op.check, launch)
 
 
 def takes_cpu_route(tensor: Tensor) -> bool:

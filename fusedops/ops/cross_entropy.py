@@ -8,6 +8,9 @@ from torch import Tensor
 
 from fusedops.checker import Checker
 from fusedops.dtypes import FLOAT_DTYPES, INDEX_DTYPES
+from fusedops.gpu import Entry, Table
+from fusedops.gpu import cross_entropy as on_gpu
+from fusedops.gpu.table import always
 from fusedops.ops import autocast, composition
 from fusedops.ops.autograd import is_under_torch_func, with_gradient, without_second_derivative
 from fusedops.ops.gemm import down_proj_writeback, preshuffle_gemm
@@ -126,7 +129,14 @@ def _fake(args: Arguments) -> Results:
 
 def _compute(args: Arguments, loss_grad: Tensor | None = None) -> Results:
     """The gradients are those of the losses' sum, with each loss times its `loss_grad`."""
-    x, (_, x_grad, weight_grad, bias_grad) = args.x, _fake(args)
+    results = _fake(args)
+    losses = (_gpu_table if args.x.is_cuda else _compose)(args.x, args, results, loss_grad)
+    return results._replace(loss=losses.sum() if args.sums else losses)
+
+
+def _compose(x: Tensor, args: Arguments, results: Results, loss_grad: Tensor | None) -> Tensor:
+    """Fills the gradients in `results`, and returns each token's loss."""
+    _, x_grad, weight_grad, bias_grad = results
     counts, losses = args.target != args.ignore_index, x.new_zeros(len(x), dtype=torch.float32)
     factors = counts.float() if loss_grad is None else loss_grad.float().masked_fill(~counts, 0)
     Checker(_NAME).indices("target", args.target[counts] if x.is_cpu else None, 0, args.vocab - 1)
@@ -153,7 +163,10 @@ def _compute(args: Arguments, loss_grad: Tensor | None = None) -> Results:
     step = _CPU_CHUNK_TOKENS if on_cpu else _ACCELERATOR_CHUNK_TOKENS
     for begin in range(0, len(tokens), step):
         add_chunk(tokens[begin : begin + step])
-    return Results(losses.sum() if args.sums else losses, x_grad, weight_grad, bias_grad)
+    return losses
+
+
+_gpu_table = Table(_NAME, Entry("triton", on_gpu.accepts, on_gpu.compute), Entry("composition", always, _compose))
 
 
 def _losses_and_gradient(logits: Tensor, target: Tensor, factor: Tensor, args: Arguments) -> Tensor:

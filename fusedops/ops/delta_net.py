@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu, softplus
 
+from fusedops.gpu.delta_rule import prefill as _gpu_prefill
 from fusedops.ops import delta_formula as formula
 from fusedops.ops.norm import normalized
 from fusedops.ops.registry import define
@@ -87,7 +88,8 @@ def delta_net(
     recurrence: Recurrence, *, eps: float, out_dtype: torch.dtype,
 ) -> Tensor:  # fmt: skip
     """The gates, the delta rule on normalised q and k, and the gated norm. Returns `[T, HV V]`."""
-    return _delta_net(state, qkv, z, a, b, a_log, dt_bias, norm_weight, *recurrence, eps, out_dtype)
+    op = _gpu_prefill if qkv.is_cuda and recurrence.q_starts is not None else _delta_net
+    return op(state, qkv, z, a, b, a_log, dt_bias, norm_weight, *recurrence, eps, out_dtype)
 
 
 def _net_reference(*args: Any) -> Tensor:

@@ -7,8 +7,10 @@ from torch import Tensor
 
 from fusedops.checker import Checker
 from fusedops.dtypes import FLOAT_DTYPES, INDEX_DTYPES
+from fusedops.gpu import delta_rule as gpu_tables
 from fusedops.ops import delta_formula as formula
 from fusedops.ops.autograd import with_gradient, without_second_derivative
+from fusedops.ops.composition import define_with_table
 from fusedops.ops.registry import define
 
 MAX_DELTA_DIM = 256
@@ -45,7 +47,7 @@ def gated_delta_rule(
     """
     if initial_state is not None and initial_state.dtype in FLOAT_DTYPES:
         initial_state = initial_state.float()
-    out, final_state = _forward(
+    out, final_state = (_forward_on_gpu if q.is_cuda else _forward)(
         q, k, v, g, beta, initial_state, cu_seqlens, scale, use_qk_l2norm_in_kernel, output_final_state
     )
     return out, final_state if output_final_state else None
@@ -161,12 +163,12 @@ _ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state, Tensor? cu_seqlens, float? scale,"
     " bool normalizes"
 )
-_forward = define(f"gated_delta_rule({_ARGUMENTS}, bool wants_final_state) -> (Tensor, Tensor)", _fake, _reference)
-_backward_op = define(
-    f"gated_delta_rule_backward({_ARGUMENTS}, Tensor out_grad, Tensor? final_grad) -> ({', '.join(['Tensor'] * 6)})",
-    _backward_fake,
-    _backward_reference,
+_FORWARD = f"gated_delta_rule({_ARGUMENTS}, bool wants_final_state) -> (Tensor, Tensor)"
+_BACKWARD = (
+    f"gated_delta_rule_backward({_ARGUMENTS}, Tensor out_grad, Tensor? final_grad) -> ({', '.join(['Tensor'] * 6)})"
 )
+_forward = define(_FORWARD, _fake, _reference)
+_backward_op = define(_BACKWARD, _backward_fake, _backward_reference)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -177,9 +179,12 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _backward(ctx: Any, out_grad: Tensor, final_grad: Tensor) -> tuple[Tensor | None, ...]:
     given = DeltaArguments._make((*ctx.saved_tensors, ctx.scale, ctx.normalizes))
-    *grads, initial_grad = _backward_op(*given, out_grad, final_grad if ctx.has_final_state else None)
+    op = _backward_on_gpu if out_grad.is_cuda else _backward_op
+    *grads, initial_grad = op(*given, out_grad, final_grad if ctx.has_final_state else None)
     return *grads, None if given.initial_state is None else initial_grad, None, None, None, None
 
 
 _forward = with_gradient(_forward, _backward, _save)
 _backward_op = without_second_derivative(_backward_op, of="gated_delta_rule")
+_forward_on_gpu = with_gradient(define_with_table(_FORWARD, gpu_tables.forward), _backward, _save)
+_backward_on_gpu = without_second_derivative(define_with_table(_BACKWARD, gpu_tables.backward), of="gated_delta_rule")

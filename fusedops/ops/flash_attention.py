@@ -8,13 +8,16 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from fusedops.checker import Checker
 from fusedops.dtypes import FLOAT_DTYPES, INDEX_DTYPES
+from fusedops.gpu import Entry, Table, packed_attention
+from fusedops.gpu.table import always
 from fusedops.ops import autocast, composition
 from fusedops.ops.attention import MAX_HEAD_DIM, attend, check_sinks, with_sinks
-from fusedops.ops.autograd import with_gradient, without_second_derivative
+from fusedops.ops.autograd import is_under_torch_func, with_gradient, without_second_derivative
 from fusedops.ops.registry import define
 
 _NAME = "flash_attention"
 _LOWEST_SINK = -3e4  # It stands in for -inf, and fits fp16.
+_HIDDEN_LOGIT_ROOT = 128.0  # A key that the mask hides gets minus the square of this as its logit.
 
 
 def flash_attention(
@@ -28,6 +31,7 @@ def flash_attention(
     scale: float | None = None,
     sinks: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
+    max_seqlen: int | None = None,
 ) -> Tensor:
     """`softmax(q @ k.mT * scale) @ v`, as `[B, Hq, Sq, D]`. A query that sees no key gives zeros.
 
@@ -41,16 +45,25 @@ def flash_attention(
         sinks: `[Hq]`. Each head's softmax has this as one more logit, which has no value and is not scaled.
         cu_seqlens: `[N + 1]`, rising from 0, for sequences that lie end to end in one row and see only themselves.
             Later tokens give zeros.
+        max_seqlen: a bound on those sequences' lengths, which spares a GPU idle blocks when there are many.
     """
     if (dtype := autocast.dtype_for(q)) is not None:
         q, k, v = (autocast.cast(tensor, dtype) for tensor in (q, k, v))
     sinks, visibility = autocast.cast(sinks, torch.float32), _Visibility(mask, cu_seqlens, causal, window)
     _check(q, k, v, sinks, visibility)
+    _check_max_seqlen(cu_seqlens, max_seqlen)
     scale = q.shape[3] ** -0.5 if scale is None else scale
     if not composition.takes_cpu_route(q):
-        return _with_vendors_kernels(
-            q, k, v, sinks, visibility._replace(mask=None if mask is None else mask[:, 0]), scale
-        )
+        if mask is not None:  # A padding mask may come expanded along the queries.
+            visibility = visibility._replace(mask=mask[:, 0, :1] if mask.stride(2) == 0 else mask[:, 0])
+        if _needs_packed_kernel(q, k, sinks, visibility) and _fits_packed_kernel(q, k, sinks, visibility, scale):
+            return _with_packed_kernel(q, k, v, sinks, visibility, scale, max_seqlen)
+        if cu_seqlens is None:
+            return _with_sdpa(q, k, v, sinks, visibility, scale)
+        # Zero times a NaN in the padding would reach the other tokens.
+        is_padding = torch.arange(k.shape[2], device=q.device)[:, None] >= cu_seqlens[-1]
+        q, k, v = (each.masked_fill(is_padding, 0) for each in (q, k, v))
+        return _with_sdpa(q, k, v, sinks, visibility, scale).masked_fill(is_padding, 0)
     mask = None if mask is None else mask[:, 0].expand(q.shape[0], q.shape[2], k.shape[2])
     out, _ = _forward(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), sinks, mask, *visibility[1:], scale)
     return out.transpose(1, 2)
@@ -108,9 +121,54 @@ def _check(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, visibility: _V
         check.that(batch == 1 and queries == keys, "cu_seqlens needs one row, with a key for each query")
 
 
-def _with_vendors_kernels(
-    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, visibility: _Visibility, scale: float
+def _check_max_seqlen(cu_seqlens: Tensor | None, max_seqlen: int | None) -> None:
+    if max_seqlen is not None:
+        check = Checker(_NAME)
+        if cu_seqlens is None:
+            check.fail("max_seqlen must be None without cu_seqlens, got ", max_seqlen)
+        check.that(max_seqlen >= 0, "max_seqlen must be at least 0, got ", max_seqlen)
+        if not torch.compiler.is_compiling() and not is_under_torch_func():
+            check.indices("the lengths in cu_seqlens", cu_seqlens.diff(), None, max_seqlen)
+
+
+def _needs_packed_kernel(q: Tensor, k: Tensor, sinks: Tensor | None, visibility: _Visibility) -> bool:
+    """Whether SDPA would need a mask with a row for each query."""
+    if any(given is not None for given in (sinks, visibility.cu_seqlens, visibility.window)):
+        return True
+    return visibility.causal and (visibility.mask is not None or q.shape[2] != k.shape[2])
+
+
+def _fits_packed_kernel(q: Tensor, k: Tensor, sinks: Tensor | None, visibility: _Visibility, scale: float) -> bool:
+    mask, cu_seqlens = visibility[:2]
+    if q.numel() == 0 or (cu_seqlens is not None and len(cu_seqlens) == 1):
+        return False
+    # The feature that hides a key needs room in the head, and must fit fp16.
+    if mask is not None and (mask.shape[1] > 1 or q.shape[3] == MAX_HEAD_DIM or scale < 2**-8):
+        return False
+    return packed_attention.can_serve(q, q.shape[2], k.shape[2], sinks is not None, scale)
+
+
+def _with_packed_kernel(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, visibility: _Visibility, scale: float, max_seqlen: int | None
 ) -> Tensor:
+    """That kernel takes no mask, so one more feature gives each hidden key a logit too low to count.
+
+    A hidden key's value is zero, and so a query that sees no other key gives zeros.
+    """
+    (q, k, v), dim = (each.transpose(1, 2) for each in (q, k, v)), q.shape[3]
+    if visibility.mask is not None:
+        is_hidden = ~visibility.mask[:, 0, :, None, None]
+        spare = 8 - dim % 8
+        penalty = pad(is_hidden.to(k.dtype) * (-_HIDDEN_LOGIT_ROOT / scale), (0, spare - 1))
+        k = torch.cat([k.masked_fill(is_hidden, 0), penalty.expand(*k.shape[:3], spare)], 3)
+        q, v = pad(q, (0, spare), value=_HIDDEN_LOGIT_ROOT), pad(v.masked_fill(is_hidden, 0), (0, spare))
+    elif dim % 8:
+        q, k, v = (pad(each, (0, -dim % 8)) for each in (q, k, v))
+    out, _ = _packed_forward(q, k, v, sinks, None, *visibility[1:], scale, max_seqlen)
+    return out[..., :dim].transpose(1, 2)
+
+
+def _with_sdpa(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, visibility: _Visibility, scale: float) -> Tensor:
     """SDPA's flash kernel takes no mask and no sinks. With those, its memory-efficient kernel does the work."""
     (batch, heads, queries, dim), keys = q.shape, k.shape[2]
     if q.numel() == 0 or keys == 0:
@@ -118,6 +176,12 @@ def _with_vendors_kernels(
     is_plain = all(given is None for given in (sinks, visibility.mask, visibility.cu_seqlens, visibility.window))
     if is_plain and (queries == keys or not visibility.causal) and (q.dtype != torch.float32 or heads == k.shape[1]):
         return scaled_dot_product_attention(q, k, v, is_causal=visibility.causal, scale=scale, enable_gqa=True)
+    mask = visibility.mask
+    if not _needs_packed_kernel(q, k, sinks, visibility) and mask is not None and mask.shape[1] == 1:
+        # All queries see the same keys, so the heads that share a KV head can pass for more queries.
+        is_blind, grouped = ~mask.any(2, keepdim=True)[:, None], q.reshape(batch, k.shape[1], -1, dim)
+        attended = scaled_dot_product_attention(grouped, k, v, mask[:, None] | is_blind, scale=scale)
+        return attended.masked_fill(is_blind, 0).reshape(q.shape)
     k, v = (side.repeat_interleave(heads // side.shape[1], 1) for side in (k, v))
     if is_plain and queries == keys:
         return scaled_dot_product_attention(q, k, v, is_causal=visibility.causal, scale=scale)
@@ -196,6 +260,37 @@ _backward_op = define(
 _backward_op = without_second_derivative(_backward_op, of=_NAME)
 
 
+def _forward_by_reference(*args: Any) -> tuple[Tensor, Tensor]:
+    return _forward_reference(*args[:-1])
+
+
+def _backward_by_reference(grad: Tensor, out: Tensor, _: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    """It finds the log-sum-exp itself, since AMD's library gives none."""
+    return _backward_reference(grad, out, _forward_by_reference(*args)[1], *args[:-1])
+
+
+def _packed_op(schema: str, fake: Any, launch: Any, reference: Any) -> Any:
+    """A GPU's twin of one of the CPU's ops. The reference serves if the library has failed the first-use check."""
+    table = Table(schema.partition("(")[0], Entry("flash", always, launch), Entry("reference", always, reference))
+    return composition.define_composed(schema, fake, lambda *args: table(*args))
+
+
+_packed_forward = _packed_op(
+    f"{_NAME}({_ARGUMENTS}, SymInt? max_seqlen) -> (Tensor, Tensor)",
+    _forward_fake,
+    packed_attention.forward,
+    _forward_by_reference,
+)
+_packed_backward = _packed_op(
+    f"{_NAME}_backward(Tensor grad, Tensor out, Tensor lse, {_ARGUMENTS}, SymInt? max_seqlen)"
+    " -> (Tensor, Tensor, Tensor)",
+    _backward_fake,
+    packed_attention.backward,
+    _backward_by_reference,
+)
+_packed_backward = without_second_derivative(_packed_backward, of=_NAME)
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*output, *inputs[:6])
     ctx.scalars = inputs[6:]
@@ -207,8 +302,10 @@ def _backward(ctx: Any, grad: Tensor, lse_grad: Tensor | None) -> tuple[Tensor |
     sinks_grad = None
     if ctx.needs_input_grad[3]:
         shares = (sinks - lse.clamp_min(torch.finfo(lse.dtype).min)).exp()
-        sinks_grad = -(shares * (grad.float() * out).sum(3)).sum((0, 1))
-    return *_backward_op(grad, *saved, *ctx.scalars), sinks_grad, *[None] * 5
+        sinks_grad = -(shares * (grad.float() * out).masked_fill(out == 0, 0).sum(3)).sum((0, 1))
+    op = _packed_backward if grad.is_cuda else _backward_op
+    return *op(grad, *saved, *ctx.scalars), sinks_grad, *[None] * (2 + len(ctx.scalars))
 
 
 _forward = with_gradient(_forward, _backward, _save)
+_packed_forward = with_gradient(_packed_forward, _backward, _save)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fusedops.checker import Checker
 from fusedops.dtypes import FLOAT_DTYPES, INDEX_DTYPES
+from fusedops.gpu import grouped_wgrad
 from fusedops.ops import autocast, composition
 from fusedops.ops.autograd import is_under_torch_func, with_gradient
 from fusedops.ops.gemm_operands import WEIGHT_OPERANDS, Operands, Weight, weight_operands
@@ -48,7 +49,11 @@ def grouped_gemm_wgrad(x: Tensor, grad: Tensor, group_sizes: Tensor, *, out_dtyp
     group gives zeros.
     """
     x, grad, out_dtype = autocast.gemm_operands(x, grad, out_dtype)
-    return _wgrad(x, grad, group_sizes, out_dtype)
+    return _wgrad_op(x)(x, grad, group_sizes, out_dtype)
+
+
+def _wgrad_op(x: Tensor) -> Any:
+    return _wgrad_on_gpu if x.is_cuda else _wgrad
 
 
 def _check_group_sizes(check: Checker, group_sizes: Tensor) -> int:
@@ -110,11 +115,9 @@ _grouped_gemm = define(
     _fake,
     _reference,
 )
-_wgrad = define(
-    "grouped_gemm_wgrad(Tensor x, Tensor grad, Tensor group_sizes, ScalarType? out_dtype) -> Tensor",
-    _wgrad_fake,
-    _wgrad_reference,
-)
+_WGRAD = "grouped_gemm_wgrad(Tensor x, Tensor grad, Tensor group_sizes, ScalarType? out_dtype) -> Tensor"
+_wgrad = define(_WGRAD, _wgrad_fake, _wgrad_reference)
+_wgrad_on_gpu = composition.define_with_table(_WGRAD, grouped_wgrad.table)
 
 
 def _multiply_each_group(x: Tensor, grad: Tensor, group_sizes: Tensor, out_dtype: torch.dtype | None) -> Tensor:
@@ -159,7 +162,8 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         bias_grad = _wgrad(grad.new_ones(len(grad), 1), grad, served, torch.float32)[min(first, 1) :, :, 0]
     if ctx.needs_input_grad[6]:
         x = operands.x if operands.x_scale is None else operands.real_x()
-        weight_grad = (_wgrad_by_group if loops else _wgrad)(x, grad, served, operands.weight.dtype)[min(first, 1) :]
+        op = _wgrad_by_group if loops else _wgrad_op(x)
+        weight_grad = op(x, grad, served, operands.weight.dtype)[min(first, 1) :]
     return None, None, None, x_grad, None, bias_grad, weight_grad, *[None] * 6
 
 
@@ -176,3 +180,4 @@ def _wgrad_backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, ...]:
 
 _grouped_gemm = with_gradient(_grouped_gemm, _backward, _save)
 _wgrad = with_gradient(_wgrad, _wgrad_backward, _save_wgrad)
+_wgrad_on_gpu = with_gradient(_wgrad_on_gpu, _wgrad_backward, _save_wgrad)

@@ -2,9 +2,11 @@
 
 import contextlib
 import copy
+import logging
 import re
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from torch._inductor.utils import run_and_get_code
 
 import fusedops
 from fusedops.bench import engines
+from fusedops.ops.composition import COMPOSED_OPS
 
 LAYERS = 2
 
@@ -280,3 +283,18 @@ def test_a_graph_skips_autograd_only_while_nothing_needs_it():
     with torch.no_grad():
         assert_agree(compiled(x), norm(x), 1e-5)
     assert_agree(*(torch.autograd.grad(run(x).sum(), norm.weight) for run in (compiled, norm)), 1e-5)
+
+
+def test_inductor_knows_our_ops(caplog):
+    """Otherwise it describes each one's arguments for this message, which in some releases takes minutes."""
+    x, weight, target = randn(5, 32), randn(40, 32), torch.arange(5)
+
+    def loss_of():
+        return fusedops.linear_cross_entropy(fusedops.rms_norm(x, weight[0]), weight, target, reduction="sum")
+
+    logger = logging.getLogger("torch._inductor.graph")
+    with mock.patch.object(logger, "handlers", [caplog.handler]), caplog.at_level(logging.INFO, logger.name):
+        options = {"fx_graph_cache": False}
+        assert_agree(torch.compile(loss_of, backend="fusedops", fullgraph=True, options=options)(), loss_of(), 1e-6)
+    assert "implicit fallback" not in caplog.text
+    assert {*COMPOSED_OPS, torch.ops.fusedops.grouped_gemm_wgrad.default} <= set(torch._inductor.lowering.lowerings)

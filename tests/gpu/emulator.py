@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import importlib.util
 import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 from fusedops import native
 from fusedops.native import build, recipe
 
-from . import pretend, stand_ins, toolchains
+from . import pretend, stand_ins, toolchains, training_stand_ins
 from .toolchains import HOST
 
 _GPU_KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
@@ -170,9 +171,31 @@ def _load_device_guard(vendor):
     def build_guard(target):
         flags = [f"-I{path}" for path in cpp_extension.include_paths()] + [f"-L{cpp_extension.library_paths()[0]}"]
         source = Path(pretend.__file__).with_name("guard.cpp")
-        toolchains.run("c++", "-std=c++20", "-fPIC", "-shared", source, *flags, "-lc10", "-o", target)
+        toolchains.run("c++", "-std=c++20", "-fPIC", "-shared", source, *flags, "-lc10", "-ltorch_cpu", "-o", target)
 
-    ctypes.CDLL(str(_cached(f"guard_{torch.__version__}.so", vendor, build_guard)))
+    return ctypes.CDLL(str(_cached(f"guard_{torch.__version__}.so", vendor, build_guard)))
+
+
+@contextlib.contextmanager
+def training(vendor):
+    """Inside, the pretend device also runs backward passes, and the vendor's kernels that training calls."""
+    guard = _load_device_guard(vendor)
+    guard.swap_hooks()
+    try:
+        with (
+            torch.autograd.set_multithreading_enabled(False),
+            training_stand_ins.installed(),
+        ):
+            yield
+    finally:
+        guard.swap_hooks()
+
+
+def _triton():
+    """Only a GPU's build of torch comes with it."""
+    if importlib.util.find_spec("triton") is None:
+        return contextlib.nullcontext()
+    return importlib.import_module(".triton_interpreter", __package__).installed()
 
 
 @contextlib.contextmanager
@@ -180,10 +203,10 @@ def pretend_device(vendor):
     """Inside, "cuda" is the pretend device. Its ops overlap the kernels that really came before, PyTorch's included."""
 
     def run_kernel(overload, args, kwargs):
-        if overload.namespace != "aten":
+        if overload.namespace.startswith("fusedops"):
             results = _launch(overload, args)
             return results if stand_ins.computes or overload._opname != "sample_tokens" else results.zero_()
-        results = overload(*args, **kwargs)
+        results = training_stand_ins.KERNELS.get(overload, overload)(*args, **kwargs)
         _note_outside_kernel(vendor, tree_leaves(results))
         return results
 
@@ -194,6 +217,7 @@ def pretend_device(vendor):
     with (
         machine(vendor),
         pretend.device_kernels(run_kernel),
+        _triton(),
         mock.patch.object(build, "load_cached", return_value=library(vendor)),
     ):
         yield

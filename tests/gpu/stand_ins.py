@@ -41,10 +41,22 @@ def _scaled_mm(x, weight, x_scale, weight_scale, *, out_dtype, out):
     return out.copy_((x.float() * x_scale) @ (weight.float() * weight_scale)) if computes else out
 
 
+def _grouped_along_k(left, right, offs):
+    """Only in this layout may a group be empty, or have a size that is no multiple of 8."""
+    assert (left.stride(0), left.stride(1) % 8, right.stride(0) % 8, right.stride(1)) == (1, 0, 0, 1)
+    calls.append(Call("_grouped_mm", len(right)))
+    ends = [0, *offs.tolist()]
+    assert ends == sorted(ends)
+    assert ends[-1] <= len(right)
+    return torch.stack([left[:, a:b].float() @ right[a:b].float() for a, b in itertools.pairwise(ends)]).to(left.dtype)
+
+
 def _grouped_mm(x, weight, offs=None, bias=None, out_dtype=None):
     assert not torch.version.hip, "PyTorch would read the offsets on the host"
     assert torch.cuda.get_device_properties().major in (9, 10), "PyTorch would read the offsets on the host"
     assert (x.dtype, weight.dtype, offs.dtype) == (torch.bfloat16, torch.bfloat16, torch.int32)
+    if weight.dim() == 2:
+        return _grouped_along_k(x, weight, offs)
     calls.append(Call("_grouped_mm", len(x)))
     out, ends = x.new_full((len(x), weight.shape[2]), math.nan), [0, *offs.tolist()]
     if computes:

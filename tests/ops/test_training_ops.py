@@ -8,8 +8,7 @@ from support import backends, cases
 from support.cases import case
 from support.compiling import ops_run_by
 from support.inputs import BF16, FP32
-from support.oracles.bounds import assert_close
-from support.training_formulas import FORMULAS
+from support.training_formulas import check
 
 import fusedops
 
@@ -19,33 +18,6 @@ SMALL = [
     case("linear_cross_entropy", (2, 5), 30, 16, bias=True, label_smoothing=0.1, softcap=3.0),
     case("linear_cross_entropy", (5,), 30, 16, "packed", reduction="none"),
 ]
-
-
-def check(each, function=None, device="cpu"):
-    """These ops round between their steps, so an element's bound comes from the largest in its tensor."""
-    arguments, function = each.make(), function or getattr(fusedops, each.op)
-    leaves = [name for name, t in arguments.items() if isinstance(t, torch.Tensor) and t.is_floating_point()]
-    packed = {name: t for name, t in arguments.items() if isinstance(t, fusedops.PackedWeight)}
-    exact = {name: arguments[name].double().requires_grad_() for name in leaves}
-    expected = FORMULAS[each.op](**arguments | exact | {name: t.dequantize().double() for name, t in packed.items()})
-    arguments = {name: t.to(device) if hasattr(t, "to") else t for name, t in arguments.items()}
-    dtype, is_quantized = arguments[leaves[0]].dtype, any(weight.quant for weight in packed.values())
-    error = max(2 * torch.finfo(dtype).eps, 2e-5, 0.03 * is_quantized)
-
-    def assert_near(actual, wanted, dtype, floor=0.1):
-        largest = wanted.abs().max().clamp_min(floor) if wanted.numel() else 0
-        assert_close(actual.detach().cpu(), wanted.detach(), dtype, largest, error)
-
-    with torch.no_grad():
-        assert_near(function(**arguments), expected, FP32 if each.op == "linear_cross_entropy" else dtype)
-    result = function(**arguments | {name: arguments[name].requires_grad_() for name in leaves})
-    assert_near(result, expected, result.dtype)
-    grad = torch.randn(result.shape).to(result.dtype)
-    actual = torch.autograd.grad(result, [arguments[name] for name in leaves], grad.to(device), materialize_grads=True)
-    exact_grads = torch.autograd.grad(expected, list(exact.values()), grad.double())
-    for name, got, wanted in zip(leaves, actual, exact_grads, strict=True):
-        # A sink's gradient is a sum of a rounded term for each query, and those terms mostly cancel.
-        assert_near(got, wanted, got.dtype, floor=1.0 if name == "sinks" else 0.1)
 
 
 @cases.parametrize(cases.training_cases())
@@ -172,6 +144,9 @@ def test_a_second_derivative_is_refused(case):
         (0, {"mask": torch.ones(1, 4, 9, 9, dtype=torch.bool)}, r"mask must have shape \[1, 1, 9, 9\]"),
         (0, {"cu_seqlens": torch.tensor([0, 10])}, "cu_seqlens must not decrease and must be from 0 to 9"),
         (0, {"window": 0}, "window must be at least 1"),
+        (0, {"max_seqlen": 4}, "the lengths in cu_seqlens must be at most 4, got 5"),
+        (0, {"max_seqlen": 9, "cu_seqlens": None}, "max_seqlen must be None without cu_seqlens"),
+        (1, {"down_bias": torch.zeros(3, 8)}, r"down_bias must have shape \[3, 16\]"),
         (1, {"expert_ids": torch.full((7, 2), 3)}, "expert_ids must be from 0 to 2, got 3"),
         (1, {"gate_up": torch.zeros(3, 8, 16)}, r"gate_up must have shape \[3, 16, 16\]"),
         (2, {"target": torch.full((2, 5), 30)}, "target must be from 0 to 29, got 30"),

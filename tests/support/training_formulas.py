@@ -4,7 +4,9 @@ import math
 
 import torch
 
+import fusedops
 from support.inputs import BF16, FP32, make_weight, randn, sink_logits
+from support.oracles.bounds import assert_close
 from support.oracles.swiglu import gated
 
 
@@ -33,7 +35,7 @@ def attention_inputs(
     return arguments | more
 
 
-def flash_attention(q, k, v, causal=False, window=None, mask=None, scale=None, sinks=None, cu_seqlens=None):
+def flash_attention(q, k, v, causal=False, window=None, mask=None, scale=None, sinks=None, cu_seqlens=None, **_):
     (batch, heads, queries, dim), keys = q.shape, k.shape[2]
     k, v = (side.repeat_interleave(heads // side.shape[1], 1) for side in (k, v))
     age = torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)
@@ -86,3 +88,30 @@ def linear_cross_entropy(x, weight, target, bias=0, logit_scale=1, softcap=None,
 
 
 FORMULAS = {function.__name__: function for function in (flash_attention, fused_experts, linear_cross_entropy)}
+
+
+def check(each, function=None, device="cpu"):
+    """These ops round between their steps, so an element's bound comes from the largest in its tensor."""
+    arguments, function = each.make(), function or getattr(fusedops, each.op)
+    leaves = [name for name, t in arguments.items() if isinstance(t, torch.Tensor) and t.is_floating_point()]
+    packed = {name: t for name, t in arguments.items() if isinstance(t, fusedops.PackedWeight)}
+    exact = {name: arguments[name].double().requires_grad_() for name in leaves}
+    expected = FORMULAS[each.op](**arguments | exact | {name: t.dequantize().double() for name, t in packed.items()})
+    arguments = {name: t.to(device) if hasattr(t, "to") else t for name, t in arguments.items()}
+    dtype, is_quantized = arguments[leaves[0]].dtype, any(weight.quant for weight in packed.values())
+    error = max(2 * torch.finfo(dtype).eps, 2e-5, 0.03 * is_quantized)
+
+    def assert_near(actual, wanted, dtype, floor=0.1):
+        largest = wanted.abs().max().clamp_min(floor) if wanted.numel() else 0
+        assert_close(actual.detach().cpu(), wanted.detach(), dtype, largest, error)
+
+    with torch.no_grad():
+        assert_near(function(**arguments), expected, FP32 if each.op == "linear_cross_entropy" else dtype)
+    result = function(**arguments | {name: arguments[name].requires_grad_() for name in leaves})
+    assert_near(result, expected, result.dtype)
+    grad = torch.randn(result.shape).to(result.dtype)
+    actual = torch.autograd.grad(result, [arguments[name] for name in leaves], grad.to(device), materialize_grads=True)
+    exact_grads = torch.autograd.grad(expected, list(exact.values()), grad.double())
+    for name, got, wanted in zip(leaves, actual, exact_grads, strict=True):
+        # A sink's gradient is a sum of a rounded term for each query, and those terms mostly cancel.
+        assert_near(got, wanted, got.dtype, floor=1.0 if name == "sinks" else 0.1)

@@ -6,6 +6,6 @@ would not have written yet is garbage.
 """
 
 from .cuda import machine
-from .tensors import activity, device_kernels
+from .tensors import activity, device_kernels, launch
 
-__all__ = ["activity", "device_kernels", "machine"]
+__all__ = ["activity", "device_kernels", "launch", "machine"]

@@ -29,6 +29,8 @@ class Activity:
     waits: int = 0
     downloads: list = dataclasses.field(default_factory=list)  # Targets and values of the copies still on their way.
     ops: list = dataclasses.field(default_factory=list)  # The names of those that have run, ours and PyTorch's.
+    allocations: weakref.WeakSet = dataclasses.field(default_factory=weakref.WeakSet)
+    peak_bytes: int | None = None  # Of the tensors on the device. It is followed once it has been set to a number.
 
     def wait(self):
         assert self.capture is None, "a capture cannot wait for the device"
@@ -48,10 +50,14 @@ activity = Activity()
 class Allocation:
     """All the views of a tensor share one, so it lives as long as a GPU would keep their memory."""
 
-    def __init__(self, address):
-        self.address, self.is_in_a_graphs_pool = address, activity.capture is not None
+    def __init__(self, storage):
+        self.address, self.nbytes = storage.data_ptr(), storage.nbytes()
+        self.is_in_a_graphs_pool = activity.capture is not None
         if self.is_in_a_graphs_pool:
             activity.pooled.add(self)
+        activity.allocations.add(self)
+        if activity.peak_bytes is not None:
+            activity.peak_bytes = max(activity.peak_bytes, sum(each.nbytes for each in activity.allocations))
 
 
 class DeviceTensor(torch.Tensor):
@@ -61,7 +67,7 @@ class DeviceTensor(torch.Tensor):
     def __new__(cls, values, allocation=None):
         layout = {"strides": values.stride(), "storage_offset": values.storage_offset(), "dtype": values.dtype}
         tensor = torch.Tensor._make_wrapper_subclass(cls, values.shape, **layout, device=DEVICE)
-        tensor.on_host, tensor.allocation = values, allocation or Allocation(values.untyped_storage().data_ptr())
+        tensor.on_host, tensor.allocation = values, allocation or Allocation(values.untyped_storage())
         return tensor
 
     def __repr__(self):
@@ -97,6 +103,8 @@ def run_on_host(op, args, kwargs):
 def _dispatch(op, args, kwargs):
     if op.namespace == "aten" and op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
         return op.decompose(*args, **kwargs)
+    if op.namespace == "fusedops_composed":  # The ops within it come here too.
+        return op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
     if op is torch.ops.aten.copy_.default and args[0].device != args[1].device:
         return _transfer(*args, **kwargs)
     if op is torch.ops.aten._to_copy.default and torch.device(kwargs.get("device") or DEVICE).type == "cpu":
@@ -118,6 +126,35 @@ def _dispatch(op, args, kwargs):
         needed = [weakref.ref(allocation) for allocation in inputs if not allocation.is_in_a_graphs_pool]
         activity.capture.add(op, host_args, host_kwargs, results, needed)
     return kwargs.get("out", args[0]) if returns_its_target else tree_map_only(torch.Tensor, DeviceTensor, results)
+
+
+class _Kernel:
+    """Stands where an op would, for a kernel that Python launches without the dispatcher."""
+
+    is_view, namespace = False, "triton"
+
+    def __init__(self, name, run):
+        self._opname, self._run = name, run
+
+    def name(self):
+        return self._opname
+
+    def __call__(self, **arguments):
+        self._run(arguments)
+        return list(arguments.values())  # It may have written any of them.
+
+
+def launch(name, run, arguments):
+    """Calls `run` with the arguments on the host: now, or in each replay of the graph that is being captured."""
+    tensors = [value for value in arguments.values() if isinstance(value, torch.Tensor)]
+    assert all(isinstance(tensor, DeviceTensor) for tensor in tensors), "a kernel cannot reach memory on the host"
+    call = _Kernel(name, run), (), tree_map(_on_host, arguments)
+    if activity.capture is None:
+        run_on_host(*call)
+    else:
+        activity.capture.add(
+            *call, None, [weakref.ref(t.allocation) for t in tensors if not t.allocation.is_in_a_graphs_pool]
+        )
 
 
 def _on_host(value):
