@@ -25,6 +25,10 @@ _PATTERNS: dict[str, Callable[[Node], Iterator[Rewrite] | Rewrite | None]] = {
     "linear": linear.match_alone,
 }
 
+# On an H100 these are level with Inductor's kernels on many rows, or behind, and Inductor also fuses their neighbours.
+_ELEMENTWISE_OPS = ("rms_norm", "add_rms_norm", "rope_repeat", "swiglu")
+_MOST_DECODED_ELEMENTS = 16 << 15  # 16 rows of the widest MLP.
+
 
 def fuse(module: GraphModule) -> list[Outcome]:
     """Rewrites the module in place, subgraphs such as a checkpointed block included."""
@@ -59,6 +63,7 @@ def _apply_first(found: Iterator[Rewrite] | Rewrite | None, node: Node) -> str |
             announce_fallback(rewrite.op, reason)
         require(reason is None, reason or "")
         try:
+            require(not _is_better_left_to_inductor(rewrite), "Inductor is expected to be as fast for this many rows")
             rewrite.apply()
             return rewrite.op
         except NearMiss as error:
@@ -66,6 +71,16 @@ def _apply_first(found: Iterator[Rewrite] | Rewrite | None, node: Node) -> str |
     if miss is not None:
         raise miss
     return None
+
+
+def _is_better_left_to_inductor(rewrite: Rewrite) -> bool:
+    """A symbolic size counts as it was traced, without a guard. One that depends on data counts as large."""
+    result = nodes.example(rewrite.roots[0])
+    if rewrite.op not in _ELEMENTWISE_OPS or not result.is_cuda:
+        return False
+    size = result.numel()
+    hint = size.node.hint if isinstance(size, torch.SymInt) else size
+    return hint is None or hint > _MOST_DECODED_ELEMENTS
 
 
 def _name_results_of_adds(graph: Graph) -> None:

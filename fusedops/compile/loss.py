@@ -40,6 +40,7 @@ def match(node: Node) -> Rewrite | None:
         "label_smoothing": argument(node, 7, "label_smoothing", 0.0),
         "logit_scale": logit_scale,
         "softcap": softcap,
+        "round_logits": True,  # The linear that this replaces does.
         "ignore_index": argument(node, 4, "ignore_index", -100),
         "reduction": argument(node, 6, "reduction", "mean"),
     }

@@ -29,15 +29,16 @@ def _chunk_size(tokens: int, bytes_per_token: int) -> int:
 
 
 def _multiply(out: Tensor, left: Tensor, right: Tensor, *, accumulates: bool = False) -> None:
-    """`out` is fp32."""
+    """`out` is fp32, or has the dtype of the operands."""
     if left.dtype == torch.float32:
         out.addmm_(left, right, beta=int(accumulates))
         return
+    wider = {} if out.dtype == left.dtype else {"out_dtype": out.dtype}
     with vendor.summing_in_fp32():
         if accumulates:
-            torch.addmm(out, left, right, out_dtype=torch.float32, out=out)
+            torch.addmm(out, left, right, **wider, out=out)
         else:
-            torch.mm(left, right, out_dtype=torch.float32, out=out)
+            torch.mm(left, right, **wider, out=out)
 
 
 def compute(x: Tensor, args: Any, results: Any, loss_grad: Tensor | None) -> Tensor:
@@ -45,7 +46,10 @@ def compute(x: Tensor, args: Any, results: Any, loss_grad: Tensor | None) -> Ten
     from fusedops.gpu.triton import cross_entropy as kernel
 
     (tokens, _), vocab, weight = x.shape, args.vocab, args.operands[3:]
-    step = _chunk_size(tokens, vocab * (4 + x.element_size()))
+    # Products that have the dtype of x are overwritten with their gradient.
+    products_dtype = x.dtype if args.round_logits else torch.float32
+    has_own_grads = args.wants_gradients and products_dtype != x.dtype
+    step = _chunk_size(tokens, vocab * (products_dtype.itemsize + has_own_grads * x.element_size()))
     targets, losses = args.target.contiguous(), x.new_empty(tokens, dtype=torch.float32)
     bias = None if args.bias is None else args.bias.contiguous()
     factors = None if loss_grad is None else loss_grad.float().contiguous()
@@ -56,16 +60,17 @@ def compute(x: Tensor, args: Any, results: Any, loss_grad: Tensor | None) -> Ten
         """Its rows are aligned, whatever the size of the vocabulary."""
         return x.new_empty(step, round_up(vocab, 16), dtype=dtype)[:, :vocab]
 
-    all_products = None if args.format else scratch(torch.float32)
-    all_grads = scratch(x.dtype) if args.wants_gradients else None
+    all_products = None if args.format else scratch(products_dtype)
+    all_grads = scratch(x.dtype) if has_own_grads else None
 
     def add_chunk(chunk: slice) -> None:
         rows = x[chunk]
         if all_products is None:
-            products = torch.ops.fusedops.preshuffle_gemm(torch.float32, rows, None, None, *weight)
+            products = torch.ops.fusedops.preshuffle_gemm(products_dtype, rows, None, None, *weight)
         else:
             _multiply(products := all_products[: len(rows)], rows, args.weight.T)
-        grads = None if all_grads is None else all_grads[: len(rows)]
+        grads = products if args.wants_gradients else None
+        grads = grads if all_grads is None else all_grads[: len(rows)]
         kernel.launch(
             products, grads, losses[chunk], bias, targets[chunk], None if factors is None else factors[chunk],
             args.ignore_index, args.label_smoothing, args.logit_scale, args.softcap,

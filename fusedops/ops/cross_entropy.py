@@ -34,6 +34,7 @@ def linear_cross_entropy(
     softcap: float | None = None,
     ignore_index: int = -100,
     reduction: str = "mean",
+    round_logits: bool = False,
 ) -> Tensor:
     """The cross-entropy of the logits `softcap * tanh(logit_scale * (x @ weight.T + bias) / softcap)`, in fp32.
 
@@ -45,6 +46,8 @@ def linear_cross_entropy(
         label_smoothing: from 0 to 1, the share of the target's probability that is spread over all classes.
         softcap: above 0, or None for logits that are not capped.
         reduction: `"mean"` over the tokens that count, `"sum"`, or `"none"` for a loss in the shape of `target`.
+        round_logits: allows `x @ weight.T` to be rounded to the dtype of `x`, as in PyTorch. A GPU then moves about
+            half the bytes.
     """
     check = Checker(_NAME)
     check.that(reduction in ("mean", "sum", "none"), "reduction must be mean, sum or none, got ", repr(reduction))
@@ -59,7 +62,7 @@ def linear_cross_entropy(
     Operands(x, None, bias, *operands).check(check)
     check.tensor("target", target, x.shape[:-1], "the rows of x", INDEX_DTYPES)
     rows, targets = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), target.flatten()
-    inputs = rows, bias, targets, ignore_index, label_smoothing, logit_scale, softcap
+    inputs = rows, bias, targets, ignore_index, label_smoothing, logit_scale, softcap, round_logits
     if reduction == "none":
         return _loss(*inputs, False, False, False, False, *operands)[0].view(target.shape)
     # The gradients of a total can be found on the way, while each chunk's logits are at hand.
@@ -83,6 +86,7 @@ class Arguments(NamedTuple):
     label_smoothing: float
     logit_scale: float
     softcap: float | None
+    round_logits: bool
     sums: bool  # The loss is one total, and not a value for each token.
     wants_x: bool
     wants_weight: bool
@@ -212,7 +216,7 @@ def _as_weight(matrix: Tensor) -> Weight:
 
 _ARGUMENTS = (
     "Tensor x, Tensor? bias, Tensor target, int ignore_index, float label_smoothing, float logit_scale, float? softcap,"
-    f" bool sums, bool wants_x, bool wants_weight, bool wants_bias, {WEIGHT_OPERANDS}"
+    f" bool round_logits, bool sums, bool wants_x, bool wants_weight, bool wants_bias, {WEIGHT_OPERANDS}"
 )
 _loss = composition.define_composed(
     f"{_NAME}({_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)",

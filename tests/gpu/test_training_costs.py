@@ -7,9 +7,14 @@ import torch
 from support.cases import case
 from support.inputs import BF16
 from support.training_formulas import check
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._subclasses import FakeTensorMode
 
 import fusedops
 from fusedops import gpu as tables
+from fusedops.compile.fuse import fuse
+from fusedops.ops.composition import COMPOSED_OPS
 
 from . import emulator, pretend, stand_ins
 from .pretend import activity
@@ -76,9 +81,11 @@ def test_amds_attention_needs_no_layout_of_the_log_sum_exp(training_gpu):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"bias": True, "label_smoothing": 0.1, "logit_scale": 2.0, "softcap": 30.0}], ids=str
+    ("options", "size"),
+    [({}, 4), ({"bias": True, "label_smoothing": 0.1, "softcap": 30.0}, 4), ({"round_logits": True}, 2)],
+    ids=str,
 )
-def test_the_loss_is_three_gemms_and_a_kernel_that_moves_ten_bytes_a_logit(training_gpu, options):
+def test_the_loss_is_three_gemms_and_a_kernel_that_moves_at_most_ten_bytes_a_logit(training_gpu, options, size):
     """The bias is not counted, since every row reads the same one from L2."""
     from . import triton_interpreter
 
@@ -86,7 +93,9 @@ def test_the_loss_is_three_gemms_and_a_kernel_that_moves_ten_bytes_a_logit(train
     train(case("linear_cross_entropy", (tokens,), vocab, 8, "plain", BF16, ignore_index=vocab, **options), training_gpu)
     (launch,) = triton_interpreter.launches
     # One of the tokens is ignored, and only its gradient is written. Each other also reads its target's logit.
-    assert launch.moved["products"] + launch.moved["grads"] == (tokens - 1) * (10 * vocab + 4) + 2 * vocab
+    assert (
+        launch.moved["products"] + launch.moved["grads"] == (tokens - 1) * ((2 * size + 2) * vocab + size) + 2 * vocab
+    )
     assert calls() == {"mm": 3}
 
 
@@ -100,3 +109,46 @@ def test_experts_take_the_vendors_grouped_gemm_and_keep_no_fp32_rows(training_gp
     assert (tables.launches - before)["grouped_gemm_wgrad", "vendor"] == 2
     # Three bf16 rows for each route are alive at once, and one more in fp32 would make that 10 bytes.
     assert max(peaks) < 8 * tokens * top_k * hidden
+
+
+@pytest.mark.parametrize(("rows", "fuses"), [(16, True), (2048, False)])
+def test_the_backend_leaves_many_rows_of_elementwise_work_to_inductor(training_gpu, rows, fuses):
+    def block(x, residual, weight, target):
+        x = torch.nn.functional.rms_norm(x + residual, [1024])
+        return torch.nn.functional.cross_entropy(torch.nn.functional.linear(x * x.sum(), weight), target)
+
+    outcomes = []
+    with FakeTensorMode():
+        tensors = [torch.empty(count, 1024, dtype=BF16, device=training_gpu) for count in (rows, rows, 512)]
+        torch.compiler.reset()
+        traced = torch.compile(
+            block, backend=lambda module, _: outcomes.extend(fuse(module)) or module.forward, fullgraph=True
+        )
+        traced(*tensors, torch.empty(rows, dtype=torch.int64, device=training_gpu))
+    fused = {outcome.detail for outcome in outcomes if outcome.fused}
+    assert fused == {"linear_cross_entropy"} | ({"add_rms_norm"} if fuses else set()), outcomes
+
+
+def test_the_routes_can_be_traced_whole(training_gpu):
+    def step(q, k, g, experts, ids, cu_seqlens):
+        x = fusedops.flash_attention(q, k, k, causal=True, cu_seqlens=cu_seqlens, max_seqlen=30).transpose(1, 2)
+        x = fusedops.gated_delta_rule(x, x, x, g, g)[0].flatten(2)[0]
+        return fusedops.fused_experts(x, experts, experts[..., :32], ids, g[0])
+
+    graphs = []
+
+    def keep(module, _):
+        graphs.append(module)
+        return make_boxed_func(module.forward)
+
+    with FakeTensorMode():
+        shapes = (1, 4, 40, 16), (1, 2, 40, 16), (1, 40, 4), (3, 64, 64)
+        leaves = [torch.empty(shape, dtype=BF16, device=training_gpu, requires_grad=True) for shape in shapes]
+        indices = (torch.empty(shape, dtype=torch.int32, device=training_gpu) for shape in ((40, 4), (3,)))
+        torch.compiler.reset()
+        torch.compile(step, backend=aot_autograd(fw_compiler=keep), fullgraph=True)(*leaves, *indices).sum().backward()
+    called = {node.target._opname for graph in graphs for node in graph.graph.nodes if node.target in COMPOSED_OPS}
+    assert called == {
+        "flash_attention", "flash_attention_backward", "gated_delta_rule", "gated_delta_rule_backward", "spread_tokens",
+        "sum_routes", "grouped_gemm_wgrad",
+    }  # fmt: skip

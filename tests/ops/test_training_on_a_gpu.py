@@ -128,6 +128,8 @@ def test_the_gradient_of_a_grouped_weight_with_empty_and_bad_groups(training_gpu
 @cases.parametrize(
     [
         case(LOSS, (5,), 20_003, 8, "plain", BF16, bias=True, label_smoothing=0.1, softcap=30.0, logit_scale=2.0),
+        case(LOSS, (5,), 5000, 8, "plain", BF16, bias=True, round_logits=True),
+        case(LOSS, (5,), 70, 32, "int8", BF16, round_logits=True, reduction="none"),
         case(LOSS, (5,), 8192, 8, "plain", FP16, reduction="none"),
         case(LOSS, (5,), 40, 8, "plain", FP32, softcap=1e6),
         case(LOSS, (5,), 40, 8, "plain", FP32, logit_scale=0.0),

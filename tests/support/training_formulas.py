@@ -81,6 +81,7 @@ def loss_inputs(rows, vocab, hidden, kind="plain", dtype=FP32, ignore_index=-100
 
 
 def linear_cross_entropy(x, weight, target, bias=0, logit_scale=1, softcap=None, reduction="mean", **options):
+    options.pop("round_logits", None)
     logits = logit_scale * (x @ weight.T + bias).view(target.numel(), len(weight))
     logits = logits if softcap is None else softcap * (logits / softcap).tanh()
     loss = torch.nn.functional.cross_entropy(logits, target.flatten(), reduction=reduction, **options)

@@ -18,7 +18,7 @@ def _tanh(x):
 
 @triton.jit
 def _load_logits(products, bias, classes, vocab, scale, softcap):
-    logits = tl.load(products + classes, classes < vocab, 0.0)
+    logits = tl.load(products + classes, classes < vocab, 0.0).to(tl.float32)
     if bias is not None:
         logits += tl.load(bias + classes, classes < vocab, 0.0).to(tl.float32)
     logits *= scale
@@ -75,7 +75,7 @@ def launch(
     products: Tensor, grads: Tensor | None, losses: Tensor, bias: Tensor | None, targets: Tensor,
     factors: Tensor | None, ignore_index: int, smoothing: float, scale: float, softcap: float | None,
 ) -> None:  # fmt: skip
-    """Fills `losses`, and `grads` with the gradient of the fp32 `products`, each row times its factor."""
+    """Fills `losses`, and `grads` with the gradient of `products`, each row times its factor. Those two may be one."""
     with torch.cuda.device(products.device):
         loss_and_gradient[(len(products),)](
             products, products.stride(0), grads, 0 if grads is None else grads.stride(0), bias, targets, factors,

@@ -107,7 +107,7 @@ def machine(chip):
     with (
         mock.patch.multiple(torch.cuda, **functions),
         mock.patch.multiple(torch.version, cuda=None if is_amd else "13.0", hip="7.0" if is_amd else None),
-        mock.patch.object(torch.backends.cuda, "is_flash_attention_available", return_value=True),
+        mock.patch.multiple(torch.backends.cuda, is_flash_attention_available=lambda: True),  # Dynamo traces no Mock.
         mock.patch.object(torch.Tensor, "pin_memory", torch.Tensor.clone),
     ):
         yield
