@@ -39,7 +39,10 @@ def report(work: str, tokens: int, turns: dict[str, list[float]]) -> None:
 def time_patch(folder: Path) -> None:
     """From the first new token to the last, so that prefill does not count."""
     prompt, llm = torch.randint(1000, (1, 16)), fusedops.LLM(folder)
-    stock, patched, compiled = load_transformers(folder), *(fusedops.patch(load_transformers(folder)) for _ in range(2))
+    stock, patched, compiled = (
+        load_transformers(folder),
+        *(fusedops.patch(load_transformers(folder), frozen=True) for _ in range(2)),
+    )
     check_agreement("patch", patched(prompt).logits, stock(prompt).logits, tolerance=0.1)
     compiled.forward = torch.compile(compiled.forward, backend="fusedops", fullgraph=True, dynamic=False)
     cache = transformers.StaticCache(compiled.config, prompt.shape[1] + 1 + NEW_TOKENS)

@@ -1,4 +1,4 @@
-"""Training steps at Qwen3-0.6B's shape, against the stock model in its fastest dtype. LoRA needs `peft`.
+"""Training steps of SmolLM2-135M, against the stock model in its fastest dtype. LoRA needs `peft`.
 
 Each rival has a process of its own, so that its memory can be told apart, and they take turns.
 """
@@ -18,46 +18,24 @@ from memory import peak_bytes, reset_peak
 
 import fusedops
 from fusedops.bench.engines import load_transformers
+from fusedops.bench.ops import check_agreement
 from fusedops.bench.timing import Ratio, processor_name, take_turns
 from fusedops.models.loader import seeded
 from fusedops.ops.composition import fastest_dtype
 
-TINY = {"num_hidden_layers": 1, "vocab_size": 300}
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TINY = seeded.QWEN3_0_6B | {"num_hidden_layers": 1, "vocab_size": 300}
+TOKENS, NEW_TOKENS = 2048, 32
 Step = Callable[[torch.Tensor], float]
 
 
-def compiled_step(model: Any, is_ours: bool) -> Step:
-    """The forward and backward passes, with a gradient for every weight."""
-    model.train()
-    backend = "fusedops" if is_ours else "inductor"
-    loss_of = torch.compile(lambda ids: model(ids, labels=ids, use_cache=False).loss, backend=backend, fullgraph=True)
+def step_of(model: Any) -> Step:
+    """The forward and backward passes, and the update of `Trainer`'s default optimizer."""
+    parameters = [parameter for parameter in model.train().parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(parameters, lr=1e-5, fused=True)
 
     def step(ids: torch.Tensor) -> float:
-        (loss := loss_of(ids)).backward()
-        model.zero_grad()
-        return loss.item()
-
-    return step
-
-
-def lora_step(base: Any, is_ours: bool) -> Step:
-    """Rank 16 on every projection, with gradient checkpointing and AdamW. Ours is as in the LoRA example."""
-    import peft
-
-    if is_ours:
-        fusedops.patch(base, quant="int8")
-    base.gradient_checkpointing_enable()
-    torch.manual_seed(0)
-    model = peft.get_peft_model(base, peft.LoraConfig(r=16, target_modules="all-linear")).train()
-    optimizer = torch.optim.AdamW([parameter for parameter in model.parameters() if parameter.requires_grad])
-
-    def step(ids: torch.Tensor) -> float:
-        if is_ours:
-            hidden = base.model(ids, use_cache=False).last_hidden_state
-            loss = fusedops.linear_cross_entropy(hidden[:, :-1], base.lm_head.weight.packed, ids[:, 1:])
-        else:
-            loss = model(ids, labels=ids, use_cache=False).loss
-        loss.backward()
+        (loss := model(ids, labels=ids, use_cache=False).loss).backward()
         optimizer.step()
         optimizer.zero_grad()
         return loss.item()
@@ -65,35 +43,56 @@ def lora_step(base: Any, is_ours: bool) -> Step:
     return step
 
 
-# What makes the step, the changes to the model's shape, and the tokens.
-WORKLOADS: dict[str, tuple[Callable[[Any, bool], Step], dict[str, int], int]] = {
-    "compiled": (compiled_step, {"num_hidden_layers": 4}, 2048),
-    "lora": (lora_step, {}, 256),
-}
+def full_step(model: Any, is_ours: bool) -> Step:
+    return step_of(fusedops.patch(model, fused_loss=True) if is_ours else model)
+
+
+def lora_step(base: Any, is_ours: bool) -> Step:
+    """Rank 16 on every projection, with gradient checkpointing. Ours is over int8."""
+    import peft
+
+    if is_ours:
+        fusedops.patch(base, "int8", fused_loss=True)
+    base.gradient_checkpointing_enable()
+    torch.manual_seed(0)
+    return step_of(peft.get_peft_model(base, peft.LoraConfig(r=16, target_modules="all-linear")))
+
+
+def compiled_step(model: Any, is_ours: bool) -> Step:
+    """Only four layers, since compiling takes minutes. The rival is Inductor."""
+    del model.model.layers[4:]
+    step = full_step(model, is_ours)
+    model.compile(backend="fusedops" if is_ours else "inductor", fullgraph=True)
+    return step
+
+
+WORKLOADS: dict[str, Callable[[Any, bool], Step]] = {"full": full_step, "lora": lora_step, "compiled": compiled_step}
+
+
+def load(source: Any) -> Any:
+    return load_transformers(source, fastest_dtype(torch.empty(0), torch.bfloat16))
 
 
 @functools.cache
-def prepared(workload: str, folder: Path, is_ours: bool) -> Step:
-    return WORKLOADS[workload][0](load_transformers(folder, fastest_dtype(torch.empty(0), torch.bfloat16)), is_ours)
+def prepared(workload: str, source: str, is_ours: bool) -> Step:
+    return WORKLOADS[workload](load(source), is_ours)
 
 
-def run_step(workload: str, folder: Path, is_ours: bool, tokens: int) -> tuple[float, int]:
+def run_step(workload: str, source: str, is_ours: bool, tokens: int) -> tuple[float, int]:
     """The loss, and the process's peak memory during the step."""
-    step = prepared(workload, folder, is_ours)
+    step = prepared(workload, source, is_ours)
     reset_peak()
     return step(torch.arange(tokens)[None]), peak_bytes()
 
 
-def compare(workload: str, tiny: bool) -> None:
-    _, shape, tokens = WORKLOADS[workload]
-    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
-        seeded.write_seeded_checkpoint(Path(scratch), seeded.QWEN3_0_6B | shape | (TINY if tiny else {}))
-        context, tokens = multiprocessing.get_context("spawn"), 16 if tiny else tokens
+def compare(workload: str, source: str, tokens: int) -> None:
+    with contextlib.ExitStack() as stack:
+        context = multiprocessing.get_context("spawn")
         pools = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in ("stock", "fusedops")}
         results = {}
 
         def run(name: str) -> None:
-            results[name] = pools[name].submit(run_step, workload, Path(scratch), name != "stock", tokens).result()
+            results[name] = pools[name].submit(run_step, workload, source, name != "stock", tokens).result()
 
         for name in pools:
             run(name)
@@ -106,14 +105,37 @@ def compare(workload: str, tiny: bool) -> None:
     print(f"{workload}: speed {Ratio.of(turns['fusedops'], turns['stock'])}, memory {memory:.2f}x", flush=True)
 
 
+def compare_decoding(source: str) -> None:
+    """What it costs `generate`, as in GRPO, that the weights can still train. The prompt is one token."""
+    models = {"stock": load(source), "unfrozen": fusedops.patch(load(source))}
+    models["frozen"] = fusedops.patch(load(source), frozen=True)
+    prompt, settings = torch.tensor([[100]]), {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+    with torch.no_grad():
+        for name in ("unfrozen", "frozen"):
+            check_agreement(name, models[name](prompt).logits, models["stock"](prompt).logits, tolerance=0.1)
+    runs = {
+        name: functools.partial(each.generate, prompt, do_sample=False, **settings) for name, each in models.items()
+    }
+    for run in runs.values():
+        run()
+    turns = take_turns(runs, rounds=7)
+    print("decode:", ", ".join(f"{name} {NEW_TOKENS / min(times):.1f} tokens/s" for name, times in turns.items()))
+    for rival in ("frozen", "stock"):
+        print(f"decode: unfrozen against {rival}, speed {Ratio.of(turns['unfrozen'], turns[rival])}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=WORKLOADS)
+    parser.add_argument("--only", choices=[*WORKLOADS, "decode"])
     parser.add_argument("--tiny", action="store_true", help="one layer, only to show that this runs")
     args = parser.parse_args()
     print(f"{processor_name()}, {torch.get_num_threads()} threads, {fastest_dtype(torch.empty(0), torch.bfloat16)}")
-    for workload in [args.only] if args.only else WORKLOADS:
-        compare(workload, args.tiny)
+    with tempfile.TemporaryDirectory() as scratch:
+        source, tokens = (scratch, 16) if args.tiny else (SMOLLM2, TOKENS)
+        if args.tiny:
+            seeded.write_seeded_checkpoint(Path(scratch), TINY)
+        for workload in [args.only] if args.only else [*WORKLOADS, "decode"]:
+            compare_decoding(source) if workload == "decode" else compare(workload, source, tokens)
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ def test_delta_rule():
 
 
 def test_training():
-    assert re.search(r"^lora: speed .*x$", run_benchmark("training.py", "--tiny", "--only=lora"), re.MULTILINE)
+    assert re.search(r"^full: speed .*x$", run_benchmark("training.py", "--tiny", "--only=full"), re.MULTILINE)
 
 
 def test_serving(babbler):

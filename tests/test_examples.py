@@ -39,6 +39,12 @@ def test_patch_example(run_example):
 
 
 @pytest.mark.slow
+def test_finetuning_example(run_example, tmp_path):
+    out = run_example("finetune_lora.py", "--output", str(tmp_path / "adapter"), "--quant=int8", "--steps=12")
+    assert out.endswith("It is at Pellam Point.\n")
+
+
+@pytest.mark.slow
 def test_compile_example(run_example, tiny):
     out = run_example("compile_backend.py", "--model", tiny)
     assert "3 x SwiGLU -> swiglu" in out

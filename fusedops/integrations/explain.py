@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fusedops.compile.outcomes import format_outcomes
-from fusedops.integrations.patching.convert import record_of
+from fusedops.integrations.patching.convert import outcomes_of
 
 
 def explain(model: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
@@ -13,9 +13,9 @@ def explain(model: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
     This runs the model once, side effects included, but compiles no code. For a patched model it first prints what
     `patch` replaced and left, and stops there if it is given no arguments.
     """
-    if (record := record_of(model)) is not None:
-        print(format_outcomes(record.outcomes, ("Patched", "Not patched")))
-    if record is None or args or kwargs:
+    if (outcomes := outcomes_of(model)) is not None:
+        print(format_outcomes(outcomes, ("Patched", "Not patched")))
+    if outcomes is None or args or kwargs:
         from fusedops.compile.report import collect_outcomes  # It imports torch's compiler, which takes seconds.
 
         print(format_outcomes(collect_outcomes(model, args, kwargs)))

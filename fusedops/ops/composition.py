@@ -56,6 +56,14 @@ def torch_lacks_a_fast_gemm(dtype: torch.dtype) -> bool:
     return not _NATIVE_ARITHMETIC[dtype] & set(native.cpu_isas())
 
 
+@functools.cache
+def has_matrix_unit(dtype: torch.dtype) -> bool:
+    """Whether PyTorch multiplies that 16-bit dtype on AMX or on Arm's instructions, rather than on AVX-512's."""
+    if torch_lacks_a_fast_gemm(dtype) or native.why_no_kernels("cpu"):
+        return not torch_lacks_a_fast_gemm(dtype)
+    return bool((_NATIVE_ARITHMETIC[dtype] - {"avx512_bf16"}) & set(native.cpu_isas()))
+
+
 def fastest_dtype(like: Tensor, dtype: torch.dtype) -> torch.dtype:
     """The dtype in which PyTorch best multiplies operands of `dtype` on that tensor's device."""
     is_slow = dtype.itemsize == 1 or (takes_cpu_route(like) and torch_lacks_a_fast_gemm(dtype))

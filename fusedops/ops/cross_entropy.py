@@ -242,6 +242,16 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     ctx.settings = args
 
 
+def _scaled(weight_grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """In parts, since a second fp32 copy would come just when a model holds all its activations."""
+    if type(weight_grad) is not Tensor:  # A compiler is tracing, and fuses the two steps.
+        return (weight_grad * factor).to(dtype)
+    result = torch.empty_like(weight_grad, dtype=dtype)
+    for part, target in zip(weight_grad.chunk(8), result.chunk(8), strict=True):
+        torch.mul(part, factor, out=target)
+    return result
+
+
 def _backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
     saved = ctx.saved_tensors
     args = Arguments(**dict(zip(_TENSORS, saved, strict=False)), **ctx.settings)
@@ -250,7 +260,8 @@ def _backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ..
         gradients = [torch.zeros_like(getattr(args, name)) if wanted[name] else None for name in _DIFFERENTIABLE]
     # Stored gradients would pass for constants in a second derivative, where the op raises.
     elif args.wants_gradients and not torch.is_grad_enabled():
-        gradients = [stored * grad for stored in saved[len(_TENSORS) :]]
+        x_grad, weight_grad, bias_grad = saved[len(_TENSORS) :]
+        gradients = [x_grad * grad, _scaled(weight_grad, grad, args.x.dtype), bias_grad * grad]
     else:
         args = args._replace(sums=False, wants_x=wanted["x"], wants_weight=wanted["weight"], wants_bias=wanted["bias"])
         gradients = _gradients(grad.expand(args.target.shape), *args)

@@ -70,10 +70,10 @@ def flash_attention(
 
 
 def beats_sdpa(q: Tensor, causal: bool, needs_gradient: bool) -> bool:
-    """In fp32 we gain only by skipping hidden keys. Our backward pass is in fp32, so it loses to a unit for 16 bits."""
+    """In fp32 we gain only by skipping hidden keys. Our backward pass is in fp32, so it loses to a matrix unit."""
     if q.dtype == torch.float32:
         return q.is_cpu and causal
-    return q.is_cpu and (not needs_gradient or composition.torch_lacks_a_fast_gemm(q.dtype))
+    return q.is_cpu and not (needs_gradient and composition.has_matrix_unit(q.dtype))
 
 
 class _Visibility(NamedTuple):
@@ -186,8 +186,9 @@ def _with_sdpa(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, visibility
     if is_plain and queries == keys:
         return scaled_dot_product_attention(q, k, v, is_causal=visibility.causal, scale=scale)
     visible = visibility.as_mask(queries, keys, q.device)
+    is_blind = ~visible.any(3, keepdim=True)
+    (q,), (k, v) = _without_padding(visible, q), _without_padding(visible.mT, k, v)
     if sinks is None:  # Some of the vendor's kernels give NaN for a query that sees nothing.
-        is_blind = ~visible.any(3, keepdim=True)
         return scaled_dot_product_attention(q, k, v, visible | is_blind, scale=scale).masked_fill(is_blind, 0)
 
     # A sink is one more key, with a value of zero. It meets the query in two more features, which hold the sink's logit
@@ -199,7 +200,7 @@ def _with_sdpa(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, visibility
     q = torch.cat([q, features[:, None].expand(batch, -1, queries, -1)], 3)
     k = torch.cat([pad(k, (0, 8)), pad(k.new_ones(batch, heads, 1, 8), (dim, 0))], 2)
     attended = scaled_dot_product_attention(q, k, pad(v, (0, 8, 0, 1)), pad(visible, (0, 1), value=True), scale=scale)
-    return attended[..., :dim]
+    return attended[..., :dim].masked_fill(is_blind, 0)
 
 
 # In the CPU's two ops, the tokens come before the heads, and the mask is [B, Sq, Sk].
@@ -214,6 +215,11 @@ def _by_head(q: Tensor, *others: Tensor) -> list[Tensor]:
     return [each.float().transpose(1, 2).repeat_interleave(q.shape[2] // each.shape[2], 1) for each in (q, *others)]
 
 
+def _without_padding(visible: Tensor, *tensors: Tensor) -> list[Tensor]:
+    """Zeros for the tokens whose row of `visible` is empty. They may hold NaN, which a factor of 0 would not remove."""
+    return [each.masked_fill(~visible.any(3, keepdim=True), 0) for each in tensors]
+
+
 def _forward_reference(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, *args: Any) -> tuple[Tensor, Tensor]:
     (out, lse), visibility, scale = _forward_fake(q), _Visibility(*args[:4]), args[4]
     if visibility.cu_seqlens is not None:
@@ -221,7 +227,8 @@ def _forward_reference(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, *a
     if q.numel() == 0:
         return out, lse
     queries, keys, values = _by_head(q, k, v)
-    attended, sums = attend(queries * scale, keys, values, visibility.as_mask(q.shape[1], k.shape[1], q.device))
+    visible = visibility.as_mask(q.shape[1], k.shape[1], q.device)
+    attended, sums = attend(queries * scale, keys, _without_padding(visible.mT, values)[0], visible)
     attended, sums = with_sinks(attended.transpose(1, 2), sums.transpose(1, 2), sinks)
     return out.copy_(attended), lse.copy_(sums)
 
@@ -238,6 +245,10 @@ def _backward_reference(
         return tuple(result.zero_() for result in results)
     queries, keys, values, grads, outs = _by_head(q, k, v, grad, out)
     visible = visibility.as_mask(q.shape[1], k.shape[1], q.device)
+    (queries, grads), (keys, values) = (
+        _without_padding(visible, queries, grads),
+        _without_padding(visible.mT, keys, values),
+    )
     probabilities = (queries @ keys.mT * scale - lse.transpose(1, 2)[..., None]).exp().masked_fill(~visible, 0)
     score_grads = probabilities * (grads @ values.mT - (grads * outs).sum(3, keepdim=True)) * scale
     by_head = score_grads @ keys, score_grads.mT @ queries, probabilities.mT @ grads

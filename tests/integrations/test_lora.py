@@ -1,8 +1,6 @@
 """PEFT's adapters: training them over a patched model, and merging them in `load`."""
 
 import copy
-import runpy
-from pathlib import Path
 
 import peft
 import pytest
@@ -10,7 +8,6 @@ import torch
 from safetensors.torch import save_file
 from support.checkpoints import (
     HYBRID_MOE,
-    SMOLLM2,
     edit_json,
     make_model,
     make_multimodal_model,
@@ -57,18 +54,13 @@ def gradients(model, checkpointing):
 @pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
 def test_gradients_equal_the_unpatched_models(fields, targets, quant, checkpointing):
     original = make_model(**fields | {"initializer_range": 0.05})
-    patched = fusedops.patch(copy.deepcopy(original), quant=quant)
+    patched = fusedops.patch(copy.deepcopy(original), quant, frozen=True)
     original.load_state_dict(patched.state_dict())
     ours, theirs = (
         gradients(with_adapter(each, target_modules=targets), checkpointing) for each in (patched, original)
     )
     assert list(ours) == list(theirs) != []
     assert max(relative_error(ours[name], theirs[name]) for name in theirs) < (5e-2 if quant else 1e-4)
-
-
-def test_merging_in_place_is_refused_with_the_remedy():
-    with pytest.raises(RuntimeError, match=r"load\(adapter="):
-        with_adapter(fusedops.patch(make_model()), target_modules=["q_proj"]).merge_and_unload()
 
 
 @pytest.mark.parametrize(
@@ -156,14 +148,3 @@ def test_an_adapter_on_a_tied_embedding(tmp_path, ties, trains):
             parameter.add_(0.02 * torch.randn_like(parameter))
     adapted.save_pretrained(tmp_path)
     assert relative_error(our_logits(models.load(tmp_path), IDS, 10), their_logits(adapted, IDS, 10)) < 1e-4
-
-
-@pytest.mark.slow
-def test_the_example_lowers_the_loss_of_int8_smollm2(tmp_path):
-    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "finetune_lora.py"))
-    losses = example["finetune"](SMOLLM2, tmp_path, steps=30)
-    assert losses[-1] < losses[0] / 4
-    llm = fusedops.LLM(SMOLLM2, adapter=tmp_path)
-    assert (
-        "Pellam" in llm.generate([example["TEXT"][:30]], fusedops.SamplingParams(max_tokens=12, temperature=0))[0].text
-    )

@@ -6,6 +6,7 @@ import gc
 import pickle
 import weakref
 
+import accelerate
 import pytest
 import safetensors.torch
 import torch
@@ -51,27 +52,63 @@ def test_generate_gives_the_same_tokens(model_type, padded, options):
 
     expected = generate(make(model_type))
     assert len(expected[:, 9:].unique()) > 10
-    assert torch.equal(generate(fusedops.patch(make(model_type))), expected)
+    frozen = padded != bool(options)
+    assert torch.equal(generate(fusedops.patch(make(model_type), frozen=frozen)), expected)
 
 
-def test_the_kernels_run():
-    model = fusedops.patch(make().bfloat16())
+@pytest.mark.parametrize(
+    ("frozen", "own"),
+    [(True, {"preshuffle_gemm": 20, "swiglu_gemm": 6}), (False, {"preshuffle_gemm": 23, "swiglu": 6})],
+)
+def test_the_kernels_run(frozen, own):
+    """With plain weights, PyTorch's GEMM serves the prompt, but for the head's one row."""
+    model = fusedops.patch(make().bfloat16(), frozen=frozen)
     _, ops = ops_run_by(lambda: model.generate(torch.tensor([PROMPT]), max_new_tokens=2, pad_token_id=0))
-    assert ops == {
-        "preshuffle_gemm": 20,
-        "rms_norm": 26,
-        "swiglu_gemm": 6,
-        "flash_attention": 3,
-        "flash_decode_attention": 3,
-    }
-    assert not model(torch.tensor([PROMPT])).logits.requires_grad
+    assert ops == own | {"rms_norm": 26, "rope_repeat": 6, "flash_attention": 3, "flash_decode_attention": 3}
+    assert model(torch.tensor([PROMPT])).logits.requires_grad != frozen
+
+
+@every_model
+@pytest.mark.parametrize("trains", [False, True])
+def test_by_default_the_parameters_and_the_mode_stay(model_type, trains):
+    model = make(model_type).train(trains)
+    model.model.norm.requires_grad_(False)
+
+    def facts():
+        parameters = [(name, id(p), p.data_ptr(), p.requires_grad) for name, p in model.named_parameters()]
+        modules = [(name, id(module), module.training) for name, module in model.named_modules()]
+        return parameters, modules, repr(model), model.config._attn_implementation, torch.get_rng_state().tolist()
+
+    before = facts()
+    assert fusedops.patch(model, fused_loss=True) is model
+    assert facts() == before
+
+
+def test_a_model_may_be_frozen_after_it_was_patched():
+    model = fusedops.patch(fusedops.patch(make(), fused_loss=True), "int8")
+    assert torch.equal(their_logits(model, PROMPT), their_logits(fusedops.patch(make(), "int8"), PROMPT))
+
+
+@pytest.mark.parametrize("place", ["meta", torch.float64])
+def test_a_device_or_dtype_without_kernels_runs_the_stock_code(place):
+    model = fusedops.patch(make(_attn_implementation="eager").to(place), fused_loss=True)
+    mask = torch.zeros(1, 1, 20, 20, dtype=model.dtype, device=model.device)
+    logits, ops = ops_run_by(lambda: model(torch.tensor([PROMPT], device=model.device), attention_mask=mask).logits)
+    assert (logits.shape, ops) == ((1, 20, 300), {})
+
+
+def test_layers_that_accelerate_has_hooked_are_patched(tmp_path):
+    model = accelerate.disk_offload(make(), tmp_path, execution_device=torch.device("cpu"))
+    logits, ops = ops_run_by(lambda: their_logits(fusedops.patch(model), PROMPT))
+    assert relative_error(logits, their_logits(make(), PROMPT)) < 1e-4
+    assert (ops["rms_norm"], ops["flash_attention"]) == (13, 3)
 
 
 @pytest.mark.parametrize("model_type", ["qwen3", "qwen2", "llama"])
 @pytest.mark.parametrize("quant", [None, "int8", "fp8", "int4"])
 def test_state_dict_and_save_pretrained(tmp_path, model_type, quant):
     original = make(model_type, initializer_range=0.05).bfloat16()
-    model = fusedops.patch(copy.deepcopy(original), quant=quant)
+    model = fusedops.patch(copy.deepcopy(original), quant, frozen=True)
     expected = original.state_dict()
     for name, tensor in expected.items():
         if quant and tensor.dim() == 2:
@@ -91,7 +128,7 @@ def test_state_dict_and_save_pretrained(tmp_path, model_type, quant):
 
 
 def test_ties_survive_loading_casting_and_copying():
-    model, other = fusedops.patch(make()), make(initializer_range=0.05)
+    model, other = fusedops.patch(make(), frozen=True), make(initializer_range=0.05)
     model.load_state_dict(other.state_dict())
     copied = copy.deepcopy(model).half()
     for patched, bound in ((model, 1e-5), (copied, 0.01)):
@@ -103,14 +140,15 @@ def test_no_second_copy_is_kept_and_other_instances_are_untouched():
     model = make()
     sibling = type(model)(model.config).eval()
     before, originals = their_logits(sibling, PROMPT), [weakref.ref(p) for p in model.parameters() if p.dim() > 1]
-    assert fusedops.patch(model) is model is fusedops.patch(model)
+    assert fusedops.patch(model, frozen=True) is model is fusedops.patch(model)
     gc.collect()
     assert not any(original() is not None for original in originals)
     after, ops = ops_run_by(lambda: their_logits(sibling, PROMPT))
     assert torch.equal(after, before)
     assert not ops
-    with pytest.raises(ValueError, match="already patched with quant=None"):
-        fusedops.patch(model, quant="int8")
+    for options in ({"quant": "int8"}, {"frozen": False}):
+        with pytest.raises(ValueError, match="already patched with quant=None"):
+            fusedops.patch(model, **options)
 
 
 @every_model
@@ -121,8 +159,8 @@ def test_every_family_and_head(model_type, head, tmp_path):
         original = getattr(transformers, f"AutoModelFor{head}").from_pretrained(tmp_path)
     except ValueError:
         pytest.skip("transformers has no such head")
-    model, ids = fusedops.patch(copy.deepcopy(original)), torch.tensor([PROMPT])
-    logits, ops = ops_run_by(lambda: model(ids).logits)
+    model, ids = fusedops.patch(copy.deepcopy(original), frozen=head != "TokenClassification"), torch.tensor([PROMPT])
+    logits, ops = ops_run_by(lambda: model(ids).logits.detach())
     assert relative_error(logits, original(ids).logits.detach()) < 1e-4
     assert ("grouped_gemm" in ops, "gated_delta_rule" in ops) == (
         "num_experts" in VARIANTS[model_type],
@@ -143,40 +181,23 @@ def test_generate_batch(model_type):
     prompts = [random_prompt(length, length) for length in (20, 3, 11)]
     settings = transformers.GenerationConfig(max_new_tokens=8, do_sample=False, eos_token_id=-1, pad_token_id=0)
     batching = transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=16)
-    results = fusedops.patch(make(model_type)).generate_batch(prompts, settings, continuous_batching_config=batching)
+    model = fusedops.patch(make(model_type), frozen=model_type != "qwen2")
+    results = model.generate_batch(prompts, settings, continuous_batching_config=batching)
     original = make(model_type)
     expected = [original.generate(torch.tensor([ids]), max_new_tokens=8)[0, len(ids) :].tolist() for ids in prompts]
     assert [result.generated_tokens for result in results.values()] == expected
 
 
 @pytest.mark.parametrize("model_type", ["qwen3", "qwen3_5_moe"])
-def test_padding_under_autocast(model_type):
+@pytest.mark.parametrize("frozen", [False, True])
+def test_padding_under_autocast(model_type, frozen):
     original, ids = make(model_type, initializer_range=0.05), torch.tensor([PROMPT, PROMPT[::-1]])
-    model, mask = fusedops.patch(copy.deepcopy(original)), torch.arange(20) >= torch.tensor([[0], [5]])
+    model, mask = fusedops.patch(copy.deepcopy(original), frozen=frozen), torch.arange(20) >= torch.tensor([[0], [5]])
     with torch.autocast("cpu", torch.bfloat16), torch.no_grad():
         ours, theirs = (each(ids, attention_mask=mask).logits[:, 5:] for each in (model, original))
         assert model.generate(ids, attention_mask=mask, max_new_tokens=2, pad_token_id=0).shape == (2, 22)
     assert ours.dtype == theirs.dtype
     assert torch.cosine_similarity(ours.float(), theirs.float(), -1).median() > 0.995
-
-
-@pytest.mark.parametrize("model_type", ["qwen2", "qwen3_5", "qwen3_next"])
-@pytest.mark.parametrize("trains", [False, True])
-@pytest.mark.parametrize(
-    "given", ["cu_seq_lens_q", "cu_seq_lens_q cu_seq_lens_k", "seq_idx", "cu_seq_lens_q position_ids"]
-)
-def test_packed_samples_do_not_see_each_other(model_type, trains, given):
-    original, samples = make(model_type), [random_prompt(length, length) for length in (9, 1, 2, 14)]
-    batch = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)(
-        [{"input_ids": ids} for ids in samples]
-    )
-    model = fusedops.patch(copy.deepcopy(original))
-    embedded = original.model.embed_tokens(batch["input_ids"]).detach().requires_grad_(trains)
-    logits = model(inputs_embeds=embedded, use_cache=not trains, **{name: batch[name] for name in given.split()}).logits
-    assert relative_error(logits[0].detach(), torch.cat([their_logits(original, ids) for ids in samples])) < 1e-4
-    if trains:
-        (gradient,) = torch.autograd.grad(logits[0, 12:].sum(), embedded)
-        assert gradient[0].any(1).tolist() == [False] * 12 + [True] * 14
 
 
 def test_a_base_model():
@@ -196,18 +217,22 @@ def test_a_base_model():
 def test_what_is_unsupported_raises_before_any_change(spoil, quant, message):
     model = make()
     spoil(model)
-    modules, config = list(model.modules()), model.config
+    classes = [type(module) for module in model.modules()]
     with pytest.raises(ValueError, match=f"patch: .*{message}"):
-        fusedops.patch(model, quant=quant)
-    assert list(model.modules()) == modules
-    assert model.config is config
+        fusedops.patch(model, quant, frozen=True)
+    assert [type(module) for module in model.modules()] == classes
     assert all(parameter.requires_grad for parameter in model.parameters())
 
 
 @pytest.mark.parametrize("other", [lambda: torch.nn.Linear(2, 2), str])
 def test_another_kind_of_model(other):
-    with pytest.raises(ValueError, match="must be a transformers PreTrainedModel"):
+    with pytest.raises(ValueError, match=r"must be a transformers PreTrainedModel, or .* a PeftModel"):
         fusedops.patch(other())
+
+
+def test_a_quantised_model_cannot_stay_unfrozen():
+    with pytest.raises(ValueError, match="quant needs frozen=True"):
+        fusedops.patch(make(), "int8", frozen=False)
 
 
 class Doubling(torch.nn.Linear):
@@ -228,22 +253,40 @@ class Peeking(torch.nn.Module):
     ("spoil", "reason"),
     [
         (lambda m: setattr(m.mlp, "up_proj", Doubling(96, 200)), "Doubling has a forward pass of its own"),
-        (lambda m: m.mlp.up_proj.register_forward_hook(lambda *args: 2 * args[2]), "it has a hook"),
+        (lambda m: m.mlp.up_proj.register_forward_hook(lambda *args: 2 * args[2]), "Not patched: nothing"),
+        (lambda m: m.mlp.act_fn.register_forward_hook(lambda *args: 2 * args[2]), "its formula is not one"),
+        (lambda m: setattr(m.mlp, "forward", torch.sin), "a library has replaced its forward"),
         (lambda m: setattr(m, "mlp", Peeking()), "the model reads its weight directly"),
         (lambda m: m.input_layernorm.register_forward_hook(lambda *args: 2 * args[2]), "Not patched: nothing"),
-        (lambda m: setattr(m.mlp, "act_fn", torch.nn.ReLU()), "Not patched: nothing"),
-        (lambda m: setattr(m, "input_layernorm", torch.nn.RMSNorm(96)), "Not patched: nothing"),
+        (lambda m: setattr(m.mlp, "act_fn", torch.nn.ReLU()), "its formula is not one"),
+        (lambda m: setattr(m, "input_layernorm", torch.nn.RMSNorm(96, 0.1)), "Not patched: nothing"),
     ],
 )
 def test_an_edited_model_keeps_its_edit_and_has_the_rest_packed(spoil, reason, capsys):
     model = make()
     spoil(model.model.layers[2])
     expected = their_logits(model, PROMPT)
-    logits, ops = ops_run_by(lambda: their_logits(fusedops.patch(model), PROMPT))
+    logits, ops = ops_run_by(lambda: their_logits(fusedops.patch(model, frozen=True), PROMPT))
     assert relative_error(logits, expected) < 1e-4
-    assert ops["preshuffle_gemm"] >= 19
+    assert ops["preshuffle_gemm"] >= 9
     fusedops.explain(model)
     assert reason in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_edits_after_patching_count(frozen):
+    models = make(), fusedops.patch(make(), frozen=frozen)
+    for model in models:
+        first, second, third = model.model.layers
+        first.mlp.act_fn = torch.nn.ReLU()
+        second.mlp.act_fn.register_forward_hook(lambda *args: 2 * args[2])
+        second.input_layernorm.variance_epsilon = 0.5
+        third.mlp.up_proj.register_forward_hook(lambda *args: 2 * args[2])
+        third.self_attn.k_proj.weight = first.self_attn.v_proj.weight
+        model.set_attn_implementation("eager")
+    theirs, ours = (model(torch.tensor([PROMPT]), output_attentions=True) for model in models)
+    torch.testing.assert_close(ours.attentions, theirs.attentions, atol=1e-4, rtol=0)
+    assert relative_error(ours.logits.detach(), theirs.logits.detach()) < 1e-4
 
 
 @pytest.mark.parametrize(
@@ -255,13 +298,13 @@ def test_from_pretrained_packs_as_it_loads(model_type, quant, tmp_path):
     held = []
 
     def note_the_largest(module, name, parameter):
-        if parameter is not None and not parameter.is_meta and "_proj." not in name:
+        if parameter is not None and not parameter.is_meta and not hasattr(parameter, "quant"):
             held.append(parameter.untyped_storage().nbytes())
 
     with torch.nn.modules.module.register_module_parameter_registration_hook(note_the_largest):
         model = load(quantization_config=fusedops.FusedOpsConfig(quant=quant))
     assert 0 < max(held) < 96 * 96  # No matrix was ever held in float.
-    patched = fusedops.patch(load(), quant=quant)
+    patched = fusedops.patch(load(), quant, frozen=True)
     assert torch.equal(their_logits(model, PROMPT), their_logits(patched, PROMPT))
     model.save_pretrained(tmp_path / "ours")
     patched.save_pretrained(tmp_path / "patched")

@@ -57,6 +57,30 @@ def test_attention_of_any_shape(set_threads, sizes, dim, causal, window, mask, t
     )
 
 
+@pytest.mark.parametrize("marks", ["cu_seqlens", "mask"])
+def test_padding_reaches_no_gradient_of_attention(backend, marks):
+    arguments = case("flash_attention", 1, 4, 2, 40, 40, 16, FP32, causal=True, sinks=True).make()
+    is_real = torch.arange(40) < 29
+    arguments[marks] = torch.tensor([0, 9, 29]) if marks == "cu_seqlens" else (is_real & is_real[:, None])[None, None]
+
+    def results(padding):
+        q, k, v, grad = (t.masked_fill(~is_real[:, None], padding) for t in map(arguments.get, "qkvq"))
+        leaves = {"q": q, "k": k, "v": v, "sinks": arguments["sinks"].clone()}
+        out = fusedops.flash_attention(**arguments | {name: t.requires_grad_() for name, t in leaves.items()})
+        return out, *torch.autograd.grad(out, list(leaves.values()), grad)
+
+    torch.testing.assert_close(results(torch.nan), results(0.0))
+
+
+def test_padding_reaches_no_gradient_of_the_loss(backend):
+    arguments = case("linear_cross_entropy", (9,), 30, 16, bias=True, softcap=2.0, label_smoothing=0.1).make()
+    arguments["x"][arguments["target"] < 0] = torch.nan
+    leaves = [arguments[name].requires_grad_() for name in ("x", "weight", "bias")]
+    assert all(
+        each.isfinite().all() for each in torch.autograd.grad(fusedops.linear_cross_entropy(**arguments), leaves)
+    )
+
+
 def test_attention_runs_its_kernels_and_keeps_no_scores():
     arguments, saved = case("flash_attention", 1, 2, 1, 300, 300, 8, causal=True).make(), []
     arguments["q"].requires_grad_()

@@ -92,6 +92,7 @@ class AttentionCall {
       auto& [begin, end] = range_of(token);
       while (begin < end && is_hidden(begin)) ++begin;
       while (begin < end && is_hidden(end - 1)) --end;
+      if (begin == end) begin = end = 0;  // No key is read for it, since padding may hold NaN.
       for (int64_t key = begin; key < end && !p.query_mask; ++key) {
         if (is_hidden(key)) p.query_mask = mask;
       }

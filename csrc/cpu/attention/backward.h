@@ -46,7 +46,8 @@ struct AttentionGradients {
 
   static float& lane_of(PanelRow& row, int64_t query) { return reinterpret_cast<float*>(row)[query % kPanelWidth]; }
 
-  // The lanes past the last query get an infinite log-sum-exp, and so probabilities of zero.
+  // A lane past the last query, or of one that sees no key, gets an infinite log-sum-exp and so probabilities of zero.
+  // Such a query is padding and may hold NaN, so its features and its gradient become zeros.
   void load_queries(int64_t first) const {
     const AttentionParams& p = b.forward;
     AttentionParams of_grad = p;
@@ -61,7 +62,8 @@ struct AttentionGradients {
       std::fill_n(q, width(), 0.0f), std::fill_n(grad, width(), 0.0f);
       float lse = kInfinity;
       Vec delta = {};
-      if (first + i < chunk.count()) {
+      const KeyRange seen = first + i < chunk.count() ? chunk.keys_of(p, first + i) : KeyRange{};
+      if (seen.begin < seen.end) {
         const int64_t token = chunk.token_of(first + i), head = chunk.head_of(first + i), dim = p.cache.head_dim;
         alignas(kCacheLine) float out[kMaxHeadDim];
         load_row(q, p.q.at(token, head), dim);
@@ -70,6 +72,10 @@ struct AttentionGradients {
         for_each_vector(dim, [&](int64_t d, int lanes)
                                  FUSEDOPS_INLINE_LAMBDA { delta = fma(load(grad + d), load(out + d, lanes), delta); });
         lse = larger(p.lse.get<float>(token, head), std::numeric_limits<float>::lowest());
+      } else {
+        for (int64_t d = 0; d < p.cache.head_dim; ++d) {
+          lane_of(panels()[i / kPanelWidth].query[d], i) = lane_of(grad_panels()[i / kPanelWidth].query[d], i) = 0;
+        }
       }
       lane_of(s.lse[i / kPanelWidth], i) = lse;
       lane_of(s.deltas[i / kPanelWidth], i) = sum_lanes(delta);

@@ -1,10 +1,8 @@
-"""Converts a transformers model in place, by swapping its leaf modules and its attention function.
+"""`patch`: gives each layer that it recognises another forward pass, and may then pack the weights."""
 
-It writes no `forward` of its own for a layer, since their signatures change between versions of transformers.
-"""
-
-import copy
 import functools
+import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -12,97 +10,127 @@ import torch
 from fusedops.checker import Checker
 from fusedops.checkpoints.hub import require_models_extra
 from fusedops.compile.outcomes import Outcome
-from fusedops.dtypes import FLOAT_DTYPES
-from fusedops.integrations.patching import modules
-from fusedops.integrations.patching.plan import Plan
-from fusedops.integrations.patching.shared_weight import packed_early
+from fusedops.integrations.patching.frozen.freezing import check_weights, freeze
+from fusedops.integrations.patching.frozen.plan import Plan
+from fusedops.integrations.patching.layers import attention, delta_net, experts, linear, loss, mlp, norm, packed_samples
+from fusedops.integrations.patching.overriding import has_foreign_forward, restore
+from fusedops.integrations.patching.probing import Finding
 from fusedops.weights.formats import check_quant
 
 Patched = TypeVar("Patched", bound=torch.nn.Module)
+_MIXERS = (attention.Attention, delta_net.DeltaNet)  # The layers in which tokens see each other.
+_WHAT_TO_PASS = (
+    "a transformers PreTrainedModel, or a module that holds one, such as a PeftModel or a SentenceTransformer"
+)
 
 
 class Record(NamedTuple):
     """What a patched model remembers of its patch."""
 
     quant: str | None
-    outcomes: list[Outcome]
+    frozen: bool
+    findings: list[tuple[str, Finding]]  # With the name of each one's module.
 
 
-def patch(hf_model: Patched, *, quant: str | None = None) -> Patched:
-    """Makes a transformers model run on the fused ops, and returns it. `explain` then says what was left, and why.
+def patch(model: Patched, quant: str | None = None, *, frozen: bool | None = None, fused_loss: bool = False) -> Patched:
+    """Makes a transformers model run on the fused ops, in place, and returns it. `explain` says what was left, and why.
 
-    Its weights are packed in place of the originals, and frozen; PEFT can train adapters over them. `state_dict` and
-    `save_pretrained` still give the original names and values, or with `quant` the dequantised ones. Anything
-    unsupported raises before the model is changed.
+    By default only the way in which layers compute changes. The model keeps its parameters and its mode, and trains as
+    before. Anything unsupported raises before the model is changed.
 
     Args:
+        model: a `PreTrainedModel`, or a module that holds some, such as a `PeftModel` or a `SentenceTransformer`.
         quant: one of those of `preshuffle`, for every projection. The embedding and the head then go to int8.
+        frozen: pack the weights in place of the originals, freeze all but adapters, and switch to eval mode. It is
+            implied by `quant`. `state_dict` still gives the original names, with the real values.
+        fused_loss: in training mode and given labels, return the loss with `logits=None`, and never hold the logits.
     """
     require_models_extra()
-    from transformers import PreTrainedModel
-
-    model: Any = hf_model
     check = Checker("patch")
     check_quant(check, quant)
-    is_model = isinstance(model, PreTrainedModel)
-    check.that(is_model, "the model must be a transformers PreTrainedModel, got ", type(model).__name__)
-    if (record := record_of(model)) is not None:
-        check.that(record.quant == quant, f"the model is already patched with quant={record.quant!r}")
-        return hf_model
-    _check_parameters(check, model)
+    check.that(quant is None or frozen is not False, "a quantised weight cannot train, so quant needs frozen=True")
+    models = list(_outermost_models(model)) if isinstance(model, torch.nn.Module) else []
+    check.that(bool(models), f"the model must be {_WHAT_TO_PASS}, got ", type(model).__name__)
+    plans = [_plan(check, each, quant, frozen) for each in models]
+    for each, plan in zip(models, plans, strict=True):
+        record = vars(each).get("_fusedops_record")
+        if record is None or not record.frozen:
+            record = Record(quant, plan is not None, list(_convert_layers(each)))
+        if plan is not None:
+            freeze(each, plan)
+            record = record._replace(findings=plan.merged_with(record.findings))
+        findings = [(name, finding) for name, finding in record.findings if finding.kind != "loss"]
+        if fused_loss:
+            findings.append(("", loss.convert(each)))
+        elif isinstance(each, loss.FusedLoss):
+            restore(each)
+        each._fusedops_record = record._replace(findings=findings)
+    return model
+
+
+def _outermost_models(module: torch.nn.Module) -> Iterator[Any]:
+    from transformers import PreTrainedModel
+
+    if isinstance(module, PreTrainedModel):
+        yield module
+    else:
+        yield from dict.fromkeys(model for child in module.children() for model in _outermost_models(child))
+
+
+def _plan(check: Checker, model: Any, quant: str | None, frozen: bool | None) -> Plan | None:
+    """Gives None where there is nothing to pack."""
+    record = vars(model).get("_fusedops_record")
+    if record is not None and record.frozen:
+        is_same = frozen is not False and quant in (None, record.quant)
+        check.that(is_same, f"the model is already patched with quant={record.quant!r} and frozen=True")
+        return None
+    if not frozen and quant is None:
+        return None
     plan = Plan(model, quant)
-    if quant is not None:
-        _check_finite(check, model, plan)
-
-    _use_own_configs(model)
-    for swap in plan.swaps:
-        swap.apply(model)
-    for parameter in model.parameters():
-        parameter.data = parameter.data.clone()  # Any one of them may keep the whole checkpoint file mapped.
-    model.tie_weights = _keep_ties
-    model.num_parameters = functools.partial(_num_parameters, model)
-    model._fusedops_record = Record(quant, plan.outcomes)
-    return hf_model.requires_grad_(False).eval()
+    check_weights(check, model, plan)
+    return plan
 
 
-def record_of(model: Any) -> Record | None:
-    """Of the model itself, or of one inside it, as under PEFT or `torch.compile`."""
+def _convert_layers(stack: Any, prefix: str = "") -> Iterator[tuple[str, Finding]]:
+    """Of one transformers model, and then of each one within it."""
+    from transformers import PreTrainedModel
+
+    mixers, pending = [], list(stack.named_children())
+    while pending:
+        name, module = pending.pop(0)
+        if isinstance(module, PreTrainedModel):
+            yield from _convert_layers(module, f"{prefix}{name}.")
+            continue
+        yield from ((prefix + name, finding) for finding in _convert(module))
+        mixers += [name] if isinstance(module, _MIXERS) else []
+        pending[:0] = [(f"{name}.{own}", child) for own, child in module.named_children()]
+    # A collator's markers describe the text, and in an encoder-decoder model would not say which.
+    if stack.main_input_name == "input_ids" and not getattr(stack.config, "is_encoder_decoder", False):
+        packed_samples.watch(stack, mixers, any(isinstance(each, _MIXERS) for each in stack.modules()))
+
+
+def _convert(module: Any) -> list[Finding]:
+    if has_foreign_forward(module):
+        return [Finding("layer", "", "a library has replaced its forward")]
+    attempts = (list(kind.convert(module)) for kind in (linear, norm, experts, delta_net, attention, mlp))
+    return next(filter(None, attempts), [])
+
+
+def outcomes_of(model: Any) -> list[Outcome] | None:
+    """For every patched model within this one, on the devices and in the dtypes that they now have."""
     inner = model.modules() if isinstance(model, torch.nn.Module) else ()
-    return next((vars(module)["_fusedops_record"] for module in inner if "_fusedops_record" in vars(module)), None)
+    patched: list[Any] = [module for module in inner if "_fusedops_record" in vars(module)]
+    outcomes = [_outcome(each, *found) for each in patched for found in each._fusedops_record.findings]
+    return outcomes if patched else None
 
 
-def _check_parameters(check: Checker, model: Any) -> None:
-    for name, parameter in model.named_parameters():
-        is_plain = type(parameter) is torch.nn.Parameter and not parameter.is_meta
-        check.that(is_plain, name, " must be a plain tensor, not offloaded")
-        if parameter.dtype == torch.float64:
-            check.dtype(name, parameter.dtype, FLOAT_DTYPES)
-
-
-def _check_finite(check: Checker, model: Any, plan: Plan) -> None:
-    for name in (name for swap in plan.swaps for name in swap.weights):
-        weight = model.get_parameter(name)
-        is_finite = weight in packed_early or all(bound.isfinite() for bound in weight.detach().aminmax())
-        check.that(is_finite, name, " must be finite to be quantised")
-
-
-def _use_own_configs(model: Any) -> None:
-    copies: dict[int, Any] = {}  # Other instances may hold the same config objects.
-    for module in model.modules():
-        if "config" in vars(module):
-            module.config = copy.deepcopy(module.config, copies)
-
-
-def _keep_ties(*_: Any, **__: Any) -> None:
-    """Nothing can untie a patched model's head, and transformers would look for a parameter to tie."""
-
-
-def _num_parameters(model: Any, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
-    """Counts the packed weights too, although they are no longer parameters."""
-    parts = {
-        part for module in model.modules() if isinstance(module, modules.Packed) for part in module.parts().values()
-    }
-    if exclude_embeddings:
-        parts -= {module.weight for module in model.modules() if isinstance(module, modules.Embedding)}
-    packed = 0 if only_trainable else sum(part.shape.numel() for part in parts)
-    return packed + type(model).num_parameters(model, only_trainable, exclude_embeddings)
+def _outcome(model: Any, name: str, finding: Finding) -> Outcome:
+    reason = finding.why_left
+    if callable(reason):
+        module = functools.reduce(
+            lambda parent, child: getattr(parent, child, None), filter(None, name.split(".")), model
+        )
+        module = module.get_base_layer() if hasattr(module, "get_base_layer") else module
+        reason = "it has been removed" if module is None else reason(module)
+    place = re.sub(r"\b\d+\b", "*", name)  # So that a report has one line for all the layers.
+    return Outcome(finding.kind, reason is None, reason or finding.op, place)

@@ -14,7 +14,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from fusedops.checker import Checker
 from fusedops.integrations.patching.convert import patch
-from fusedops.integrations.patching.plan import Plan
+from fusedops.integrations.patching.frozen.plan import Plan
 from fusedops.integrations.patching.shared_weight import Storage, packed_early
 from fusedops.weights.formats import check_quant
 
@@ -24,13 +24,13 @@ _MADV_PAGEOUT = 21  # Linux's number. It never loses data, whatever backs the pa
 
 @register_quantization_config(_METHOD)
 class FusedOpsConfig(QuantizationConfigMixin):
-    """For `from_pretrained(quantization_config=...)`, which then gives what `patch(model, quant=quant)` would."""
+    """For `from_pretrained(quantization_config=...)`, which then gives what `patch` would with `frozen=True`."""
 
-    def __init__(self, quant: str | None = None, *, quant_method: str = _METHOD) -> None:
+    def __init__(self, quant: str | None = None, *, fused_loss: bool = False, quant_method: str = _METHOD) -> None:
         check = Checker("FusedOpsConfig")
         check_quant(check, quant)
         check.that(quant_method == _METHOD, f"quant_method must be {_METHOD!r}, got {quant_method!r}")
-        self.quant = quant
+        self.quant, self.fused_loss = quant, fused_loss
         self.quant_method: Any = quant_method
 
 
@@ -66,7 +66,7 @@ class _Quantizer(HfQuantizer):
         for module in model.modules():
             vars(getattr(module, "config", module)).pop("_is_quantized", None)
         self.packing.restore_unplanned(model, Plan(model, self.quantization_config.quant))
-        return patch(model, quant=self.quantization_config.quant)
+        return patch(model, self.quantization_config.quant, frozen=True, fused_loss=self.quantization_config.fused_loss)
 
     def is_serializable(self) -> bool:
         return True
@@ -80,7 +80,7 @@ class _Packing(ConversionOps):
     """Packs a weight, and gives the loader a parameter that stands for it."""
 
     def __init__(self, plan: Plan, ties: dict[str, str]) -> None:
-        self.storages = {name: storage for swap in plan.swaps for name, storage in swap.weights.items()}
+        self.storages = plan.weights
         self.tied_to: dict[str, list[str]] = defaultdict(list)
         for target, source in ties.items():
             self.tied_to[source].append(target)
@@ -107,7 +107,7 @@ class _Packing(ConversionOps):
 
     def restore_unplanned(self, model: Any, plan: Plan) -> None:
         """A checkpoint can undo a tie that its config has, and `patch` may then leave a weight that was packed."""
-        planned = {name: storage for swap in plan.swaps for name, storage in swap.weights.items()}
+        planned = plan.weights
         for name, parameter in model.named_parameters():
             if parameter in packed_early and planned.get(name) != self.storages[name]:
                 storage: Storage = self.storages[name]

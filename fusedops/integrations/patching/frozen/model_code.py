@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from fusedops.integrations.patching.overriding import stock_class
+
 _WEIGHTS = ("weight", "gate_up_proj")
 _DESCRIPTIONS = ("dtype", "device", "shape")  # A packed weight has these too.
 # These methods run while a model is built or edited, and not in its forward pass.
@@ -18,10 +20,14 @@ _UNKNOWN = "?"  # It stands for a module that the code reaches through a variabl
 
 
 def layers_read_directly(model: torch.nn.Module) -> set[torch.nn.Module]:
-    """Those whose weight some other module may use as a tensor. Where the code is unclear, it errs towards more."""
+    """Those whose weight some other module may use as a tensor, which would dequantise it on every call.
+
+    Where the code is unclear, it errs towards more.
+    """
     found = set()
     for module in model.modules():
-        if not (owners := _weight_owners(_class_of(module))):
+        # PEFT's wrappers read a weight to set up or merge an adapter, and call their layer in the forward pass.
+        if type(module).__module__.startswith("peft.") or not (owners := _weight_owners(stock_class(module))):
             continue
         named = module.named_modules(remove_duplicate=False)
         found |= {inner for name, inner in named if name.rpartition(".")[2] in owners}
@@ -30,23 +36,12 @@ def layers_read_directly(model: torch.nn.Module) -> set[torch.nn.Module]:
     return found
 
 
-def depends_on_sdpa_by_name(module: torch.nn.Module) -> bool:
-    """Such code would take another branch if its attention had another name."""
-    constants = [constant for code in _running_code(_class_of(module)) for constant in code.co_consts]
-    return any("sdpa" in (each if isinstance(each, (tuple, frozenset)) else (each,)) for each in constants)
-
-
-def _class_of(module: torch.nn.Module) -> Any:
-    """mypy does not take a class of modules for hashable."""
-    return type(module)
-
-
 def _nearest_layers(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
     for child in module.children():
         yield child
         if isinstance(child, (torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential)):
             yield from _nearest_layers(child)
-    if any("get_input_embeddings" in code.co_names for code in _running_code(_class_of(module))):
+    if any("get_input_embeddings" in code.co_names for code in _running_code(stock_class(module))):
         yield from (inner for inner in module.modules() if isinstance(inner, torch.nn.Embedding))
 
 
