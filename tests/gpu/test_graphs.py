@@ -58,6 +58,18 @@ def test_a_short_prompts_step_is_one_replay(gpu, folder):
     assert set(collections.Counter(activity.ops) - collections.Counter(replayed)) <= {"copy_"}
 
 
+def test_a_padded_prefill_graph_holds_the_chunked_delta_rule(gpu, tmp_path):
+    sizes = {"num_hidden_layers": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 1, "initializer_range": 0.1}
+    make_model(**HYBRID | sizes).save_pretrained(tmp_path)
+    ours, cpus = (LLM(tmp_path, device=device, dtype="float16", max_batch=2) for device in (gpu, "cpu"))
+    params = SamplingParams(max_tokens=2, logprobs=0)
+    for lengths in ((70,), (9, 66)):  # The second step replays the graph of the first.
+        prompts = [random_prompt(length, length) for length in lengths]
+        for completion, expected in zip(ours.generate(prompts, params), cpus.generate(prompts, params), strict=True):
+            assert completion.logprobs == [pytest.approx(entry, abs=0.03) for entry in expected.logprobs]
+    assert sum(any(op.namespace == "triton" for op, *_ in graph().calls) for graph in activity.graphs) == 1
+
+
 @pytest.mark.parametrize(
     "fields",
     [HYBRID, GEMMA, MOE | {"num_experts": 4, "num_experts_per_tok": 2}],
