@@ -53,7 +53,8 @@ def test_reading_gives_the_real_values(model_type, quant):
     for name, weight in packed.items():
         assert isinstance(weight, torch.nn.Parameter)
         for read in READS:
-            torch.testing.assert_close(read(weight), read(stock.get_parameter(name).data), check_stride=False)
+            with torch.inference_mode("attn" in name):
+                torch.testing.assert_close(read(weight), read(stock.get_parameter(name).data))
         assert is_packed(weight)
 
 
@@ -141,6 +142,18 @@ def test_embeddings_can_be_resized():
         torch.manual_seed(0)
         model.resize_token_embeddings(140)
     assert relative_error(*(their_logits(model, [*PROMPT, 139]) for model in models)) < 0.05
+
+
+@pytest.mark.parametrize("quant", [None, "int8"])
+def test_casting_and_loading_leave_the_weights_packed(quant):
+    model, stock = pair(quant, tie_word_embeddings=True)
+    size = model.get_memory_footprint()
+    peft.prepare_model_for_kbit_training(model.bfloat16())  # It casts each parameter's `data` to fp32.
+    assert {weight.dtype for weight in model.parameters()} == {torch.float32}
+    model.load_state_dict(stock.state_dict(), assign=True)
+    assert all(is_packed(weight) for weight in model.parameters() if weight.dim() == 2)
+    assert model.get_memory_footprint() == pytest.approx(size, rel=0.01)
+    assert relative_error(their_logits(model, PROMPT), their_logits(stock, PROMPT)) < 0.05
 
 
 def test_training_nothing_is_refused():

@@ -138,6 +138,19 @@ def test_training_over_a_frozen_model(trainer, adapter, quant, tmp_path):
 
 
 @slow
+def test_packing_in_a_hybrid_model(tmp_path):
+    """Stock transformers refuses it without CUDA's kernels, so the rival takes the same samples in a padded batch."""
+    load, results = saved("qwen3_5_text", tmp_path / "base"), []
+    for model, packs in ((fusedops.patch(load()), True), (load(), False)):
+        settings = SETTINGS | {"per_device_train_batch_size": len(TEXTS), "packing": packs, "max_length": 40}
+        data = datasets.Dataset.from_dict({"text": TEXTS})
+        trainer = trl.SFTTrainer(model, trl.SFTConfig(tmp_path, **settings), None, data, None, letter_tokenizer())
+        trainer.train()
+        results.append(losses_of(trainer))
+    assert results[0] == pytest.approx(results[1], rel=1e-4)
+
+
+@slow
 def test_mixed_precision_with_evaluation_and_resuming(tmp_path):
     load, results = saved("llama", tmp_path / "base"), []
     for model in (fusedops.patch(load(), fused_loss=True), load()):

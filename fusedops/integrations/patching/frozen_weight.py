@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
+from fusedops.dtypes import FLOAT_DTYPES
 from fusedops.integrations.patching.shared_weight import SharedWeight
 from fusedops.weights.packed_weight import PackedWeight
 
@@ -88,13 +89,15 @@ class FrozenWeight(Tensor):
             is_written = argument.alias_info is not None and argument.alias_info.is_write
             if is_written and any(isinstance(each, FrozenWeight) for each in tree_leaves(given.get(argument.name))):
                 raise RuntimeError(f"{func} cannot write into a packed weight. {_HOW_TO_WRITE}")
-        if func is aten.slice.Tensor and given.get("dim", 0) == 0:  # Trainers read a large head a slice at a time.
-            span = slice(given.get("start"), given.get("end"), given.get("step"))
-            result = first._rows(torch.arange(len(first), device=first.device)[span])
-        else:
+        if not func.is_view:
             args, kwargs = tree_map_only(FrozenWeight, FrozenWeight._values, (args, kwargs))
-            result = func(*args, **kwargs)
-        return tree_map_only(Tensor, _read_only, result) if func.is_view else result
+            return func(*args, **kwargs)
+        with torch.inference_mode(False):  # Autograd requires that of a parameter's view.
+            if func is aten.slice.Tensor and given.get("dim", 0) == 0:  # Trainers read a large head in slices.
+                span = slice(given.get("start"), given.get("end"), given.get("step"))
+                return _read_only(first._rows(torch.arange(len(first), device=first.device)[span]))
+            args, kwargs = tree_map_only(FrozenWeight, FrozenWeight._values, (args, kwargs))
+            return tree_map_only(Tensor, _read_only, func(*args, **kwargs))
 
     def contiguous(self, *args: Any, **kwargs: Any) -> Tensor:
         """Callers ask for this before they hand a tensor's memory to a kernel or a file."""
@@ -172,8 +175,18 @@ class FrozenWeight(Tensor):
 
     @data.setter
     def data(self, values: Tensor) -> None:
-        if not (isinstance(values, FrozenWeight) and (values.matrix, values.place) == (self.matrix, self.place)):
+        if self._owner is None and self._are_its_own(values):
+            self.follow(lambda tensor: tensor.to(values.device, values.dtype))
+        else:
             self._thaw_for_a_write(values)
+
+    def _are_its_own(self, values: Tensor) -> bool:
+        """Libraries cast or move a parameter by `weight.data = weight.data.to(...)`, as PEFT does before QLoRA."""
+        if isinstance(values, FrozenWeight) and (values.matrix, values.place) == (self.matrix, self.place):
+            return True
+        if values.shape != self.shape or values.dtype not in FLOAT_DTYPES or values.is_meta:
+            return False
+        return torch.equal(values, self._values().to(values))
 
     def _assign(self, values: Tensor) -> Tensor:
         """As in `load_state_dict`, and in DDP's first broadcast. Rounding its own values again would change them."""

@@ -14,7 +14,7 @@ from fusedops.ops.gemm import preshuffle_gemm
 
 
 class HoldsWeights(Override):
-    """Moves, casts and saves any frozen weights among its parameters."""
+    """Moves, casts, saves and loads any frozen weights among its parameters."""
 
     def _frozen_weights(self) -> dict[str, FrozenWeight]:
         parameters: dict[str, Any] = self._parameters
@@ -35,6 +35,11 @@ class HoldsWeights(Override):
         if not keep_vars:
             for name, weight in self._frozen_weights().items():
                 destination[prefix + name] = weight.for_state(destination)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *args: Any) -> None:
+        """With `assign=True`, a float tensor would take the place of a packed one."""
+        copies = {"assign_to_params_buffers": False} if self._frozen_weights() else {}
+        super()._load_from_state_dict(state, prefix, metadata | copies, *args)
 
 
 class Siblings:
