@@ -1,4 +1,4 @@
-"""fusedops against compiled PyTorch on a GPU: decode, prefill, `LLM` and the ops, on seeded weights of Qwen's shapes.
+"""fusedops against compiled PyTorch on a GPU: decode, prefill, `LLM`, the ops and training, at Qwen's shapes.
 
 Our times are through `LLM`, so they include the host. The rival's are bare graph replays, and it is
 credited with the faster of Inductor's default and its coordinate-descent tuning. It has only dense Qwen3, so the other
@@ -13,6 +13,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import gpu_training_peers
 import torch
 import workloads
 from compiled_rival import Rival, Weights
@@ -32,6 +33,8 @@ class Work(NamedTuple):
     quants: tuple[str, ...] = ()
     optimize: str = "latency"
     is_prefill: bool = False
+    group_size: int = 32
+    aim: str = ""  # On an H100.
 
 
 class Size(NamedTuple):
@@ -39,6 +42,7 @@ class Size(NamedTuple):
     works: list[Work]
     op_cases: dict[str, list[cases.Case]] = {}  # noqa: RUF012 (nothing changes it)
     workload: str | None = None  # For `LLM`.
+    training: gpu_training_peers.Sizes | None = None
 
 
 _WORKS = [
@@ -48,20 +52,34 @@ _WORKS = [
     Work(64, 128, ("int4",), optimize="throughput"),
     Work(1, 2048, optimize="throughput", is_prefill=True),
 ]
+_0_6B_WORKS = [
+    *_WORKS[:4],
+    Work(1, 128, optimize="throughput", is_prefill=True, aim="2500 us"),
+    _WORKS[4]._replace(aim="7000 us"),
+]
+_8B_WORKS = [
+    *_WORKS[:3],
+    Work(64, 128, ("int4", "fp8"), optimize="throughput", group_size=128, aim="int4 at 1.6x bf16"),
+    Work(256, 128, ("int4",), optimize="throughput", group_size=128, aim="int4 at 1x bf16"),
+    _WORKS[4],
+]
 _8B = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_attention_heads": 32}
 _TINY = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1, "vocab_size": 256}
 SIZES = {
-    "0.6B": Size(seeded.QWEN3_0_6B, _WORKS, cases.TABLES["small"], "nano-vllm"),
+    "0.6B": Size(seeded.QWEN3_0_6B, _0_6B_WORKS, cases.TABLES["small"], "nano-vllm", gpu_training_peers.FULL),
     "Qwen3.5-0.8B": Size(seeded.QWEN3_5_0_8B, [_WORKS[0], _WORKS[2], _WORKS[4]]),
     "30B-A3B-4-layers": Size(seeded.QWEN3_30B_A3B | {"num_hidden_layers": 4}, [_WORKS[0], *_WORKS[3:]]),
     "8B": Size(
-        seeded.QWEN3_0_6B | _8B | {"tie_word_embeddings": False}, _WORKS, cases.TABLES["large"] | cases.TABLES["long"]
+        seeded.QWEN3_0_6B | _8B | {"tie_word_embeddings": False},
+        _8B_WORKS,
+        cases.TABLES["large"] | cases.TABLES["long"],
     ),
     "tiny": Size(
         seeded.QWEN3_0_6B | _TINY,
         [Work(2, 8, ("int8",)), Work(2, 8, optimize="throughput", is_prefill=True)],
         {"A tiny norm": [cases.norm_case(4, 64)]},
         "tiny",
+        gpu_training_peers.TINY,
     ),
     "tiny-Qwen3.5": Size(seeded.QWEN3_5_0_8B | _TINY, [Work(2, 8)]),
 }
@@ -70,8 +88,11 @@ ROW = "{:42}{:>10}{:>14}{:>10}{:>10}{:>10}".format
 
 def run(work: Work, folder: Path, weights: Weights | None, machine: Machine, tunings: list[dict[str, Any]]) -> None:
     prompts = engines.random_prompts(read_config(folder).architecture.vocab, work.batch, work.context)
+    options: dict[str, Any] = {"device": machine.device, "optimize": work.optimize}
     ours = {
-        quant or "bf16": engines.Fused(folder, prompts, device=machine.device, quant=quant, optimize=work.optimize)
+        quant or "bf16": engines.Fused(
+            folder, prompts, quant=quant, group_size=work.group_size if quant == "int4" else 32, **options
+        )
         for quant in (None, *work.quants)
     }
     torch.compiler.reset()
@@ -100,6 +121,8 @@ def run(work: Work, folder: Path, weights: Weights | None, machine: Machine, tun
         share = "" if work.is_prefill else timings.share(name, read)
         rival = ("", "") if theirs is None else (f"{theirs / steps * 1e6:.0f}", f"{theirs / seconds:.2f}x")
         print(ROW(title, f"{seconds / steps * 1e6:.0f}", share, *rival, f"{timings.seconds['bf16'] / seconds:.2f}x"))
+    if work.aim:
+        print(f"  The aim on an H100 is {work.aim}.")
 
 
 def serve(workload: str, folder: Path, machine: Machine) -> None:
@@ -134,6 +157,8 @@ def main() -> None:
                 serve(size.workload, folder, machine)
         for title, table in () if args.no_ops else size.op_cases.items():
             ops.print_table(title, table, machine, with_compile=True)
+        if size.training and not args.no_ops:
+            gpu_training_peers.print_table(size.training, machine)
 
 
 if __name__ == "__main__":

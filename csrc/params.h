@@ -36,7 +36,9 @@ struct GemmParams {
   bool swiglu;    // The first half of the n outputs are gates, the rest their ups, and `out` is [m, n / 2].
   Gating gating;  // For `swiglu`.
   bool frozen;    // Nothing writes the weight any more.
+  bool fp8_rows;  // Only on a GPU: the FP8 values lie as contiguous [n, k], which the vendor's GEMM reads in place.
 
+  constexpr bool has_rows() const { return format == WeightFormat::kPlain || fp8_rows; }
   constexpr int64_t out_width() const { return swiglu ? n / 2 : n; }
   constexpr bool scales_x_along_k() const { return x_scale && x_group < k; }
 };

@@ -1,5 +1,6 @@
 """Argument checks. The wording matches csrc/bindings/checker.cpp, and the tests hold both to it."""
 
+import os
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -9,6 +10,11 @@ import torch
 from torch import Tensor
 
 from fusedops.dtypes import FLOAT_DTYPES
+
+
+def is_strict() -> bool:
+    """Whether it is an error to leave a kernel out, or to fall back to plain PyTorch."""
+    return os.environ.get("FUSEDOPS_STRICT", "") not in ("", "0")
 
 
 def describe(part: Any) -> str:

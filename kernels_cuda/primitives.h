@@ -97,7 +97,7 @@ FUSEDOPS_DEVICE uint32_t round_pair(float first, float second) {
   }
 }
 
-// These two are used only where the result is exact.
+// These two round to nearest. Outside kernels_cuda/sm90/, they are used only where the result is exact.
 template <typename T>
 FUSEDOPS_DEVICE uint32_t subtract_pairs(uint32_t a, uint32_t b) {
   return bit_cast<uint32_t>(__hsub2(bit_cast<NativePair<T>>(a), bit_cast<NativePair<T>>(b)));

@@ -36,6 +36,11 @@ def pytest_addoption(parser):
     parser.addoption("--default-kernels-only", action="store_true", help="leave out the tests that name a backend")
 
 
+def pytest_configure(config):
+    if config.getoption("emulate"):  # Only the tests of the first-use check give its child a pretend GPU.
+        os.environ["FUSEDOPS_GPU_CHECK"] = "0"
+
+
 def _own_folder(config):
     name = config.getoption("emulate")
     return name and EMULATORS[name]

@@ -21,6 +21,7 @@ def test_gpu_peers():
     out = run_benchmark("gpu_peers.py", "--device=cpu", "--sizes", "tiny", "tiny-Qwen3.5")
     rows = re.findall(r"^(decode, \w+|prefill, \w+|rms_norm)\b.*x$", out, re.MULTILINE)
     assert rows == ["decode, bf16", "decode, int8", "prefill, bf16", "rms_norm", "decode, bf16"]
+    assert len(re.findall(r"^(the loss|attention|8 experts).*x +1x .*|^the delta rule .* 0.7x", out, re.MULTILINE)) == 4
     assert re.search(r"^LLM, 5 sampled requests.* tokens/s$", out, re.MULTILINE)
 
 

@@ -65,6 +65,11 @@ KvCache check_query_and_cache(const Checker& check, const Tensor& q, const char*
   return cache;
 }
 
+// What the host knows of the lengths in a variable-length attention.
+struct QueryBounds {
+  std::optional<int64_t> max_queries, cached_keys;
+};
+
 void check_bounds(const Checker& check, const AttentionParams& p, const QueryBounds& bounds) {
   int64_t longest = 0, cached = 0;
   for (int64_t row = 0; row < p.batch; ++row) {
@@ -80,12 +85,8 @@ void check_bounds(const Checker& check, const AttentionParams& p, const QueryBou
 // The results are the attended values, and the log-sum-exp or an empty tensor.
 using Attended = std::tuple<Tensor, Tensor>;
 
-Attended attend(AttentionParams p, const Tensor& q, const OptionalTensor& sinks, bool wants_lse,
-                std::optional<QueryBounds> bounds) {
+Attended attend(AttentionParams p, const Tensor& q, bool wants_lse) {
   const Tensor lse = allocate(q, wants_lse ? Shape{p.tokens, p.heads} : Shape{0}, Dtype::kFloat32);
-  if (bounds && !wants_lse && q.numel() > 0) {
-    if (const OptionalTensor out = vendor::attend(p, q, sinks, *bounds)) return {*out, lse};
-  }
   const Tensor out = allocate(q, shape_of(q), dtype_of(q));
   if (q.numel() == 0) return {out, lse};
   Inputs inputs;
@@ -115,7 +116,7 @@ Attended flash_decode_attention(const Tensor& q, const Tensor& k_cache, const Te
   p.seq_starts = view_of(seq_starts);
   p.mask = view_of(mask);
   if (kChecksIndices) check_ranges(check, p);
-  return attend(p, q, sinks, true, std::nullopt);
+  return attend(p, q, true);
 }
 
 Attended flash_varlen_attention(const Tensor& q, const Tensor& k_cache, const Tensor& v_cache,
@@ -148,14 +149,12 @@ Attended flash_varlen_attention(const Tensor& q, const Tensor& k_cache, const Te
     check_ranges(check, p);
     check_bounds(check, p, bounds);
   }
-  return attend(p, q, sinks, return_lse, max_keys ? std::optional(bounds) : std::nullopt);
+  return attend(p, q, return_lse);
 }
 
 }  // namespace
 
-FUSEDOPS_KERNELS(m) {
-  m.impl("flash_decode_attention", TORCH_BOX(&flash_decode_attention));
-  m.impl("flash_varlen_attention", TORCH_BOX(&flash_varlen_attention));
-}
+FUSEDOPS_KERNELS(m) { m.impl("flash_decode_attention", TORCH_BOX(&flash_decode_attention)); }
+FUSEDOPS_TABLE_KERNELS(m) { m.impl("flash_varlen_attention", TORCH_BOX(&flash_varlen_attention)); }
 
 }  // namespace fusedops

@@ -78,7 +78,7 @@ void down_proj_writeback(Tensor out, const OptionalTensor& residual, const Tenso
 
 }  // namespace
 
-FUSEDOPS_KERNELS(m) {
+FUSEDOPS_TABLE_KERNELS(m) {
   m.impl("preshuffle_gemm", TORCH_BOX(&preshuffle_gemm));
   m.impl("swiglu_gemm", TORCH_BOX(&swiglu_gemm));
   m.impl("out_proj_residual", TORCH_BOX(&out_proj_residual));

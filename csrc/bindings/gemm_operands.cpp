@@ -6,6 +6,12 @@ namespace fusedops {
 
 namespace {
 
+#ifdef FUSEDOPS_GPU
+constexpr bool kTakesFp8Rows = true;
+#else
+constexpr bool kTakesFp8Rows = false;
+#endif
+
 bool is_8_bit(Dtype dtype) { return size_of(dtype) == 1; }
 
 // Returns the inputs that share a scale.
@@ -42,16 +48,25 @@ Dtype check_packed_weight(const Checker& check, const GemmOperands& in) {
   check.storage("weight", in.weight);
   const auto format = static_cast<WeightFormat>(clamped(in.format, -1, INT32_MAX));
   const FormatTraits traits = traits_of(format);
-  check.that(traits.bits > 0 && in.n >= 0 && in.k >= 0 && in.weight.dim() >= 3, malformed);
+  check.that(traits.bits > 0 && in.n >= 0 && in.k >= 0 && (in.weight.dim() >= 3 || in.has_fp8_rows()), malformed);
+  const Shape groups(in.weight.sizes().begin(), in.weight.sizes().end() - (in.has_fp8_rows() ? 2 : 3));
   const auto holds_panels = [&](const Tensor& tensor, int64_t rows, int64_t width) {
-    Shape shape(in.weight.sizes().begin(), in.weight.sizes().end() - 3);
+    Shape shape = groups;
     shape.insert(shape.end(), {ceil_div(in.n, kPanelWidth), rows, width});
     return tensor.is_contiguous() && shape_of(tensor) == shape;
   };
   const bool aligned = reinterpret_cast<uintptr_t>(in.weight.data_ptr()) % word_bytes(format) == 0;
-  check.that(dtype_of(in.weight) == Dtype::kInt8 && aligned &&
-                 holds_panels(in.weight, words_in_row(format, in.k), kPanelWidth * word_bytes(format)),
-             malformed);
+  const int64_t words = words_in_row(format, in.k);
+  if (in.has_fp8_rows()) {
+    // Rows have no padding, so they must end where a packed row would.
+    check.that(kTakesFp8Rows && aligned && in.weight.is_contiguous() && shape_of(in.weight) == Shape{in.n, in.k} &&
+                   words * word_bytes(format) == in.k,
+               malformed);
+  } else {
+    check.that(dtype_of(in.weight) == Dtype::kInt8 && aligned &&
+                   holds_panels(in.weight, words, kPanelWidth * word_bytes(format)),
+               malformed);
+  }
   check.that(in.weight_scale ? traits.allows_group(in.group) : traits.groups == 0 && in.group == 0, malformed);
   if (in.weight_scale) {
     check.device("weight_scale", *in.weight_scale);
@@ -67,7 +82,7 @@ Dtype check_packed_weight(const Checker& check, const GemmOperands& in) {
 }
 
 GemmParams check_operands(const Checker& check, const GemmOperands& in, bool grouped) {
-  GemmParams p = {.grouped = grouped, .frozen = in.frozen};
+  GemmParams p = {.grouped = grouped, .frozen = in.frozen, .fp8_rows = in.has_fp8_rows()};
   check.that(in.x.dim() >= 1, "x must have shape [..., K], got []");
   const Dtype x_dtype =
       check.dtype("x", in.x, {Dtype::kBFloat16, Dtype::kFloat16, Dtype::kFloat32, Dtype::kFloat8, Dtype::kInt8});
@@ -75,7 +90,7 @@ GemmParams check_operands(const Checker& check, const GemmOperands& in, bool gro
   const bool plain = in.format == static_cast<int64_t>(WeightFormat::kPlain);
   Dtype weight_dtype = plain ? Dtype::kOther : check_packed_weight(check, in);
   Shape shape = shape_of(in.weight);
-  if (!plain) {
+  if (!p.has_rows()) {
     shape.resize(shape.size() - 3);
     shape.insert(shape.end(), {in.n, in.k});
   }
@@ -110,16 +125,21 @@ void view_weight(GemmParams& p, const GemmOperands& in) {
   }
 }
 
-void launch_gemm(GemmParams p, const GemmOperands& in, const OptionalTensor& residual, const Tensor& out) {
-  if (p.m == 0 || p.n == 0) return;
-  Inputs inputs;
+GemmParams with_views(GemmParams p, Inputs& inputs, const GemmOperands& in, const OptionalTensor& residual,
+                      const Tensor& out) {
   p.x = inputs.rows(in.x);
   p.x_scale = inputs.rows(in.x_scale);
   view_weight(p, in);
   p.bias = inputs.vectors(in.bias);
   p.residual = inputs.rows(residual);
   p.out = *rows_in_place(out);
-  if (!vendor::multiply(p, in.x, in.weight, out)) launch(kernels().gemm, p, out);
+  return p;
+}
+
+void launch_gemm(const GemmParams& p, const GemmOperands& in, const OptionalTensor& residual, const Tensor& out) {
+  if (p.m == 0 || p.n == 0) return;
+  Inputs inputs;
+  launch(kernels().gemm, with_views(p, inputs, in, residual, out), out);
 }
 
 }  // namespace fusedops

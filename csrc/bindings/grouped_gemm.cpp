@@ -35,7 +35,6 @@ Tensor grouped_gemm(const Tensor& group_sizes, int64_t group_offset, OptionalSca
   check.that(std::cmp_greater_equal(p.groups.count, needed), "group_sizes must have at least ", needed,
              " groups (group_offset + G), got ", p.groups.count);
   const Dtype dtype = check.out_dtype(out_dtype, in.default_out_dtype());
-  if (const OptionalTensor out = bias ? std::nullopt : vendor::multiply_grouped(p, x, weight, dtype)) return *out;
   const Tensor out = allocate(x, {p.m, p.n}, dtype);
   launch_gemm(p, in, std::nullopt, out);
   return out;
@@ -64,9 +63,7 @@ Tensor grouped_gemm_wgrad(const Tensor& x, const Tensor& grad, const Tensor& gro
 
 }  // namespace
 
-FUSEDOPS_KERNELS(m) {
-  m.impl("grouped_gemm", TORCH_BOX(&grouped_gemm));
-  m.impl("grouped_gemm_wgrad", TORCH_BOX(&grouped_gemm_wgrad));
-}
+FUSEDOPS_TABLE_KERNELS(m) { m.impl("grouped_gemm", TORCH_BOX(&grouped_gemm)); }
+FUSEDOPS_KERNELS(m) { m.impl("grouped_gemm_wgrad", TORCH_BOX(&grouped_gemm_wgrad)); }
 
 }  // namespace fusedops

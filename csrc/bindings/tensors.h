@@ -18,11 +18,6 @@ using OptionalTensor = std::optional<Tensor>;
 using OptionalScalarType = std::optional<torch::headeronly::ScalarType>;
 using Shape = std::vector<int64_t>;
 
-// What the host knows of the lengths in a variable-length attention, which lie on the device.
-struct QueryBounds {
-  std::optional<int64_t> max_queries, cached_keys;
-};
-
 Dtype dtype_of(torch::headeronly::ScalarType type);
 inline Dtype dtype_of(const Tensor& tensor) { return dtype_of(tensor.scalar_type()); }
 

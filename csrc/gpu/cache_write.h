@@ -1,6 +1,7 @@
 // qk_norm_rope_cache: normalises and rotates each head of q and k, and stores k and v in the cache.
 #pragma once
 
+#include "gpu/cache_write_lean.h"
 #include "gpu/rms_norm.h"
 #include "gpu/rope.h"
 
@@ -64,6 +65,7 @@ struct CacheWrite {
 };
 
 inline void cache_write(const CacheWriteParams& p, const Queue& queue) {
+  if (try_lean_cache_write(p, queue)) return;
   const CacheWrite kernel = {p};
   launch_threads(queue, kernel, p.tokens * kernel.heads() * CacheWrite::kHeadLanes);
 }

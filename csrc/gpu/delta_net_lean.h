@@ -55,6 +55,7 @@ struct LeanConvStep {
 };
 
 inline bool try_lean_conv_step(const CausalConvParams& p, const Queue& queue) {
+  if (!queue.lean.any) return false;
   constexpr int kTaps = 4;
   if (p.taps != kTaps || !StepSlots::fit(p.rows) || !has_lean_rows(p.x, {p.rows.count}, p.channels) ||
       !has_lean_rows(p.out, {p.rows.count}, p.channels) || !has_lean_rows(p.weight, {kTaps}, p.channels) ||
@@ -140,6 +141,7 @@ struct LeanDeltaStep {
 
 // The binding has made every input fp32.
 inline bool try_lean_delta_step(const DeltaNetParams& net, const Queue& queue) {
+  if (!queue.lean.any) return false;
   const DeltaRuleParams& p = net.rule;
   const GateParams& norm = net.norm;
   const auto is_lean = [&](const View& view, int64_t heads) {
@@ -203,6 +205,7 @@ struct LeanSigmoidGate {
 };
 
 inline bool try_lean_sigmoid_gate(const GateParams& p, const Queue& queue) {
+  if (!queue.lean.any) return false;
   const bool has_lean_gates =
       p.one_gate_a_head ? p.gate.offset(p.tokens, 0, 0) <= INT_MAX : has_lean_rows(p.gate, {p.tokens}, p.width);
   if (p.weight || p.heads != 1 || size_of(p.x.dtype) != 2 || p.tokens > kMaxGridHeight || !has_lean_gates ||

@@ -56,15 +56,20 @@ FUSEDOPS_DEVICE Word widen_int8(uint32_t low, uint32_t high) {
   });
 }
 
-// Eight codes less their zero point. The first four are in the low nibbles.
+// Eight bytes, each below 128, less their zero point.
 template <typename T>
-FUSEDOPS_DEVICE Word widen_uint4(uint32_t nibbles, uint32_t zero_point) {
-  const uint32_t low = nibbles & 0x0f0f0f0f, high = nibbles >> 4 & 0x0f0f0f0f;
+FUSEDOPS_DEVICE Word widen_uint7(uint32_t low, uint32_t high, uint32_t zero_point) {
   const auto widen = [&](uint32_t pair) {
     return subtract_pairs<T>(pair, kMantissaCounts<T> + zero_point * 0x00010001);
   };
   return {{widen(pick_bytes<0x5150>(low, kMantissaCounts<T>)), widen(pick_bytes<0x5352>(low, kMantissaCounts<T>)),
            widen(pick_bytes<0x5150>(high, kMantissaCounts<T>)), widen(pick_bytes<0x5352>(high, kMantissaCounts<T>))}};
+}
+
+// Eight codes less their zero point. The first four are in the low nibbles.
+template <typename T>
+FUSEDOPS_DEVICE Word widen_uint4(uint32_t nibbles, uint32_t zero_point) {
+  return widen_uint7<T>(nibbles & 0x0f0f0f0f, nibbles >> 4 & 0x0f0f0f0f, zero_point);
 }
 
 // Eight e2m1 codes in the same order. Each goes to the top of a byte, and from there under T's exponent, as e4m3 does.

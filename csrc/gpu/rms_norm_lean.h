@@ -69,6 +69,7 @@ struct LeanRmsNorm {
 };
 
 inline bool try_lean_rms_norm(const RmsNormParams& p, const Queue& queue) {
+  if (!queue.lean.any) return false;
   const Dtype dtype = sole_16_bit_dtype({p.x, p.weight, p.out});
   const int octets = smaller(p.width / kOctet, INT_MAX), sms = multiprocessors(queue);
   if (dtype == Dtype::kOther || octets > kNormThreads * kNormOctets || p.rows > kMaxBlocks ||

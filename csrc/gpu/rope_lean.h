@@ -61,6 +61,7 @@ struct LeanRopeRepeat {
 };
 
 inline bool try_lean_rope_repeat(const RopeRepeatParams& p, const Queue& queue) {
+  if (!queue.lean.any) return false;
   const Rotary& rotary = p.rotary;
   const int64_t half_octets = p.head_dim / (2 * kOctet), threads = p.positions * half_octets;
   const auto fits = [&](const View& view, int64_t heads) {

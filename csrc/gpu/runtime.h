@@ -7,12 +7,18 @@
 
 namespace fusedops::gpu {
 
+// Which lean kernels may run. The first-use check switches off those that fail on the user's GPU.
+struct LeanKernels {
+  bool any = true, planes = true, cache_write = true;
+};
+
 // Where an op's kernels run. Its device is the current one.
 struct Queue {
   int device;
   void* stream;
   // Uninitialised memory, aligned for any load, for the kernels that this op puts on the stream.
   std::function<std::byte*(int64_t bytes)> workspace;
+  LeanKernels lean = {};
 };
 
 // The dtype that both operands are multiplied in.
@@ -57,6 +63,16 @@ struct GatherKeysParams {
 struct QuantizeRowsParams {
   int64_t rows, width;
   View x, codes, scales;
+};
+
+// How the Hopper GEMM cuts up its work. fusedops/gpu/hopper.py chooses it.
+struct HopperGemmParams {
+  GemmParams gemm;
+  int height;        // The rows of x in a tile.
+  int warpgroups;    // Each multiplies four panels of the weight.
+  int splits;        // Of K.
+  int shared_bytes;  // That a block may take.
+  int blocks;        // At most. Each walks tiles a grid apart.
 };
 
 // The further kernels are those of gpu/vendor_support.h.

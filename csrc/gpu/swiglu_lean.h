@@ -44,6 +44,7 @@ struct LeanSwiglu {
 };
 
 inline bool try_lean_swiglu(const SwigluParams& p, const Queue& queue) {
+  if (!queue.lean.any) return false;
   const View &out = p.out ? p.out : p.quantized.codes, &scales = p.quantized.scales;
   const Dtype dtype = sole_16_bit_dtype({p.gate, out});
   if (!out || dtype == Dtype::kOther || p.clamp_counts || p.experts >= 0 || p.rows > kMaxGridHeight ||

@@ -1,5 +1,5 @@
-// The kernels that prepare operands for the vendor's libraries, and finish their results. The bindings in
-// bindings/gpu/vendor.cpp call the libraries in between.
+// The kernels that prepare operands for the vendor's libraries, and finish their results. The entries in
+// fusedops/gpu/ call the libraries in between.
 #pragma once
 
 #include "gpu/attention/task.h"
@@ -127,8 +127,8 @@ struct FinishVendorGemm {
     const int64_t within = take(row, row_octets()) * kOctet, output = (chunk.first_column >> p.swiglu) + within;
     if (row >= chunk.rows) return;
     const int64_t count = p.out_width() - output;
-    // An expanded weight's gates alternate with their ups, and a plain weight has all its gates first.
-    const bool alternates = p.swiglu && p.format != WeightFormat::kPlain;
+    // An expanded weight's gates alternate with their ups, and a weight in rows has all its gates first.
+    const bool alternates = p.swiglu && !p.has_rows();
     finish_outputs(p, chunk.first_row + row, output, [&](int octet) {
       const int64_t column = alternates ? 2 * within + octet * kOctet : within + octet * p.out_width();
       Octet sums = load(chunk.scratch.at(row) + column, count);

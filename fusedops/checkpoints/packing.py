@@ -13,8 +13,9 @@ from torch import Tensor
 from fusedops.checker import Checker
 from fusedops.checkpoints.input_order import InputOrder, input_orders
 from fusedops.checkpoints.stored.matrix import BlockMatrix, QuantizedMatrix, StoredMatrix
+from fusedops.gpu.vendor_gemm import fp8_library
 from fusedops.weights.formats import FORMATS, WeightFormat, WeightRows, joined
-from fusedops.weights.frozen_rows import FrozenRows, FrozenWeight
+from fusedops.weights.frozen_rows import FrozenRows, FrozenWeight, can_be_fp8_rows
 from fusedops.weights.packed_weight import PackedWeight
 from fusedops.weights.quantizers import quantize
 
@@ -79,7 +80,7 @@ def _quantized(piece: Piece) -> QuantizedMatrix:
 class Packer:
     device: torch.device
     dtype: torch.dtype
-    keeps_rows: bool  # Whether 16-bit weights stay plain rows, for the vendor's GEMM.
+    keeps_rows: bool  # Whether 16-bit and FP8 weights stay plain rows, for the vendor's GEMM.
     group_size: int  # For weights that it quantises in groups.
     places: list[Place] = field(default_factory=list)  # Where each piece so far has gone.
 
@@ -121,6 +122,8 @@ class Packer:
             return joined([read_piece(i, pieces[i].rows[max(begin - starts[i], 0) : end - starts[i]]) for i in spanned])
 
         height = starts[-1] // (experts or 1)
+        if self.keeps_rows and experts is None and _suits_fp8_library(read_rows(0, 1), height):
+            kind = FrozenRows
         weight: FrozenWeight = kind([height] if experts is None else [experts, height], read_rows)
         for piece, start in zip(pieces, starts, strict=False):
             rows = range(start % height, start % height + len(piece.rows))
@@ -156,6 +159,12 @@ class Packer:
             self.device, torch.float32 if quant else self.dtype
         )
         return quantize(real, quant, self.group_size, Checker("load"), piece.matrix.name)
+
+
+def _suits_fp8_library(first: WeightRows, n: int) -> bool:
+    k, device = first.values.shape[1], first.values.device
+    is_fp8 = first.format == WeightFormat.FP8 and can_be_fp8_rows(k, device)
+    return is_fp8 and fp8_library(n, k, first.group, device) is not None
 
 
 def _orders(pieces: Sequence[Piece], weight_format: WeightFormat) -> list[InputOrder]:

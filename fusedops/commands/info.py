@@ -6,7 +6,9 @@ import os
 import torch
 
 from fusedops import __version__, gpu, native
-from fusedops.ops.registry import CPU_OPS, OPS, is_strict
+from fusedops.checker import is_strict
+from fusedops.native import first_use
+from fusedops.ops.registry import CPU_OPS, OPS
 
 _COMPOSED = ("fused_experts", "linear_cross_entropy")  # On every device.
 
@@ -56,6 +58,21 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _print_tables() -> None:
+    """This runs any part of the first-use check that has not run yet."""
     print("\nWhere a GPU has a choice, the first of these that suits the arguments runs:")
     for name, table in sorted(gpu.TABLES.items()):
-        print(f"  {name:28}{', '.join(table.entries)}")
+        print(f"  {name:28}{', '.join(entry if table.may_run(entry) else f'({entry})' for entry in table.entries)}")
+    verdicts = [first_use.verdict(suite) for suite in sorted({table.suite for table in gpu.TABLES.values()})]
+    if None in verdicts:
+        print("Nothing has been checked or timed on this GPU, because FUSEDOPS_GPU_CHECK is 0.")
+        return
+    print("Those in brackets are not for this GPU, or have failed their check on it.")
+    if isinstance(reason := first_use.hopper_library(), str):
+        print(f"There is no Hopper GEMM, because {reason}.")
+    for verdict in filter(None, verdicts):
+        for job in verdict.passed:
+            print(f"  passed: {job}")
+        for job, fault in verdict.faults.items():
+            print(f"  FAILED: {job}: {fault}")
+        for contest, ranking in verdict.rankings.items():
+            print(f"  fastest first, on {contest}: {', '.join(ranking)}")

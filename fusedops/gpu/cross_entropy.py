@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.gpu import triton
-from fusedops.native import vendor
+from fusedops.gpu import triton, vendor
 from fusedops.sizes import ceil_div, round_up
 
 # Each chunk reads and writes the weight's fp32 gradient. With 2,048 tokens, that takes less time than the GEMM does.
@@ -19,7 +18,8 @@ _TILE_ROWS = 128
 
 
 def accepts(x: Tensor, args: Any, *_: Any) -> bool:
-    return x.numel() > 0 and args.vocab > 0 and triton.is_available()
+    can_accumulate = vendor.ADDS_TO_FP32 or x.dtype == torch.float32
+    return x.numel() > 0 and args.vocab > 0 and can_accumulate and triton.is_available()
 
 
 def _chunk_size(tokens: int, bytes_per_token: int) -> int:

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from fusedops.gpu import vendor
 from fusedops.gpu.table import Entry, Table, always
-from fusedops.native import vendor
 
 _LEAST_GROUP_ROWS = 64  # On average.
 _MOST_GROUPS = 1023  # One block prepares the library's arguments, with a thread for each group.

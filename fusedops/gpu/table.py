@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from fusedops.native import first_use
+
 
 def always(*_: Any) -> bool:
     return True
@@ -30,19 +32,40 @@ launches: Counter[tuple[str, str]] = Counter()
 
 
 class Table:
-    """Calling it launches the first entry that accepts the arguments and pays. The last entry accepts any."""
+    """Calling it launches the first entry that accepts the arguments, pays, and has passed the first-use check.
 
-    def __init__(self, name: str, *entries: Entry) -> None:
-        self.name = name
+    The last entry accepts any arguments. Where the check has timed the entries, its order replaces the table's own.
+
+    Args:
+        suite: the part of the check that covers this table. An op shares one with its gradient.
+        contest: names the timing that stands for a call's arguments, or gives None.
+    """
+
+    def __init__(
+        self, name: str, *entries: Entry, suite: str | None = None, contest: Callable[..., str | None] | None = None
+    ) -> None:
+        self.name, self.suite, self.contest = name, suite or name.removesuffix("_backward"), contest
         self.entries = {entry.name: entry for entry in entries}
+        self.last = entries[-1]
         self.forced: Entry | None = None
         TABLES[name] = self
+
+    def may_run(self, entry: str) -> bool:
+        """Only here, and so only once an entry is wanted, does a table start its check."""
+        if entry == self.last.name:
+            return True
+        verdict = first_use.verdict(self.suite)
+        return verdict is None or f"{self.name}/{entry}" in verdict.passed
 
     def choose(self, *args: Any) -> Entry:
         if self.forced is not None and self.forced.accepts(*args):
             return self.forced
-        *preferred, last = self.entries.values()
-        return next((entry for entry in preferred if entry.pays(*args) and entry.accepts(*args)), last)
+        verdict = self.contest and first_use.verdict(self.suite)
+        ranking = verdict.rankings.get(self.contest(*args) or "") if self.contest and verdict else None
+        for entry in map(self.entries.__getitem__, ranking) if ranking else self.entries.values():
+            if (ranking or entry.pays(*args)) and entry.accepts(*args) and self.may_run(entry.name):
+                return entry
+        return self.last
 
     def __call__(self, *args: Any) -> Any:
         entry = self.choose(*args)
@@ -52,7 +75,7 @@ class Table:
 
 @contextlib.contextmanager
 def forced(table: str, entry: str) -> Iterator[None]:
-    """Inside, that entry serves every call that it accepts, in all threads, whether or not it is the fastest."""
+    """Inside, that entry serves every call that it accepts, in all threads, whatever the first-use check has found."""
     if table not in TABLES:
         raise ValueError(f"table must be one of {', '.join(TABLES)}, got {table!r}")
     chosen = TABLES[table]

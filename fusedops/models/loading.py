@@ -57,8 +57,8 @@ def load(
         progress: show a progress bar.
         revision: a branch, tag or commit of a model on the hub.
         adapter: the folder or hub id of a PEFT LoRA adapter, to merge in. By default, any that lies in `source`.
-        optimize: how a GPU holds 16-bit weights. `"latency"` packs them in panels, which stream fastest for up to 16
-            rows. `"throughput"` keeps plain rows, which the vendor's GEMM reads in place for more.
+        optimize: how a GPU holds 16-bit and FP8 weights. `"latency"` packs them in panels, which stream fastest for up
+            to 16 rows. `"throughput"` keeps plain rows, which the vendor's GEMM reads in place for more.
     """
     check = Checker("load")
     check_quant(check, quant)

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import torch
 
-from fusedops.native import ascend, build, forking, gpu, recipe
-from fusedops.native import vendor as vendor  # It registers the ops that the GPU's bindings call.
+from fusedops.native import ascend, build, first_use, forking, gpu, recipe
 
 _loading = forking.new_lock()
 
@@ -41,14 +40,28 @@ def _load_once(device_type: str) -> Path | str:
     if device_type == "cuda" and (reason := gpu.why_unsupported()):
         return reason
     try:
-        if installed := installed_library(device_type):
-            torch.ops.load_library(str(installed))
-            return installed
-        return build.load_cached(recipe.Recipe(backend_of(device_type)))
+        if library := installed_library(device_type):
+            torch.ops.load_library(str(library))
+        library = library or build.load_cached(recipe.Recipe(backend_of(device_type)))
+        if device_type == "cuda":
+            apply_verdict(first_use.verdict(first_use.LIBRARY))
+        return library
     except build.BuildError as error:
         return str(error)
     except OSError as error:
         return f"{error}: {error.__cause__}" if error.__cause__ else str(error)
+
+
+def apply_verdict(verdict: first_use.Verdict | None) -> None:
+    """Lets the GPU's library serve the ops, as far as it has passed the first-use check."""
+    runtime = torch.ops.fusedops_gpu_runtime
+    if verdict is not None:
+        if fault := verdict.faults.get(first_use.GENERAL):
+            raise build.BuildError(f"the {gpu.backend().upper()} kernels failed their check on this GPU: {fault}")
+        # The newest lean kernels need a pass. The others have run on an H100, and are left out only for a fault.
+        newest = (job in verdict.passed for job in (first_use.LEAN_PLANES, first_use.LEAN_CACHE_WRITE))
+        runtime.allow_lean_kernels(first_use.LEAN not in verdict.faults, *newest)
+    runtime.register_kernels()
 
 
 def why_no_kernels(device_type: str) -> str | None:

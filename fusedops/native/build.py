@@ -80,13 +80,13 @@ def _is_whole(library: Path) -> bool:
 
 
 @contextlib.contextmanager
-def exclusive(path: Path) -> Iterator[None]:
+def exclusive(path: Path, work: str = "building the kernels") -> Iterator[None]:
     """The system frees this lock when its holder dies, unlike the lock file of torch's own builds."""
     lock = FileLock(path)
     try:
         held = lock.acquire(blocking=False)
     except Timeout:
-        _say("waiting for another process that is building the kernels")
+        say(f"waiting for another process that is {work}")
         held = lock.acquire()
     with held:
         yield
@@ -99,7 +99,7 @@ def _build_and_load(source: Recipe, library: Path) -> None:
     for abandoned in library.parent.glob(f"{library.stem}.build-*"):
         shutil.rmtree(abandoned, ignore_errors=True)
     name = source.backend.upper()
-    _say(f"building the {name} kernels into {library.parent}; this happens once and takes about a minute")
+    say(f"building the {name} kernels into {library.parent}; this happens once and takes about a minute")
     # As flags, since on ROCm torch rewrites the headers that it finds through its own list of include paths.
     includes = [shlex.quote(flag) for flag in recipe.include_flags()]
     start, apart = time.perf_counter(), source.instruction_set_sources()
@@ -129,7 +129,7 @@ def _build_and_load(source: Recipe, library: Path) -> None:
             os.fsync(file.fileno())
         os.replace(built, library)
         library.with_suffix(".size").write_text(str(library.stat().st_size))
-    _say(f"built in {time.perf_counter() - start:.0f} s")
+    say(f"built in {time.perf_counter() - start:.0f} s")
 
 
 def _compile_side_by_side(source: Recipe, paths: list[str], folder: str) -> list[str]:
@@ -168,5 +168,5 @@ def _ninja_on_path() -> Iterator[None]:
         os.environ["PATH"] = original
 
 
-def _say(message: str) -> None:
+def say(message: str) -> None:
     print(f"fusedops: {message}", file=sys.stderr, flush=True)

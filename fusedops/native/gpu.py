@@ -40,6 +40,11 @@ def why_unsupported() -> str | None:
     return None
 
 
+def is_hopper(device: torch.device) -> bool:
+    properties = torch.cuda.get_device_properties(device)
+    return not torch.version.hip and (properties.major, properties.minor) == (9, 0)
+
+
 def compiler() -> Path | None:
     """The one that torch would use."""
     from torch.utils import cpp_extension  # Slow to import.

@@ -22,9 +22,15 @@ FLAGS = (
     "-DTORCH_TARGET_VERSION=0x020a000000000000",  # libtorch's stable ABI as of 2.10
 )
 
-_DEVICE_SOURCES = {"cuda": "kernels_cuda/kernels.cu", "hip": "kernels_hip/kernels.hip"}
+_DEVICE_SOURCES = {
+    "cuda": "kernels_cuda/kernels.cu",
+    "hip": "kernels_hip/kernels.hip",
+    "sm90": "kernels_cuda/sm90/kernels.cu",
+}
+_NVCC_FLAGS = ("--expt-relaxed-constexpr", "-Xcompiler=-fvisibility=hidden")
 _DEVICE_FLAGS = {
-    "cuda": ("--expt-relaxed-constexpr", "-Xcompiler=-fvisibility=hidden"),
+    "cuda": _NVCC_FLAGS,
+    "sm90": (*_NVCC_FLAGS, "-gencode=arch=compute_90a,code=sm_90a"),  # Given a target, torch adds none of its own.
     # `load_inline` also gives hipcc the host's flags, and `setup.py` does not. These come later, and settle them all.
     "hip": ("-fvisibility=hidden", "-fno-strict-aliasing", "-fno-math-errno", "-ffp-contract=fast-honor-pragmas"),
 }
@@ -38,7 +44,10 @@ def include_flags() -> list[str]:
 
 
 class Recipe(NamedTuple):
-    """One library: the bindings, and the kernels of `"cpu"`, `"cuda"` or `"hip"`. Paths are relative to ROOT."""
+    """One library: the bindings and the kernels of `"cpu"`, `"cuda"` or `"hip"`, or only the kernels of `"sm90"`.
+
+    Paths are relative to ROOT.
+    """
 
     backend: str
 
@@ -66,10 +75,9 @@ class Recipe(NamedTuple):
         return f"{self.backend}_kernels_{digest.hexdigest()[:16]}"
 
     def _files(self) -> list[str]:
-        foreign = "gpu" if self.backend == "cpu" else "cpu"
-        found = (
-            path.relative_to(ROOT) for top in ("csrc", f"kernels_{self.backend}") for path in (ROOT / top).rglob("*")
-        )
+        vendor = "cuda" if self.backend == "sm90" else self.backend
+        foreign = {"cpu": {"gpu"}, "sm90": {"cpu", "bindings"}}.get(self.backend, {"cpu", "sm90"})
+        found = (path.relative_to(ROOT) for top in ("csrc", f"kernels_{vendor}") for path in (ROOT / top).rglob("*"))
         return sorted(
-            p.as_posix() for p in found if p.suffix in (".cpp", ".h", ".cu", ".hip") and foreign not in p.parts
+            p.as_posix() for p in found if p.suffix in (".cpp", ".h", ".cu", ".hip") and foreign.isdisjoint(p.parts)
         )

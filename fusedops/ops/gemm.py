@@ -14,7 +14,7 @@ from fusedops.ops.composition import fastest_dtype
 from fusedops.ops.gemm_operands import WEIGHT_OPERANDS, Operands, Weight, weight_operands
 from fusedops.ops.in_place import is_view_under_compile, mark_written
 from fusedops.ops.input_grad import input_grad
-from fusedops.ops.registry import define
+from fusedops.ops.registry import define, with_shortcut
 from fusedops.ops.swiglu_backward import backward_op
 from fusedops.ops.swiglu_formula import gate_and_up, gating_alone
 
@@ -222,3 +222,8 @@ _swiglu_gemm = with_gradient(_swiglu_gemm, _swiglu_backward, _save_swiglu_operan
 _out_proj_residual = with_gradient(
     _out_proj_residual, lambda ctx, grad: (grad, *_gemm_backward(ctx, grad)), _save_operands, by_rows=_ROWS
 )
+
+_preshuffle_gemm = with_shortcut("preshuffle_gemm", _preshuffle_gemm)
+_swiglu_gemm = with_shortcut("swiglu_gemm", _swiglu_gemm)
+_out_proj_residual = with_shortcut("out_proj_residual", _out_proj_residual)
+_down_proj_writeback = with_shortcut("down_proj_writeback", _down_proj_writeback)

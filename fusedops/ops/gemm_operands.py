@@ -11,7 +11,7 @@ from fusedops.ops.autograd import is_under_torch_func
 from fusedops.sizes import ceil_div
 from fusedops.weights import float8, layout
 from fusedops.weights.formats import FORMATS, WeightFormat, scaled
-from fusedops.weights.frozen_rows import FrozenRows
+from fusedops.weights.frozen_rows import FrozenRows, can_be_fp8_rows, fp8_rows
 from fusedops.weights.packed_weight import PackedWeight
 
 WEIGHT_OPERANDS = "Tensor weight, Tensor? weight_scale, int format, int n, int k, int group, bool frozen"
@@ -71,12 +71,18 @@ class Operands(NamedTuple):
         if self.format not in FORMATS:
             return False
         row, bits, group = FORMATS[self.format], self.weight_scale, self.group
-        if self.weight.shape[-3:] != layout.for_device(self.format, self.weight.device).shape(self.n, self.k):
+        panels = layout.for_device(self.format, self.weight.device).shape(self.n, self.k)
+        if self.weight.shape[-3:] != panels and not self._has_fp8_rows():
             return False
         if bits is None:
             return not row.groups and group == 0
-        shape = (*self.weight.shape[:-2], row.scale_count(self.k, group), layout.PANEL_WIDTH)
+        shape = (*self.weight.shape[:-3], panels[0], row.scale_count(self.k, group), layout.PANEL_WIDTH)
         return group in row.groups and bits.shape == shape and bits.dtype in map(layout.bits_dtype, row.scale_dtypes)
+
+    def _has_fp8_rows(self) -> bool:
+        weight = self.weight
+        is_fp8 = self.format == WeightFormat.FP8 and weight.dtype == FP8 and weight.shape == (self.n, self.k)
+        return is_fp8 and can_be_fp8_rows(self.k, weight.device)
 
     def _x_group(self, check: Checker) -> int:
         """The inputs that share one of x's scales, or 0 for the whole row."""
@@ -102,6 +108,8 @@ class Operands(NamedTuple):
         """`which` picks one of a grouped weight's matrices."""
         if self.format == WeightFormat.PLAIN:
             return self.weight[which].float()
+        if self.weight_scale is not None and self._has_fp8_rows():
+            return fp8_rows(self.weight, self.weight_scale, self.group).real()
         words = layout.for_device(self.format, self.weight.device)
         scale_bits = None if self.weight_scale is None else self.weight_scale[which]
         return layout.Packed(words, self.weight[which], scale_bits, self.n, self.k, self.group).unpack().real()

@@ -1,7 +1,6 @@
 """Defines an op, and what serves it until, or unless, a native kernel does."""
 
 import functools
-import os
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,9 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from fusedops import native
-from fusedops.checker import Checker
+from fusedops.checker import Checker, is_strict
+from fusedops.gpu import kernels
+from fusedops.gpu.routes import ROUTES, Route
+from fusedops.native import forking
 
 _library = torch.library.Library("fusedops", "DEF")
 _announced_reasons: set[str] = set()
@@ -59,6 +62,8 @@ class Op:
         if reason is None:
             if device_type == "npu":
                 _register_ascend_launchers()
+            if device_type == "cuda":
+                register_gpu_tables()
             return getattr(torch.ops.fusedops, self.name)(*args)
         announce_fallback(self.name, reason)
         return self.run_reference(*args)
@@ -82,6 +87,16 @@ class Op:
             return self.run_reference(*args)
         return results
 
+    def run_table(self, route: Route, binding: Any, *args: Any) -> Any:
+        """The GPU kernel of an op that has a table."""
+        if route.is_small(*args):
+            return binding(*args)
+        results = self.check(*args)
+        self.check_storage(*args)
+        self.check_memory(*args)
+        with torch._C._DisableAutocast():
+            return route.launch(results, *args)
+
 
 def _device_type(args: tuple[Any, ...]) -> str:
     return next(a for a in args if isinstance(a, Tensor)).device.type
@@ -95,6 +110,39 @@ CPU_OPS: dict[str, Op] = {}  # On other devices, their public functions call the
 def _register_ascend_launchers() -> None:
     for name, op in OPS.items():
         _library.impl(name, functools.partial(op.run_launcher, native.ascend.launchers()[name]), "PrivateUse1")
+
+
+_gpu_bindings: dict[str, Any] = {}  # It is filled once the GPU's library is loaded.
+_registering = forking.new_lock()
+
+
+def register_gpu_tables() -> None:
+    with _registering:
+        for name in ROUTES.keys() - _gpu_bindings.keys():
+            binding = getattr(torch.ops.fusedops_gpu, name).default
+            _library.impl(name, functools.partial(OPS[name].run_table, ROUTES[name], binding), "CUDA")
+            _gpu_bindings[name] = binding
+
+
+def with_shortcut(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """For an op that has a table. A small eager call that nothing watches then skips the way back into Python."""
+    is_small, x_index = ROUTES[name].is_small, OPS[name].argument_names.index("x")
+
+    def call(*args: Any) -> Any:
+        is_direct = (
+            not torch.compiler.is_compiling()
+            and name in _gpu_bindings
+            and not torch.is_grad_enabled()
+            and isinstance(args[x_index], Tensor)
+            and args[x_index].is_cuda
+            and not torch._C._len_torch_dispatch_stack()
+            and not torch._C._are_functorch_transforms_active()
+            and forward_ad._current_level < 0
+            and is_small(*args)
+        )
+        return _gpu_bindings[name](*args) if is_direct else function(*args)
+
+    return call
 
 
 def define(
@@ -112,11 +160,9 @@ def define(
     (CPU_OPS if cpu_only else OPS)[name] = op
     _library.impl(name, op.load_kernel_or_fall_back, "CompositeExplicitAutograd")
     torch.library.register_fake(overload, op.check, lib=_library)
+    if name in ROUTES:
+        torch.library.register_fake(kernels.define(schema), op.check, lib=kernels.library)
     return overload
-
-
-def is_strict() -> bool:
-    return os.environ.get("FUSEDOPS_STRICT", "") not in ("", "0")
 
 
 def announce_fallback(name: str, reason: str) -> None:

@@ -1,6 +1,7 @@
-// Prints how many places of the emulator's mma.sync fragments agree with CuTe's, and how many there are.
+// Prints how many places of the emulator's mma.sync and wgmma fragments agree with CuTe's, and how many there are.
 #include <cstdio>
 #include <cute/atom/mma_traits_sm80.hpp>
+#include <cute/atom/mma_traits_sm90_gmma.hpp>
 
 #include "mma_layout.h"
 
@@ -24,7 +25,15 @@ void compare_operands() {
   compare(typename Traits::CLayout{}, 16, emulator::place_in_c);
 }
 
+// A warpgroup's four warps have 16 rows each.
+template <emulator::Place (*InWarp)(int, int)>
+emulator::Place in_warpgroup(int thread, int i) {
+  return {thread / 32 * 16 + InWarp(thread % 32, i).row, InWarp(thread % 32, i).column};
+}
+
 int main() {
+  compare(cute::GMMA::ALayout_64x16{}, 64, in_warpgroup<emulator::place_in_a>);
+  compare(cute::GMMA::CLayout_64x256{}, 64, in_warpgroup<emulator::place_in_wgmma_sums>);
   compare_operands<cute::SM80_16x8x16_F32BF16BF16F32_TN>();
   compare_operands<cute::SM80_16x8x16_F32F16F16F32_TN>();
   std::printf("%d of %d\n", agreeing, total);

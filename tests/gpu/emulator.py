@@ -6,7 +6,6 @@ import functools
 import hashlib
 import importlib.util
 import os
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -18,18 +17,22 @@ from torch.utils._pytree import tree_leaves
 
 from fusedops import native
 from fusedops.native import build, recipe
+from fusedops.ops import registry
+from fusedops.weights import layout
 
 from . import pretend, stand_ins, toolchains, training_stand_ins
 from .toolchains import HOST
 
 _GPU_KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
+_on_the_host = torch.library.Library("fusedops_gpu", "IMPL")
 
 
-def _cached(name, vendor, make):
-    """Builds once for all processes, and anew when a source changes."""
-    files = [*sorted(HOST.rglob("*.*")), Path(__file__), Path(toolchains.__file__)]
-    digest = hashlib.sha256(b"".join(map(Path.read_bytes, files)) + recipe.Recipe(vendor).library_name().encode())
-    path = build.cache_root() / "emulated" / f"{digest.hexdigest()[:16]}_{name}"
+def _cached(name, inputs, make):
+    """Builds once for all processes, and anew when one of the inputs changes. Each is a file or a text."""
+    parts = (
+        each.read_bytes() if isinstance(each, Path) else each.encode() for each in (*inputs, Path(toolchains.__file__))
+    )
+    path = build.cache_root() / "emulated" / f"{hashlib.sha256(b''.join(parts)).hexdigest()[:16]}_{name}"
     with build.exclusive(path.with_suffix(".lock")):
         if not path.exists():
             make(path.with_suffix(".part"))
@@ -37,43 +40,42 @@ def _cached(name, vendor, make):
     return path
 
 
-def _compile_bindings(vendor, target):
-    bindings = recipe.Recipe(vendor)
-    with tempfile.NamedTemporaryFile("w", suffix=".cpp") as unit:
-        unit.writelines(f'#include "{source}"\n' for source in bindings.host_sources())
-        unit.flush()
-        includes = [f"-I{path}" for path in cpp_extension.include_paths()]
-        toolchains.run(
-            "c++",
-            *bindings.host_flags(),
-            *recipe.include_flags(),
-            *includes,
-            "-O0",
-            "-fPIC",
-            "-c",
-            unit.name,
-            "-o",
-            target,
-        )
+def _object(command, source):
+    """Only the headers that the source includes count as its inputs, so an edit rebuilds no more than it must."""
+    command = [*command, "-x", "c++", source]
+    headers = [Path(word) for word in toolchains.run(*command, "-MM").split()[1:] if word != "\\"]
+    flags = " ".join(flag for flag in map(str, command[:-1]) if not flag.startswith("-I"))
+    return _cached("object.o", [flags, *headers], lambda target: toolchains.run(*command, "-c", "-o", target))
 
 
+def _bindings():
+    """They are the same for both vendors."""
+    bindings = recipe.Recipe("cuda")
+    text = "".join(f'#include "{source}"\n' for source in bindings.host_sources())
+    includes = [*recipe.include_flags(), *(f"-isystem{path}" for path in cpp_extension.include_paths())]
+    unit = _cached("bindings.cpp", [text], lambda target: target.write_text(text))
+    return _object(["c++", *bindings.host_flags(), *includes, "-O0", "-fPIC"], unit)
+
+
+@functools.cache
 def library(vendor, sanitized=False):
-    flags, suffix = (toolchains.SANITIZERS, "_sanitized") if sanitized else ((), "")
-
-    def compile_kernels(target):
-        source = recipe.ROOT / recipe.Recipe(vendor).device_source()
-        tracing = toolchains.TRACING if vendor == "cuda" and not sanitized else ()
-        toolchains.run(*toolchains.host_command(vendor, *flags, *tracing), "-c", "-x", "c++", source, "-o", target)
+    """For NVIDIA, it also holds the kernels that are really a library of Hopper's own."""
+    backends = ("cuda", "sm90") if vendor == "cuda" else (vendor,)
+    flags = toolchains.SANITIZERS if sanitized else ()
+    command = toolchains.host_command(vendor, *flags)
+    tracing = toolchains.TRACING if vendor == "cuda" and not sanitized else ()
 
     def link(target):
-        with ThreadPoolExecutor() as pool:
-            kernels = pool.submit(_cached, f"kernels{suffix}.o", vendor, compile_kernels)
-            bindings = pool.submit(_cached, "bindings.o", vendor, functools.partial(_compile_bindings, vendor))
-        inputs = (HOST / "device.cpp", kernels.result(), bindings.result())
-        libraries = (f"-L{cpp_extension.library_paths()[0]}", "-ltorch_cpu", "-Wl,-Bsymbolic")
-        toolchains.run(*toolchains.host_command(vendor, *flags), "-O2", "-shared", *inputs, *libraries, "-o", target)
+        with ThreadPoolExecutor(2) as pool:
+            sources = [recipe.ROOT / recipe.Recipe(backend).device_source() for backend in backends]
+            objects = [pool.submit(_object, [*command, *tracing], source) for source in sources]
+            objects += [pool.submit(_bindings), pool.submit(_object, [*command, "-O2"], HOST / "device.cpp")]
+        # Each set of kernels has its own `zeros`.
+        options = (f"-L{cpp_extension.library_paths()[0]}", "-ltorch_cpu", "-Wl,-Bsymbolic,-z,muldefs")
+        toolchains.run(*command, "-shared", *(each.result() for each in objects), *options, "-o", target)
 
-    return _cached(f"library{suffix}.so", vendor, link)
+    inputs = [*(recipe.Recipe(backend).library_name() for backend in backends), *flags, *sorted(HOST.rglob("*.*"))]
+    return _cached("library.so", inputs, link)
 
 
 @functools.cache
@@ -83,6 +85,13 @@ def device(vendor):
     controls.take_launch_log.restype = ctypes.c_char_p
     controls.note_outside_write.argtypes = controls.watch.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
     controls.take_watched_bytes.restype = ctypes.c_int64
+    torch.ops.fusedops_gpu_runtime.register_kernels()
+    registry.register_gpu_tables()
+    # A table hands its tensors on to these ops, and here they are CPU tensors.
+    for name in torch._C._dispatch_get_all_op_names():
+        if name.startswith("fusedops_gpu::"):
+            overload = getattr(torch.ops.fusedops_gpu, name.partition("::")[2]).default
+            _on_the_host.impl(overload, functools.partial(overload.redispatch, _GPU_KEY), "CPU")
     return controls
 
 
@@ -148,7 +157,8 @@ def _readable_early(op, arguments):
 
 def _launch(overload, args):
     assert overload.has_kernel_for_dispatch_key(torch._C.DispatchKey.CUDA), "the CPU's kernel would serve it"
-    return overload.redispatch(_GPU_KEY, *args)
+    with mock.patch.dict(layout.TARGETS, cpu=layout.Target.GPU):  # A table checks the weight, and sees a CPU tensor.
+        return overload.redispatch(_GPU_KEY, *args)
 
 
 def run(op, args, vendor):
@@ -162,24 +172,31 @@ def run(op, args, vendor):
 @contextlib.contextmanager
 def machine(vendor):
     """Inside, PyTorch reports that vendor's GPU, and has its libraries."""
-    with pretend.machine({"cuda": "H100", "hip": "MI355X"}[vendor]), stand_ins.installed():
+    native.load("cpu")
+    # The emulator's library is loaded already, in place of those that the vendor's compiler would build.
+    with (
+        mock.patch.object(build, "load_cached", return_value=Path(device(vendor)._name)),
+        pretend.machine({"cuda": "H100", "hip": "MI355X"}[vendor]),
+        stand_ins.installed(),
+    ):
         yield
 
 
 @functools.cache
-def _load_device_guard(vendor):
+def _load_device_guard():
+    source = Path(pretend.__file__).with_name("guard.cpp")
+
     def build_guard(target):
         flags = [f"-I{path}" for path in cpp_extension.include_paths()] + [f"-L{cpp_extension.library_paths()[0]}"]
-        source = Path(pretend.__file__).with_name("guard.cpp")
         toolchains.run("c++", "-std=c++20", "-fPIC", "-shared", source, *flags, "-lc10", "-ltorch_cpu", "-o", target)
 
-    return ctypes.CDLL(str(_cached(f"guard_{torch.__version__}.so", vendor, build_guard)))
+    return ctypes.CDLL(str(_cached("guard.so", [torch.__version__, source], build_guard)))
 
 
 @contextlib.contextmanager
 def training(vendor):
     """Inside, the pretend device also runs backward passes, and the vendor's kernels that training calls."""
-    guard = _load_device_guard(vendor)
+    guard = _load_device_guard()
     guard.swap_hooks()
     try:
         with (
@@ -210,14 +227,7 @@ def pretend_device(vendor):
         _note_outside_kernel(vendor, tree_leaves(results))
         return results
 
-    _load_device_guard(vendor)
+    _load_device_guard()
     _note_outside_kernel(vendor, [])
-    native.load("cpu")
-    # The emulator's library is loaded already, in place of the one that the vendor's compiler would build.
-    with (
-        machine(vendor),
-        pretend.device_kernels(run_kernel),
-        _triton(),
-        mock.patch.object(build, "load_cached", return_value=library(vendor)),
-    ):
+    with machine(vendor), pretend.device_kernels(run_kernel), _triton():
         yield

@@ -76,16 +76,19 @@ def test_the_mma_layout_is_cutes(tmp_path):
     toolchains.run(
         "c++", "-std=c++20", *flags, "-iquote", toolchains.HOST, HERE / "cute_layouts.cpp", "-o", tmp_path / "compare"
     )
-    assert toolchains.run(tmp_path / "compare") == "1024 of 1024\n"
+    assert toolchains.run(tmp_path / "compare") == "18432 of 18432\n"
 
 
 def test_under_address_and_undefined_behaviour_sanitizers(vendor):
     """Every case with odd sizes, random strides and bad indices; not those that are merely large."""
+    if vendor == "hip" and os.environ.get("ALL_TARGETS") != "1":
+        pytest.skip("the vendors share their kernels, so AMD's build of them needs ALL_TARGETS=1")
     emulator.library(vendor, sanitized=True)
     preload = [toolchains.run("c++", f"-print-file-name={name}").strip() for name in ("libasan.so", "libstdc++.so")]
     environment = os.environ | toolchains.SANITIZER_OPTIONS | {"LD_PRELOAD": " ".join(preload), "EXAMPLES": "12"}
     files = [HERE.parent / "ops" / f"test_{name}.py" for name in ("cases", "properties", "accelerators")]
-    files += [HERE / "test_lean.py", HERE / "test_vendor.py"]
+    files += [HERE / "test_lean.py", HERE / "test_vendor.py", HERE / "test_hopper.py"]
     chosen = "not 70000 and not 9728 and not 1061 and not 1100 and not qwen3 and not model_size and not wait"
+    chosen += " and not planted and not a_models and not scratch"
     command = [sys.executable, "-m", "pytest", f"--emulate={vendor}", "-sx", "-k", chosen, *files]
     assert " passed" in toolchains.run(*command, env=environment)

@@ -42,7 +42,7 @@ def test_k_is_split_when_n_cannot_fill_the_chip(launches, case):
 
 
 @pytest.mark.parametrize("kind", inputs.PLANE_KINDS)
-@pytest.mark.parametrize(("rows", "family"), [(1, "StreamingGemm"), (40, "TiledGemm")])
+@pytest.mark.parametrize(("rows", "family"), [(9, "StreamingGemm"), (40, "TiledGemm")])
 def test_planes_are_multiplied_on_the_matrix_units(launches, kind, rows, family):
     verify("preshuffle_gemm", inputs.gemm((rows,), 32, 256, kind))
     assert launches()[0].family == family

@@ -1,5 +1,6 @@
 """Every lean kernel against float64, and which inputs reach one."""
 
+import collections
 import itertools
 import re
 
@@ -36,6 +37,38 @@ def gemm_cases():
         yield case("grouped_gemm", [3, 20, 0, 17, 4], 35, 72, kind, dtype, group_offset=1, served=3)
     yield case("grouped_gemm", [0, 2, 0, 0, 1] * 30, 20, 40, spare_rows=9)
     yield case("preshuffle_gemm", (1,), 1, 8)
+    for kind in ("fp8 rows", "fp8 blocks rows"):
+        yield case("out_proj_residual", (3,), 43, 1216, kind, residual=FP32)
+        yield case("swiglu_gemm", (9,), 2 * 21, 192, kind)
+
+
+def planes_cases():
+    for kind, dtype in zip(inputs.PLANE_KINDS, itertools.cycle(SIXTEEN_BIT)):
+        yield case("out_proj_residual", (8,), 43, 1280, kind, dtype, bias=dtype, residual=FP32)
+        other = FP16 if dtype == BF16 else BF16
+        yield case("swiglu_gemm", (2,), 2 * 21, 296, kind, other, out_dtype=FP32)
+    yield case("preshuffle_gemm", (1,), 600, 64, "Q4_K")
+    yield case("grouped_gemm", [1, 11, 0, 2, 1], 35, 264, "Q5_K", bias=FP32, group_offset=1, served=3, spare_rows=2)
+
+
+def cache_write_cases():
+    for index, (dtype, is_fp32, fp8) in enumerate(itertools.product(SIXTEEN_BIT, (False, True), (False, True))):
+        yield DecoderCacheWrite(5, 3, 1 + index % 2, (64, 128, 256)[index % 3], dtype, is_fp32, fp8, index % 5 > 0)
+
+
+class DecoderCacheWrite(collections.namedtuple("Case", "tokens group kv_heads dim dtype is_fp32 fp8 norms")):
+    """The arguments as the decoder has them: slices of one projection, and a row of the tables for each token."""
+
+    op = "qk_norm_rope_cache"
+
+    def make(self):
+        tokens, group, kv_heads, dim, dtype, is_fp32, fp8, norms = self
+        projected = inputs.randn(tokens, (group + 2) * kv_heads, dim, dtype=FP32 if is_fp32 else dtype)
+        arguments = dict(zip("qkv", projected.split([group * kv_heads, kv_heads, kv_heads], 1), strict=True))
+        arguments |= {f"{side}_cache": inputs.randn(3, kv_heads, 6, dim, dtype=FP8 if fp8 else dtype) for side in "kv"}
+        arguments |= {f"{side}_weight": inputs.randn(dim) for side in "qk" if norms}
+        angles, slots = inputs.randn(tokens, dim // 2), torch.tensor([17, -1, 0, 7, 6], dtype=torch.int32)
+        return arguments | {"cos": angles.cos(), "sin": angles.sin(), "slots": slots, "out_dtype": dtype}
 
 
 def attention_cases():
@@ -73,6 +106,8 @@ def swiglu_cases():
 
 FAMILIES = {
     "LeanGemm": gemm_cases,
+    "LeanPlanesGemm": planes_cases,
+    "LeanCacheWrite": cache_write_cases,
     "LeanAttention": attention_cases,
     "LeanRmsNorm": norm_cases,
     "LeanRopeRepeat": rope_cases,
@@ -156,7 +191,7 @@ def test_large_attention_is_left_to_the_general_kernels(backend, launches, rows,
     arguments["block_table"] = arguments["block_table"].repeat(1, 2048)
     with emulator.chip_of(backend, 132), emulator.without_running(backend):
         qk_norm_rope_attention(**arguments)
-    assert launches()[0].family == ("LeanAttention" if lean else "CacheWrite")
+    assert launches()[0].family == ("LeanAttention" if lean else "LeanCacheWrite")
 
 
 @cases.parametrize(
@@ -176,7 +211,7 @@ def test_large_attention_is_left_to_the_general_kernels(backend, launches, rows,
 )
 def test_other_inputs_keep_the_general_kernels(launches, case):
     verify(case.op, case.make())
-    assert not any(launch.family in FAMILIES for launch in launches())
+    assert not {launch.family for launch in launches()} & (FAMILIES.keys() - {"LeanCacheWrite"})
 
 
 def test_bad_lengths_pages_and_slots_stay_inside_the_cache(launches):

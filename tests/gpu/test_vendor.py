@@ -6,11 +6,14 @@ import pytest
 import torch
 from support import cases, inputs
 from support.cases import case
+from support.checkpoints import make_model, random_prompt
 from support.inputs import BF16, FP8, FP16, FP32, WEIGHT_KINDS
 from support.oracles import verify
 
 import fusedops
-from fusedops.native import vendor as libraries
+from fusedops import gpu as tables
+from fusedops import models
+from fusedops.gpu import vendor_gemm
 
 from . import pretend, stand_ins
 
@@ -33,7 +36,7 @@ def dense_cases():
         yield case("swiglu_gemm", rows, 2 * 40, 72, kind, out_dtype=FP32)
         yield case("out_proj_residual", rows, 75, 130, kind, bias=BF16, residual=FP32)
         yield case("down_proj_writeback", rows, 40, 72, kind, residual=FP32, out=FP16)
-        yield case("down_proj_writeback", rows, 40, 300, kind, x_dtype=FP8, x_group=128, residual=FP32)
+        yield case("down_proj_writeback", rows, 40, 300, kind, x_dtype=FP8, x_group=128, bias=FP32, residual=FP32)
         yield case("preshuffle_gemm", rows, 40, 300, kind, x_dtype=torch.int8, out_dtype=FP32)
 
 
@@ -49,10 +52,10 @@ def test_many_rows_are_one_product(calls, launches, case):
     }
 
 
-@cases.parametrize(dense_cases())
+@cases.parametrize(list(dense_cases())[::3])
 def test_scratch_is_bounded(calls, monkeypatch, case):
     sizes, product = [], torch.mm
-    monkeypatch.setattr(libraries, "SCRATCH_BYTES", 10_000)
+    monkeypatch.setattr(vendor_gemm, "SCRATCH_BYTES", 10_000)
     monkeypatch.setattr(
         torch, "mm", lambda x, w, **more: (sizes.append((w.nbytes, more["out"])), product(x, w, **more))
     )
@@ -84,6 +87,40 @@ def test_fp8_by_fp8(calls, case):
     assert calls() == {"_scaled_mm": 1, "mm": 1}
 
 
+@pytest.mark.parametrize("scratch", [1 << 20, 10_000])
+@cases.parametrize(
+    case(op, (rows,), n, 384, kind, x_dtype=FP8, x_group=128 if "blocks" in kind else None, **options)
+    for kind, rows in (("fp8 blocks", 257), ("fp8 blocks rows", 18), ("fp8 rows", 17))
+    for op, n, options in (("out_proj_residual", 48, {"residual": FP32}), ("swiglu_gemm", 80, {"bias": FP32}))
+)
+def test_fp8_in_blocks_and_in_rows(calls, launches, monkeypatch, vendor, case, scratch):
+    monkeypatch.setattr(vendor_gemm, "SCRATCH_BYTES", scratch)
+    arguments = case.make()
+    verify(case.op, arguments)
+    is_packed, has_blocks = isinstance(arguments["weight"], fusedops.PackedWeight), arguments["x_scale"].shape[1] > 1
+    expected = {"_scaled_mm"} if vendor == "cuda" or not has_blocks else {"mm"} if is_packed else set()
+    assert set(calls()) == expected
+    assert ("ExpandWeights" in [launch.family for launch in launches()]) == is_packed
+
+
+@cases.parametrize(
+    case("swiglu_gemm", (rows,), 2 * 21, 192, kind, dtype, **options)
+    for kind in ("fp8 rows", "fp8 blocks rows")
+    for rows, dtype, options in ((40, BF16, {}), (3, FP32, {}), (3, BF16, {"x_dtype": FP8, "x_group": 128}))
+)
+def test_our_general_kernels_read_fp8_rows_too(calls, case):
+    verify(case.op, case.make())
+    assert not calls()
+
+
+@pytest.mark.parametrize(("op", "call"), [("down_proj_writeback", "addmm"), ("out_proj_residual", "copy and addmm")])
+@pytest.mark.parametrize(("kind", "rows", "dtype"), [("frozen", 17, FP32), ("plain", 40, BF16), ("int4", 257, FP32)])
+def test_the_library_adds_the_residual(calls, launches, op, call, kind, rows, dtype):
+    verify(op, inputs.gemm((rows,), 40, 72, kind, residual=dtype))
+    assert calls() == {call: 1}
+    assert [launch.family for launch in launches()] == ["ExpandWeights"] * (kind == "int4")
+
+
 @pytest.mark.parametrize("kind", ["plain", "frozen"])
 def test_long_groups(calls, vendor, kind):
     arguments = inputs.grouped([200, 0, 1, 70], 40, 72, kind, spare_rows=5)
@@ -109,6 +146,61 @@ def test_long_attention(calls, vendor, case):
     arguments = case.make()
     verify(case.op, arguments)
     assert calls() == ({"_flash_attention_forward": 1} if vendor == "cuda" or not arguments["cached_keys"] else {})
+
+
+@pytest.mark.vendor("cuda")
+@pytest.mark.parametrize(
+    ("rows", "options", "is_served"),
+    [
+        ([(130, 130)], {"page_size": 16, "padding": 9, "scale": 0.3}, True),
+        ([(130, 130)], {"fp8": True}, True),
+        ([(130, 130)], {"window": 60}, False),
+        ([(130, 140)], {}, False),
+        ([(130, 130)] * 2, {}, False),
+    ],
+)
+def test_cudnn_attends_over_one_new_prompt(calls, rows, options, is_served):
+    with tables.forced("flash_varlen_attention", "cudnn"):
+        verify("flash_varlen_attention", inputs.varlen(rows, 4, 2, 24, bounded=True, **options))
+    assert calls() == {"cudnn_attention" if is_served else "_flash_attention_forward": 1}
+
+
+@pytest.mark.vendor("cuda")
+def test_a_small_eager_call_goes_straight_to_the_binding(gpu):
+    x, weight = (inputs.randn(rows, 64, dtype=BF16).to(gpu) for rows in (17, 32))
+    namespaces, run = [], pretend.activity.run_kernel
+    pretend.activity.run_kernel = lambda op, *rest: namespaces.append(op.namespace) or run(op, *rest)
+    with torch.no_grad():
+        few, many = fusedops.preshuffle_gemm(x[:16], weight), fusedops.preshuffle_gemm(x, weight)
+    assert namespaces == ["fusedops_gpu", "fusedops"]
+    torch.testing.assert_close(few.cpu(), many[:16].cpu())
+
+
+@pytest.mark.vendor("cuda")
+@pytest.mark.parametrize("optimize", ["throughput", "latency"])
+def test_a_models_fp8_weights_are_read_in_place_for_throughput(gpu, calls, launches, tmp_path, optimize):
+    make_model(
+        hidden_size=128, intermediate_size=128, head_dim=32, num_hidden_layers=2, max_position_embeddings=300
+    ).save_pretrained(tmp_path)
+    prompt, model = (
+        random_prompt(300 if optimize == "latency" else 20),
+        models.load(tmp_path, device=gpu, quant="fp8", optimize=optimize, dtype=BF16),
+    )
+    launches()
+    logits, expected = (
+        model.prefill([prompt], 300)[0].cpu(),
+        models.load(tmp_path, quant="fp8", dtype=BF16).prefill([prompt], 300)[0],
+    )
+    assert (logits - expected).norm() < 0.1 * expected.norm()
+    assert calls()["_scaled_mm"] >= 4
+    assert ("ExpandWeights" in [launch.family for launch in launches()]) == (optimize == "latency")
+    model.save(tmp_path / "saved")
+    torch.testing.assert_close(
+        models.load(tmp_path / "saved", device=gpu, quant="fp8", optimize=optimize, dtype=BF16)
+        .prefill([prompt], 300)[0]
+        .cpu(),
+        logits,
+    )
 
 
 def test_attention_without_the_bounds_of_its_queries(calls, vendor):

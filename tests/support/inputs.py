@@ -56,6 +56,9 @@ def make_weight(n, k, kind, dtype, groups=()):
     if kind == "int6 given":
         values = torch.randint(-32, 32, (*groups, n, k), dtype=torch.int8)
         return fusedops.preshuffle(values, quant="int6", scale=randn(*groups, n, -(-k // 128)) / 8, group_size=128)
+    if kind.endswith(" rows"):  # FP8, as a model holds it for the vendor's GEMM.
+        rows = make_weight(n, k, kind.removesuffix(" rows"), dtype)._unpacked()
+        return FrozenRows((n,), lambda i, j: rows.map(lambda each: each[i:j]))
     if kind == "transposed":
         return randn(*groups, k, n, dtype=dtype).mT
     weight = randn(*groups, n, k, dtype=dtype)

@@ -6,6 +6,7 @@
 #include "cpu/runtime.h"
 
 #define FUSEDOPS_KERNELS(m) STABLE_TORCH_LIBRARY_IMPL(fusedops, CPU, m)
+#define FUSEDOPS_TABLE_KERNELS(m) FUSEDOPS_KERNELS(m)
 
 namespace fusedops {
 
@@ -32,15 +33,5 @@ inline std::byte* recorded_memory(int64_t bytes) {
 inline void note_copied() {
   if (Recording* recording = current_recording()) recording->complete = false;
 }
-
-namespace vendor {
-
-inline bool multiply(const GemmParams&, const Tensor&, const Tensor&, const Tensor&) { return false; }
-inline OptionalTensor multiply_grouped(const GemmParams&, const Tensor&, const Tensor&, Dtype) { return std::nullopt; }
-inline OptionalTensor attend(const AttentionParams&, const Tensor&, const OptionalTensor&, const QueryBounds&) {
-  return std::nullopt;
-}
-
-}  // namespace vendor
 
 }  // namespace fusedops

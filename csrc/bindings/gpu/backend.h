@@ -3,13 +3,25 @@
 
 #include <cmath>
 #include <memory>
+#include <utility>
 
-#include "bindings/gpu/vendor.h"
+#include "bindings/tensors.h"
 #include "gpu/runtime.h"
 
-#define FUSEDOPS_KERNELS(m) STABLE_TORCH_LIBRARY_IMPL(fusedops, CUDA, m)
+// These kernels are registered only once they have passed the first-use check. See runtime.cpp.
+#define FUSEDOPS_KERNELS(m) FUSEDOPS_KERNELS_NAMED(m, C10_ANONYMOUS_VARIABLE(register_kernels_))
+#define FUSEDOPS_KERNELS_NAMED(m, name)                                               \
+  static void name(KernelLibrary&);                                                   \
+  static const auto C10_CONCATENATE(name, _noted) = registrations.emplace_back(name); \
+  static void name(KernelLibrary& m)
+
+#define FUSEDOPS_TABLE_KERNELS(m) STABLE_TORCH_LIBRARY_IMPL(fusedops_gpu, CUDA, m)
 
 namespace fusedops {
+
+using KernelLibrary = torch::stable::detail::StableLibrary;
+inline std::vector<void (*)(KernelLibrary&)> registrations;
+inline gpu::LeanKernels allowed_lean_kernels;
 
 constexpr bool kChecksIndices = false;  // It would have to wait for the device. The kernels clamp instead.
 
@@ -29,9 +41,10 @@ void launch(void (*kernel)(const Params&, const gpu::Queue&), const std::type_id
             const Tensor& like) {
   // torch's allocator reuses a freed block only later on the same stream, so these need not outlive the kernels.
   std::vector<Tensor> workspaces;
-  gpu::Queue queue = {like.get_device_index(), nullptr, [&](int64_t bytes) {
-                        return view_of(workspaces.emplace_back(allocate(like, {bytes}, Dtype::kInt8))).data;
-                      }};
+  gpu::Queue queue = {
+      like.get_device_index(), nullptr,
+      [&](int64_t bytes) { return view_of(workspaces.emplace_back(allocate(like, {bytes}, Dtype::kInt8))).data; },
+      allowed_lean_kernels};
   CUDAGuardHandle handle;
   TORCH_ERROR_CODE_CHECK(aoti_torch_create_cuda_guard(queue.device, &handle));
   const std::unique_ptr<CUDAGuardOpaque, decltype(&aoti_torch_delete_cuda_guard)> guard(handle,

@@ -84,6 +84,7 @@ void launch_lean_attention(const AttentionStepParams& step, const Queue& queue) 
 }
 
 inline bool try_lean_attention_step(const AttentionStepParams& step, const Queue& queue) {
+  if (!queue.lean.any) return false;
   if (!is_small_attention(step.attend, queue) || !fits_lean_attention(step)) return false;
   const KvCache& cache = step.attend.cache;
   visit_16_bit(step.attend.out.dtype, [&]<typename T>() {

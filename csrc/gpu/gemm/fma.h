@@ -22,6 +22,7 @@ FUSEDOPS_DEVICE Octet load_weights(const GemmParams& p, int64_t weight, int64_t 
 
   const int64_t panel = output / kPanelWidth, row = output % kPanelWidth;
   const auto word = [&](int64_t index) {
+    if (p.fp8_rows) return data + output * p.weight.byte_strides[0] + index * sizeof(Word);
     return data + panel * p.weight.byte_strides[0] + index * stride + row * sizeof(Word);
   };
   if (p.format == WeightFormat::kFloat32) {

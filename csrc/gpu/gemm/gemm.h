@@ -78,8 +78,8 @@ inline void gemm(const GemmParams& p, const Queue& queue) {
   const Dtype dtype = product_dtype(p);
   const bool grouped_x = p.scales_x_along_k();
   if (dtype == Dtype::kFloat32 || (p.plane_bits && grouped_x)) return launch_gemm<FmaGemm>(p, queue);
-  if (p.plane_bits) return visit_16_bit(dtype, [&]<typename T>() { multiply_by_steps<T, PlaneStep<T>>(p, queue); });
   if (try_lean_gemm(p, queue)) return;
+  if (p.plane_bits) return visit_16_bit(dtype, [&]<typename T>() { multiply_by_steps<T, PlaneStep<T>>(p, queue); });
   if (!has_words(p)) return multiply_weights<Weights::kStrided>(p, dtype, grouped_x, queue);
   visit_weights(p.format, [&](auto kind) { multiply_weights<kind.value>(p, dtype, grouped_x, queue); });
 }

@@ -16,6 +16,11 @@ struct EpilogueRows {
   uint32_t stride;  // In elements.
   bool is_fp32;
 
+  static EpilogueRows of(const View& view) {
+    return {view.data, static_cast<uint32_t>(view.byte_strides[0] / size_of(view.dtype)),
+            view.dtype == Dtype::kFloat32};
+  }
+
   FUSEDOPS_DEVICE EpilogueRows from_row(uint32_t row) const {
     return {data + row * stride * (is_fp32 ? 4 : 2), stride, is_fp32};
   }
@@ -116,15 +121,10 @@ struct LeanGemm : LeanGemmArguments {
     const RowTile<int> rows =
         is_grouped() ? find_row_tile<int>(true, groups, m, block.y, Height) : RowTile<int>{0, 0, m};
     if (rows.count == 0) return;
-    const int64_t which = larger(rows.weight, 0);
-    const WeightAddresses matrix = {weights + which * (groups.weight_bytes >> 4),
-                                    scales + which * (groups.weight_scale_bytes >> 2)};
+    const WeightAddresses matrix = addresses_of(rows);
     const int end_word = rows.weight < 0 ? 0 : words;
     Loaded upcoming = load_weights(matrix, block.x, 0, end_word);
-    if (thread_index() == 0) {
-      shared_memory<Shared>().own_bias = bias.data && rows.weight >= 0 ? bias.from_row(rows.weight) : EpilogueRows{};
-      shared_memory<Shared>().gating = gating;
-    }
+    share_epilogue(rows);
     wait_for_previous_kernel();
 
     FUSEDOPS_NO_UNROLL
@@ -149,6 +149,17 @@ struct LeanGemm : LeanGemmArguments {
       sync_block();
       finish(matrix, rows, tile, shared);
     }
+  }
+
+  FUSEDOPS_DEVICE WeightAddresses addresses_of(const RowTile<int>& rows) const {
+    const int64_t which = larger(rows.weight, 0);
+    return {weights + which * (groups.weight_bytes >> 4), scales + which * (groups.weight_scale_bytes >> 2)};
+  }
+
+  FUSEDOPS_DEVICE void share_epilogue(const RowTile<int>& rows) const {
+    if (thread_index() != 0) return;
+    shared_memory<Shared>().own_bias = bias.data && rows.weight >= 0 ? bias.from_row(rows.weight) : EpilogueRows{};
+    shared_memory<Shared>().gating = gating;
   }
 
   // The words from `end_word` on are zeros.

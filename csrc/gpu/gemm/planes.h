@@ -19,6 +19,14 @@ struct StoredScale {
   uint32_t scale, offset, multipliers;
 };
 
+// Codes that go with an offset count from 0 but are widened as signed ones, so the offset is moved to match.
+FUSEDOPS_DEVICE TermFactors gguf_factors(const StoredScale& stored, bool has_offset, int high_bits) {
+  const Octet pair = widen_word<Float16>({{stored.scale | stored.offset << 16}});
+  const float first = pair.at[0] * static_cast<int8_t>(stored.multipliers);
+  const float second = pair.at[1] * static_cast<int8_t>(stored.multipliers >> 8);
+  return {first, has_offset ? second + first * (8 << high_bits) : second};
+}
+
 struct Planes {
   const GemmParams& p;
 
@@ -52,10 +60,7 @@ struct Planes {
   FUSEDOPS_DEVICE TermFactors factors(const StoredScale& stored) const {
     if (!p.scale_lines.fp16)
       return {bit_cast<float>(stored.scale << 16 * (p.weight_scale.dtype != Dtype::kFloat32)), 0};
-    const Octet pair = widen_word<Float16>({{stored.scale | stored.offset << 16}});
-    const float first = pair.at[0] * static_cast<int8_t>(stored.multipliers);
-    const float second = pair.at[1] * static_cast<int8_t>(stored.multipliers >> 8);
-    return {first, p.scale_lines.offsets ? second + first * (8 << high_bits()) : second};
+    return gguf_factors(stored, p.scale_lines.offsets, high_bits());
   }
 
   FUSEDOPS_DEVICE uint32_t first_scale_of(int64_t row) const {

@@ -41,7 +41,7 @@ struct MatrixStep : WeightWords<T, Kind> {
         const int64_t row = weight_row(first_column + fragment_row(i), p.n, p.swiglu);
         const int64_t panel = row / kPanelWidth, within = row % kPanelWidth;
         const int64_t in_panels = p.weight.offset(panel, 0, 0) + within * sizeof(Word);
-        rows_[i] = is_plain(p) ? p.weight.offset(row, 0, 0) : in_panels / kOffsetUnit;
+        rows_[i] = (has_rows(p) ? p.weight.offset(row, 0, 0) : in_panels) / kOffsetUnit;
         scale_offsets_[i] = (p.weight_scale.offset(panel, 0, 0) >> (has_bf16_scales(p) ? 1 : 2)) + within;
       }
       scales_ = reinterpret_cast<const uint32_t*>(p.weight_scale.data + weight * p.groups.weight_scale_bytes);
@@ -59,7 +59,7 @@ struct MatrixStep : WeightWords<T, Kind> {
           loaded.words.rows[i] =
               gather_as<uint16_t>(data_ + rows_[i] + k * stride, stride, present ? p.k - k : 0).word();
         } else {
-          const Offset stride = sizeof(Word) / kOffsetUnit * (is_plain(p) ? 1 : kPanelWidth);
+          const Offset stride = sizeof(Word) / kOffsetUnit * (has_rows(p) ? 1 : kPanelWidth);
           const std::byte* source =
               or_zeros(data_ + (rows_[i] + word * stride) * kOffsetUnit, present && (kQuantized || word < octets(p)));
           loaded.words.rows[i] = Once ? load_once(source) : *reinterpret_cast<const Word*>(source);
@@ -84,7 +84,9 @@ struct MatrixStep : WeightWords<T, Kind> {
     uint32_t scale_offsets_[kFragmentRows];
   };
 
-  static FUSEDOPS_DEVICE bool is_plain(const GemmParams& p) { return !kQuantized && p.format == WeightFormat::kPlain; }
+  static FUSEDOPS_DEVICE bool has_rows(const GemmParams& p) {
+    return kQuantized ? Kind == Weights::kFloat8 && p.fp8_rows : p.format == WeightFormat::kPlain;
+  }
   static FUSEDOPS_DEVICE bool has_bf16_scales(const GemmParams& p) {
     return Words::has_bf16_scales(p.weight_scale.dtype == Dtype::kBFloat16);
   }

@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 
 from fusedops import native
+from fusedops.gpu.gemm import fp8_group
+from fusedops.gpu.kernels import quantize_rows
+from fusedops.ops.fp8 import fp8_quant
 from fusedops.ops.gemm import down_proj_writeback, out_proj_residual, preshuffle_gemm, swiglu_gemm
 from fusedops.weights.formats import WHOLE_ROW
 from fusedops.weights.frozen_rows import FrozenWeight
@@ -51,11 +54,10 @@ class Projection:
 
     def _operands(self, x: Tensor, x_scale: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """A GPU's prefill rounds x to FP8 too, where the vendor's FP8 product can then take it at twice the speed."""
-        x, weight = self.inputs(x), self.weight
-        if x_scale is not None or not (x.is_cuda and weight.quant == "fp8" and weight._description[3] == WHOLE_ROW):
+        x = self.inputs(x)
+        if (group := fp8_group(x, self.weight)) is None:
             return x, x_scale
-        is_served = native.vendor.multiplies_in_fp8(x, weight.shape[0]) and native.why_no_kernels("cuda") is None
-        return torch.ops.fusedops_vendor.quantize_rows(x) if is_served else (x, None)
+        return quantize_rows(x) if group == WHOLE_ROW else fp8_quant(x, group)
 
 
 @dataclass(frozen=True, slots=True)

@@ -37,6 +37,16 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
 #define cudaFuncGetAttributes(attributes, entry) ((attributes)->ptxVersion = emulator::ptx_version(), cudaSuccess)
 
 template <typename Kernel>
+size_t allowed_shared_bytes = 48 << 10;
+
+template <typename Kernel>
+cudaError_t cudaFuncSetAttribute(void (*)(Kernel), cudaFuncAttribute attribute, int bytes) {
+  if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize || bytes > 227 << 10) return cudaErrorInvalidValue;
+  allowed_shared_bytes<Kernel> = bytes;
+  return cudaSuccess;
+}
+
+template <typename Kernel>
 cudaError_t emulate_launch(const cudaLaunchConfig_t& config, const std::function<void()>& kernel) {
   static_assert(sizeof(Kernel) <= 4096, "the limit on a kernel's arguments");
   const dim3 grid = config.gridDim;
@@ -49,7 +59,7 @@ cudaError_t emulate_launch(const cudaLaunchConfig_t& config, const std::function
                                    INT32_MAX,
                                    config.blockDim.x,
                                    config.dynamicSmemBytes,
-                                   48 << 10,
+                                   allowed_shared_bytes<Kernel>,
                                    config.stream,
                                    overlaps};
   return emulator::run(launch, kernel) ? cudaSuccess : cudaErrorLaunchFailure;

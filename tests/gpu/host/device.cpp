@@ -2,6 +2,7 @@
 
 #include <cxxabi.h>
 #include <sanitizer/asan_interface.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <bit>
@@ -11,9 +12,10 @@
 #include <utility>
 #include <vector>
 
+#include "hopper.h"
 #include "overlap.h"
 
-constexpr size_t kSharedCapacity = 64 << 10, kSharedGuard = 4 << 10;
+constexpr size_t kSharedCapacity = 227 << 10, kSharedGuard = 4 << 10;
 alignas(16) std::byte fusedops_shared_words[kSharedCapacity + kSharedGuard];
 
 // Saves this stack's pointer and resumes another. ucontext would make a system call each time.
@@ -39,7 +41,7 @@ constexpr int kMaxThreads = 1024;
 constexpr size_t kStackBytes = 128 << 10;
 constexpr std::byte kPoison{0xff};  // NaN in every float format.
 
-enum class State { kReady, kAtRendezvous, kAtBarrier, kDone };
+enum class State { kReady, kAtRendezvous, kAtBarrier, kAwaiting, kDone };
 
 struct Copy {
   void* target;
@@ -64,6 +66,7 @@ uint32_t running_thread;
 Dim running_block;
 bool in_kernel;
 OverlapChecker overlap;
+AsyncUnits async_units;
 bool backwards;
 
 std::string last_error, launch_log;
@@ -72,6 +75,11 @@ uint32_t copied_bytes;
 uintptr_t watched_begin, watched_size;
 int64_t watched_bytes;
 void* current_stream;
+
+// A fault that a test has planted in the kernels whose names contain `faulty_kernel`.
+std::string faulty_kernel;
+bool fault_hangs;
+float operand_factor = 1;
 
 void suspend(State state) {
   fibers[running_thread].state = state;
@@ -88,7 +96,7 @@ bool fail(std::string why) {
   return false;
 }
 
-// Until it reaches a barrier or the end.
+// Until it reaches a barrier, has to wait for an mbarrier, or ends.
 bool run_warp(uint32_t first, uint32_t count, int lanes) {
   for (;;) {
     for (uint32_t i = 0; i < count; ++i) {
@@ -114,19 +122,36 @@ bool run_block(const Launch& launch) {
     auto* frame = reinterpret_cast<void**>(std::end(stacks[t])) - kSavedWords;
     frame[kReturnSlot] = reinterpret_cast<void*>(enter_fiber);
     fibers[t].stack_pointer = frame;
+    fibers[t].state = State::kReady;
     fibers[t].waited = false;
     fibers[t].copies.clear();
   }
   const uint32_t warps = (launch.threads + launch.lanes - 1) / launch.lanes;
+  async_units.start_block(fusedops_shared_words, launch.shared_bytes);
+  const auto warps_in = [&](State state) {
+    uint32_t count = 0;
+    for (uint32_t w = 0; w < warps; ++w) count += fibers[w * launch.lanes].state == state;
+    return count;
+  };
   for (backwards = !backwards;;) {
-    uint32_t done = 0;
+    const uint64_t events = async_units.events;
+    const bool opens_barrier = warps_in(State::kAtBarrier) == warps;
     for (uint32_t w = 0; w < warps; ++w) {
       const uint32_t first = (backwards ? warps - 1 - w : w) * launch.lanes;
+      if (fibers[first].state == State::kDone || (fibers[first].state == State::kAtBarrier && !opens_barrier)) continue;
       if (!run_warp(first, std::min<uint32_t>(launch.lanes, launch.threads - first), launch.lanes)) return false;
-      done += fibers[first].state == State::kDone;
     }
+    const uint32_t done = warps_in(State::kDone);
+    if (done == warps) async_units.end_block();
+    if (async_units.fault) return fail(async_units.fault);
     if (done == warps) return true;
-    if (done > 0) return fail("a warp ended while another waited at a barrier");
+    if (warps_in(State::kAwaiting) == 0) {
+      if (done > 0) return fail("a warp ended while another waited at a barrier");
+      continue;
+    }
+    while (async_units.events == events) {
+      if (!async_units.finish_oldest_copy()) return fail("the warps wait for an mbarrier that nothing will complete");
+    }
   }
 }
 
@@ -162,6 +187,9 @@ bool run(const Launch& launch, const std::function<void()>& kernel) {
   if (current_stream && guards == 0) return fail("the launch is outside a device guard");
   log_launch(launch, blocks);
   if (!runs_kernels) return true;
+  const bool is_faulty = !faulty_kernel.empty() && std::strstr(launch.kernel.name(), faulty_kernel.c_str());
+  while (is_faulty && fault_hangs) pause();
+  operand_factor = is_faulty ? 1.1f : 1;
   overlap.start_kernel(launch.overlaps);
   running_kernel = &kernel;
 
@@ -219,8 +247,60 @@ void wait_for_copies() {
   fibers[running_thread].copies.clear();
 }
 
+void barrier_init(uint32_t barrier, int arrivals) { async_units.init(barrier, arrivals); }
+void arrive_expecting(uint32_t barrier, int bytes) { async_units.arrive(barrier, bytes); }
+
+void await(uint32_t barrier, int parity) {
+  struct Poll {
+    uint32_t barrier;
+    int parity;
+    bool is_complete;
+
+    static void combine(Poll* const* all, int lanes) {
+      for (int lane = 0; lane < lanes; ++lane)
+        all[lane]->is_complete = async_units.is_complete(all[lane]->barrier, all[lane]->parity);
+    }
+  };
+  Poll poll = {barrier, parity};
+  for (meet(poll); !poll.is_complete; meet(poll)) suspend(State::kAwaiting);
+}
+
+void bulk_copy(uint32_t target, const void* source, int bytes, uint32_t barrier) {
+  trace(source, bytes, false);
+  async_units.start_copy(target, source, bytes, barrier);
+}
+
+void load_matrices(uint32_t row, uint32_t (&result)[4]) {
+  struct Load {
+    uint32_t row, *result;
+
+    static void combine(Load* const* all, int lanes) {
+      for (int at = 0; at < 4 * lanes; ++at) {
+        const int lane = at / 4, matrix = at % 4;
+        std::memcpy(all[lane]->result + matrix, async_units.row_at(all[8 * matrix + lane / 4]->row) + lane % 4 * 4, 4);
+      }
+    }
+  };
+  Load load = {row, result};
+  meet(load);
+}
+
+void wgmma_fence() { async_units.fence(running_thread); }
+void start_wgmma(const Product& product) { async_units.start_product(running_thread, product); }
+
+void wgmma_commit_and_wait() {
+  struct Wait {
+    uint32_t thread;
+
+    static void combine(Wait* const* all, int) { async_units.finish_products(all[0]->thread); }
+  };
+  Wait wait = {running_thread};
+  meet(wait);
+}
+
 float widen_16_bits(uint16_t bits, bool is_bfloat16) {
-  return is_bfloat16 ? std::bit_cast<float>(uint32_t{bits} << 16) : static_cast<float>(std::bit_cast<_Float16>(bits));
+  return operand_factor *
+         (is_bfloat16 ? std::bit_cast<float>(uint32_t{bits} << 16) : static_cast<float>(std::bit_cast<_Float16>(bits)));
 }
 
 // What the bindings ask of a GPU build of torch, and what the tests ask of the emulator.
@@ -247,6 +327,9 @@ int set_multiprocessors(int count) { return std::exchange(multiprocessor_count, 
 int set_running(int runs) { return std::exchange(runs_kernels, runs); }
 int take_copied_bytes() { return std::exchange(copied_bytes, 0); }  // From global to shared memory.
 int set_ptx_version(int version) { return std::exchange(compiled_version, version); }
+
+// That kernel then hangs, or else its matrix instructions give wrong values.
+void plant_fault(const char* kernel, bool hangs) { faulty_kernel = kernel, fault_hangs = hangs; }
 
 // These two count the bytes that kernels load from a range of memory.
 void watch(const void* data, size_t bytes) {

@@ -79,6 +79,24 @@ inline uint32_t shuffle(uint32_t value, int source) {
 void start_copy(void* shared, const void* global, uint32_t bytes);
 void wait_for_copies();
 
+// Hopper's instructions; see hopper.h. The whole warp must call `await`, `load_matrices` and `wgmma_commit_and_wait`.
+struct Product {
+  float* sums;
+  const uint32_t* a;
+  uint64_t b;
+  int n;
+  bool is_bfloat16;
+};
+
+void barrier_init(uint32_t barrier, int arrivals);
+void arrive_expecting(uint32_t barrier, int bytes);
+void await(uint32_t barrier, int parity);
+void bulk_copy(uint32_t target, const void* source, int bytes, uint32_t barrier);
+void load_matrices(uint32_t row, uint32_t (&result)[4]);
+void wgmma_fence();
+void start_wgmma(const Product& product);
+void wgmma_commit_and_wait();
+
 float widen_16_bits(uint16_t bits, bool is_bfloat16);
 
 inline uint32_t byte_of(uint32_t low, uint32_t high, int index) {

@@ -12,4 +12,9 @@ constexpr Place place_in_a(int lane, int i) { return {lane / 4 + i / 2 % 2 * 8, 
 constexpr Place place_in_b(int lane, int i) { return {lane / 4, lane % 4 * 2 + i % 2 + i / 2 * 8}; }
 constexpr Place place_in_c(int lane, int i) { return {lane / 4 + i / 2 * 8, lane % 4 * 2 + i % 2}; }
 
+// For wgmma, a warp's 16 rows of A lie as above, and its sums as one C after another along N.
+constexpr Place place_in_wgmma_sums(int lane, int i) {
+  return {place_in_c(lane, i % 4).row, i / 4 * 8 + place_in_c(lane, i % 4).column};
+}
+
 }  // namespace emulator

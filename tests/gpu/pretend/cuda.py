@@ -12,16 +12,24 @@ from torch.utils._pytree import tree_leaves
 from .tensors import activity, run_on_host, spoil
 
 CHIPS = {
-    "H100": types.SimpleNamespace(major=9, minor=0),
-    "A100": types.SimpleNamespace(major=8, minor=0),
-    "MI355X": types.SimpleNamespace(major=9, minor=5, gcnArchName="gfx950:sramecc+:xnack-"),
+    "H100": types.SimpleNamespace(name="H100", major=9, minor=0, multi_processor_count=16),
+    "A100": types.SimpleNamespace(name="A100", major=8, minor=0, multi_processor_count=16),
+    "MI355X": types.SimpleNamespace(
+        name="MI355X", major=9, minor=5, multi_processor_count=16, gcnArchName="gfx950:sramecc+:xnack-"
+    ),
 }
 _FREE_BYTES = 200 << 20
 
 
 class Event:
-    def __init__(self):
-        self._downloads = list(activity.downloads)
+    def __init__(self, enable_timing=False):
+        self.record()
+
+    def record(self):
+        self._downloads, self._time = list(activity.downloads), activity.clock()
+
+    def elapsed_time(self, end):
+        return end._time - self._time
 
     def synchronize(self):
         activity.finish_downloads(self._downloads)
@@ -94,6 +102,7 @@ def machine(chip):
     functions = {
         "_lazy_init": lambda: None,
         "device_count": lambda: 1,
+        "current_device": lambda: 0,
         "device": lambda device: contextlib.nullcontext(),
         "get_device_properties": lambda device=None: properties,
         "mem_get_info": lambda device=None: (_FREE_BYTES, _FREE_BYTES),
@@ -101,6 +110,7 @@ def machine(chip):
         "memory_allocated": lambda device=None: 0,
         "current_stream": lambda device=None: _streams[-1],
         "stream": _stream,
+        "Event": Event,
         "Stream": Stream,
         "CUDAGraph": CUDAGraph,
     }
@@ -108,6 +118,7 @@ def machine(chip):
         mock.patch.multiple(torch.cuda, **functions),
         mock.patch.multiple(torch.version, cuda=None if is_amd else "13.0", hip="7.0" if is_amd else None),
         mock.patch.multiple(torch.backends.cuda, is_flash_attention_available=lambda: True),  # Dynamo traces no Mock.
+        mock.patch.multiple(torch.backends.cudnn, is_available=lambda: True),
         mock.patch.object(torch.Tensor, "pin_memory", torch.Tensor.clone),
     ):
         yield

@@ -25,6 +25,7 @@ class Activity:
     capture: object = None  # The graph that is being captured.
     graphs: list = dataclasses.field(default_factory=list)  # Weak references to all that have been.
     pooled: weakref.WeakSet = dataclasses.field(default_factory=weakref.WeakSet)  # The live allocations of captures.
+    clock: object = int  # Gives the time that an event records. By default it stands still.
     replays: int = 0
     waits: int = 0
     downloads: list = dataclasses.field(default_factory=list)  # Targets and values of the copies still on their way.
@@ -75,6 +76,9 @@ class DeviceTensor(torch.Tensor):
 
     def __deepcopy__(self, memo):
         return self.clone()
+
+    def data_ptr(self):
+        return self.on_host.data_ptr()
 
     def tolist(self):
         return self.cpu().tolist()
@@ -190,9 +194,11 @@ def _transfer(target, source, non_blocking=False):
 
 def _unwritten_results(op, args, kwargs):
     """What an op returns during a capture: tensors of the right shapes, which hold garbage until a replay."""
-    if op.namespace == "fusedops":
+    if op.namespace in ("fusedops", "fusedops_gpu") and op._opname in OPS:
         with mock.patch.object(activity, "capture", None):
             shapes = OPS[op._opname].check(*args)
+    elif not op._schema.returns:
+        shapes = None
     else:
         meta_args, meta_kwargs = tree_map_only(DeviceTensor, lambda t: t.on_host.to("meta"), (args, kwargs))
         shapes = op(*meta_args, **meta_kwargs | ({"device": "meta"} if "device" in kwargs else {}))

@@ -5,6 +5,7 @@ import math
 import torch
 
 import fusedops
+from fusedops.gpu import TABLES
 from fusedops.weights.frozen_rows import FrozenRows
 from support.inputs import BF16, FP16, FP32
 from support.oracles import bounds
@@ -14,7 +15,7 @@ from support.oracles.swiglu import gated
 
 def real_weight(weight):
     if isinstance(weight, FrozenRows):
-        return weight._values.double()
+        return (weight._look_up(torch.arange(weight.shape[0])) if weight.quant else weight._values).double()
     return (weight.dequantize() if isinstance(weight, fusedops.PackedWeight) else weight).double()
 
 
@@ -37,18 +38,29 @@ def product(x, x_scale, w, quant):
     return real_x @ w.T, magnitude
 
 
-def vendor_roundings(x, x_scale, weight):
-    """How many operands a GPU may round to 16 bits: for many rows, those whose scales change along K."""
-    rows, packed = math.prod(x.shape[:-1]), isinstance(weight, fusedops.PackedWeight)
-    if not bounds.on_gpu or x.dtype == FP32 or rows < (17 if not packed else 257 if weight.quant else 128):
+def operand_roundings(x, x_scale, weight, table="gemm"):
+    """How many times a GPU may round an operand to 16 bits: for many rows, those whose scales change along K."""
+    if not bounds.on_gpu or x.dtype == FP32:
         return 0
-    return (x_scale is not None and x_scale.shape[-1] > 1) + (packed and weight._description[3] > 0)
+    rows, packed = math.prod(x.shape[:-1]), isinstance(weight, fusedops.PackedWeight)
+    has_groups = packed and weight._description[3] > 0
+    # A real GPU's timing may choose any entry above 16 rows. The Hopper GEMM also rounds a 4-bit weight's scale.
+    if TABLES[table].forced or (rows > 16 and torch.cuda.is_available()):
+        return (x_scale is not None and x_scale.shape[-1] > 1) + 2 * has_groups
+    if table != "gemm" or rows < (17 if not packed else 257 if weight.quant else 128):
+        return 0
+    return (x_scale is not None and x_scale.shape[-1] > 1) + has_groups
+
+
+def rounding_factor(x, x_scale, weight, table="gemm"):
+    """By which those roundings widen a product's magnitude."""
+    rounding = operand_roundings(x, x_scale, weight, table) * torch.finfo(FP16 if x.dtype == FP16 else BF16).eps / 2
+    return 1 + rounding / (MATRIX_UNIT_ERROR * FP32_ERROR)
 
 
 def dense_product(x, x_scale, weight, *addends):
     expected, magnitude = product(x, x_scale, real_weight(weight), getattr(weight, "quant", None))
-    rounding = vendor_roundings(x, x_scale, weight) * torch.finfo(FP16 if x.dtype == FP16 else BF16).eps / 2
-    magnitude = magnitude * (1 + rounding / (MATRIX_UNIT_ERROR * FP32_ERROR))
+    magnitude = magnitude * rounding_factor(x, x_scale, weight)
     for term in addends:
         if term is not None:
             expected, magnitude = expected + term.double(), magnitude + term.double().abs()
@@ -102,6 +114,7 @@ def grouped_gemm(run, x, weight, group_sizes, x_scale=None, bias=None, group_off
         scales = None if x_scale is None else x_scale[rows]
         expected[rows], magnitude[rows] = product(x[rows], scales, w, getattr(weight, "quant", None))
         expected[rows], magnitude[rows] = expected[rows] + b, magnitude[rows] + b.abs()
+    magnitude = magnitude * rounding_factor(x, x_scale, weight, "grouped_gemm")
     assert_close(run(), expected, out_dtype or (x.dtype if x.element_size() > 1 else BF16), magnitude)
 
 

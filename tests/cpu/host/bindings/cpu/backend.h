@@ -6,6 +6,7 @@
 
 // The CPU's own key is taken.
 #define FUSEDOPS_KERNELS(m) STABLE_TORCH_LIBRARY_IMPL(fusedops, XPU, m)
+#define FUSEDOPS_TABLE_KERNELS(m) FUSEDOPS_KERNELS(m)
 
 extern "C" {
 // Python sets these.
@@ -35,15 +36,5 @@ inline void note_viewed(const Tensor& tensor) {
 
 inline std::byte* recorded_memory(int64_t) { return nullptr; }
 inline void note_copied() {}
-
-namespace vendor {
-
-inline bool multiply(const GemmParams&, const Tensor&, const Tensor&, const Tensor&) { return false; }
-inline OptionalTensor multiply_grouped(const GemmParams&, const Tensor&, const Tensor&, Dtype) { return std::nullopt; }
-inline OptionalTensor attend(const AttentionParams&, const Tensor&, const OptionalTensor&, const QueryBounds&) {
-  return std::nullopt;
-}
-
-}  // namespace vendor
 
 }  // namespace fusedops
