@@ -1,7 +1,6 @@
 """Says where an op of ours is at least as fast as the PyTorch code that it would replace.
 
-A patched layer asks on every call, since a model may be moved or cast after it is patched. docs/performance.md has the
-measurements.
+A patched layer asks on every call, since a model may be moved or cast after it is patched.
 """
 
 import functools
