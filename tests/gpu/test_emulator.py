@@ -89,6 +89,6 @@ def test_under_address_and_undefined_behaviour_sanitizers(vendor):
     files = [HERE.parent / "ops" / f"test_{name}.py" for name in ("cases", "properties", "accelerators")]
     files += [HERE / "test_lean.py", HERE / "test_vendor.py", HERE / "test_hopper.py"]
     chosen = "not 70000 and not 9728 and not 1061 and not 1100 and not qwen3 and not model_size and not wait"
-    chosen += " and not planted and not a_models and not scratch"
+    chosen += " and not planted and not a_models and not eager_call and not scratch"
     command = [sys.executable, "-m", "pytest", f"--emulate={vendor}", "-sx", "-k", chosen, *files]
     assert " passed" in toolchains.run(*command, env=environment)

@@ -24,6 +24,8 @@ def intended(fields, work, quant):
     if work.is_prefill:  # The last token goes on alone from the last layer's attention.
         return {"mm", "_flash_attention_forward", "LeanGemm"} | ({"_grouped_mm"} if is_mixture else set())
     gemms = {"LeanGemm"} if work.batch <= 16 else {"TiledGemm"} if quant else {"mm"}
+    if quant == "fp8":  # Its head is in int8.
+        gemms |= {"_scaled_mm"}
     if is_mixture:  # Each expert gets only a few of the rows, and the router is never quantised.
         gemms |= {"LeanGemm"} | ({"mm"} if work.batch > 16 else set())
     keys_bucket = 1024 if work.context < 1024 else work.context + 512  # The pool's size bounds the larger bucket.
