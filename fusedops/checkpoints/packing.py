@@ -13,11 +13,12 @@ from torch import Tensor
 from fusedops.checker import Checker
 from fusedops.checkpoints.input_order import InputOrder, input_orders
 from fusedops.checkpoints.stored.matrix import BlockMatrix, QuantizedMatrix, StoredMatrix
+from fusedops.dtypes import FLOAT_DTYPES
 from fusedops.gpu.vendor_gemm import fp8_library
+from fusedops.weights.filling import Rows, converted, float_rows
 from fusedops.weights.formats import FORMATS, WeightFormat, WeightRows, joined
 from fusedops.weights.frozen_rows import FrozenRows, FrozenWeight, can_be_fp8_rows
 from fusedops.weights.packed_weight import PackedWeight
-from fusedops.weights.quantizers import quantize
 
 
 class Place(NamedTuple):
@@ -76,6 +77,11 @@ def _quantized(piece: Piece) -> QuantizedMatrix:
     return piece.matrix
 
 
+def _blocks(piece: Piece) -> BlockMatrix:
+    assert isinstance(piece.matrix, BlockMatrix)
+    return piece.matrix
+
+
 @dataclass
 class Packer:
     device: torch.device
@@ -94,11 +100,11 @@ class Packer:
         """
         quant = pieces[0].own_quant(quant)
         formats, order = {piece.kept_format(quant) for piece in pieces}, None
-        read_piece: Callable[[int, range], WeightRows]
-        kind: type[FrozenWeight]
+        read_piece: Callable[[int, range], Rows]
         kept = formats.pop() if len(formats) == 1 else None
         if kept is not None and FORMATS[kept].lines:
-            read_piece, kind = functools.partial(self._block_rows, pieces), PackedWeight
+            read_piece = functools.partial(self._block_rows, pieces)
+            in_place = all(_blocks(piece).is_in_place(piece.columns) for piece in pieces)
         elif kept is not None:
             orders = _orders(pieces, kept)
             Checker("load").that(
@@ -107,24 +113,32 @@ class Packer:
             )
             scale_dtypes = {_quantized(piece).scale_dtype for piece in pieces}
             scale_dtype = torch.bfloat16 if scale_dtypes == {torch.bfloat16} else torch.float32
-            read_piece, kind = functools.partial(self._stored_rows, pieces, orders, scale_dtype), PackedWeight
+            read_piece, in_place = functools.partial(self._stored_rows, pieces, orders, scale_dtype), False
             if orders[0].inputs is not None:
                 each = [own.inputs for own in orders[:: len(pieces) // (experts or 1)] if own.inputs is not None]
                 order = torch.stack(each).to(self.device, torch.int32)
         else:
             read_piece = functools.partial(self._converted_rows, pieces, quant)
-            kind = FrozenRows if self.keeps_rows and quant is None else PackedWeight
+            usable = FLOAT_DTYPES if quant else [self.dtype]
+            in_place = all(piece.matrix.dtype_in_place() in usable for piece in pieces)
 
         starts = [0, *itertools.accumulate(len(piece.rows) for piece in pieces)]
 
-        def read_rows(begin: int, end: int) -> WeightRows:
+        def read_rows(begin: int, end: int) -> Rows:
             spanned = range(bisect.bisect_right(starts, begin) - 1, bisect.bisect_left(starts, end))
-            return joined([read_piece(i, pieces[i].rows[max(begin - starts[i], 0) : end - starts[i]]) for i in spanned])
+            parts = [read_piece(i, pieces[i].rows[max(begin - starts[i], 0) : end - starts[i]]) for i in spanned]
+            return parts[0] if len(parts) == 1 else joined(list(map(converted, parts)))
 
         height = starts[-1] // (experts or 1)
-        if self.keeps_rows and experts is None and _suits_fp8_library(read_rows(0, 1), height):
-            kind = FrozenRows
-        weight: FrozenWeight = kind([height] if experts is None else [experts, height], read_rows)
+        shape = [height] if experts is None else [experts, height]
+        weight: FrozenWeight
+        is_float = quant is None and kept is None
+        if self.keeps_rows and (
+            is_float or (experts is None and _suits_fp8_library(converted(read_rows(0, 1)), height))
+        ):
+            weight = FrozenRows(shape, lambda begin, end: converted(read_rows(begin, end)))
+        else:
+            weight = PackedWeight(shape, read_rows, in_place=in_place, seams={start % height for start in starts})
         for piece, start in zip(pieces, starts, strict=False):
             rows = range(start % height, start % height + len(piece.rows))
             self.places.append(
@@ -148,17 +162,15 @@ class Packer:
         stored = orders[index].apply(matrix.format, codes._replace(scales=codes.scales.to(scale_dtype)))
         return stored.checked(Checker("load"), matrix.name).to(self.device)
 
-    def _block_rows(self, pieces: Sequence[Piece], index: int, rows: range) -> WeightRows:
-        matrix, columns = pieces[index].matrix, pieces[index].columns
-        assert isinstance(matrix, BlockMatrix)
-        return matrix.weight_rows(rows, columns).checked(Checker("load"), matrix.name).to(self.device)
+    def _block_rows(self, pieces: Sequence[Piece], index: int, rows: range) -> Rows:
+        stored = _blocks(pieces[index]).weight_rows(rows, pieces[index].columns)
+        return stored if self.device.type == "cpu" else converted(stored).to(self.device)
 
-    def _converted_rows(self, pieces: Sequence[Piece], quant: str | None, index: int, rows: range) -> WeightRows:
+    def _converted_rows(self, pieces: Sequence[Piece], quant: str | None, index: int, rows: range) -> Rows:
         piece = pieces[index]
-        real = piece.matrix.real(rows, piece.columns, piece.expert).to(
-            self.device, torch.float32 if quant else self.dtype
-        )
-        return quantize(real, quant, self.group_size, Checker("load"), piece.matrix.name)
+        real = piece.matrix.real(rows, piece.columns, piece.expert)
+        dtype = self.dtype if quant is None else real.dtype if real.dtype in FLOAT_DTYPES else torch.float32
+        return float_rows(real.to(self.device, dtype), quant, self.group_size, Checker("load"), piece.matrix.name)
 
 
 def _suits_fp8_library(first: WeightRows, n: int) -> bool:

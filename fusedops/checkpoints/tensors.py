@@ -122,7 +122,11 @@ class Tensors:
         return list(self._unclaimed)
 
     def read(self, name: str, *index: int | range) -> Tensor:
-        """A copy of part of a tensor.
+        """A copy of part of a tensor."""
+        return self.mapped(name, *index).clone(memory_format=torch.contiguous_format)
+
+    def mapped(self, name: str, *index: int | range) -> Tensor:
+        """A view of part of a tensor in its file, which is to be read soon and then dropped.
 
         Pages that stay mapped count as the process's memory, so the files are closed now and then. Not after
         every read, since a mixture's have headers that take milliseconds to parse.
@@ -133,7 +137,7 @@ class Tensors:
         where = tuple(i if isinstance(i, int) else slice(i.start, i[-1] + 1 if i else i.start) for i in index)
         spanned = self._open_files[file].get_slice(key)[where or ...]
         steps = tuple(slice(None, None, i.step) for i in index if isinstance(i, range))
-        values = spanned[steps or ...].clone(memory_format=torch.contiguous_format)
+        values = spanned[steps or ...]
         self._mapped_bytes += math.prod(spanned.shape[:-1]) * math.prod(shape[-1:]) * values.element_size()
         if self._mapped_bytes > self._mapping_limit:
             self._open_files = {path: f for path, f in self._open_files.items() if not getattr(f, "is_mapped", True)}

@@ -1,8 +1,6 @@
 """PackedWeight, and preshuffle, which makes one."""
 
-import itertools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -11,8 +9,9 @@ from torch import Tensor
 from fusedops import native
 from fusedops.checker import Checker
 from fusedops.dtypes import FLOAT_DTYPES, INDEX_DTYPES
-from fusedops.sizes import ceil_div, round_up
+from fusedops.sizes import ceil_div
 from fusedops.weights import aiter, float8, layout
+from fusedops.weights.filling import ReadRows, filled, float_rows, stacked
 from fusedops.weights.formats import (
     FORMATS,
     GGUF_FORMATS,
@@ -22,17 +21,10 @@ from fusedops.weights.formats import (
     WeightRows,
     check_quant,
 )
-from fusedops.weights.huge_pages import allocate_bytes
-from fusedops.weights.layout import PANEL_WIDTH
 from fusedops.weights.prequantized import as_given, given_lines, given_rows
-from fusedops.weights.quantizers import quantize
-
-ReadRows = Callable[[int, int], WeightRows]
 
 _STATE_KEYS = ("values", "scale", "zero_point")
 _SAVED_FORMAT = 4
-# Packed at a time: few enough to stay in a CPU's cache, or enough to be worth an accelerator's launches.
-_CPU_CHUNK, _ACCELERATOR_CHUNK = 1 << 18, 1 << 24
 
 
 class PackedWeight(torch.nn.Module):
@@ -46,43 +38,33 @@ class PackedWeight(torch.nn.Module):
     _scale_bits: Tensor | None
     _displaced_bits: Tensor | None
 
-    def __init__(self, rows: Sequence[int], read_rows: ReadRows, *, block_scales: bool = False) -> None:
-        """Private. `rows` is `[N]` or `[G, N]`, and `read_rows(begin, end)` counts through all of them."""
+    def __init__(
+        self, rows: Sequence[int], read_rows: ReadRows, *, block_scales: bool = False, in_place: bool = False,
+        seams: Collection[int] = (),
+    ) -> None:  # fmt: skip
+        """Private. `rows` is `[N]` or `[G, N]`, and `read_rows(begin, end)` counts through all of them.
+
+        `in_place` says that it gives views, and so may be asked for many rows at once. `seams` are the rows of a matrix
+        at which another source takes over.
+        """
         super().__init__()
         self._block_scales = block_scales
-        self._pack(rows, read_rows)
+        self._hold(filled(rows, read_rows, in_place, seams), is_grouped=len(rows) > 1)
 
-    def _pack(self, rows: Sequence[int], read_rows: ReadRows) -> None:
-        """A few rows of one matrix at a time, so no second copy is ever whole."""
-        *leading, n = rows
-        first = read_rows(0, min(math.prod(rows), 1))
-        k, device = first.values.shape[1], first.values.device
-        words = layout.for_device(first.format, device)
-        shape = (math.prod(leading), *words.shape(n, k))
-        panels = words.arrange(allocate_bytes(math.prod(shape), device), shape)
-        scale_bits = displaced_bits = None
-        if first.scales is not None:
-            scale_dtype = FORMATS[first.format].holding(first.scales.dtype)
-            scale_shape = (*shape[:2], first.scales.shape[1], PANEL_WIDTH)
-            scale_bits = torch.empty(scale_shape, dtype=layout.bits_dtype(scale_dtype), device=device)
+    @classmethod
+    def _stacked(cls, parts: Sequence["PackedWeight"]) -> "PackedWeight":
+        """Matrices of one format and width, one below another, with their exact codes."""
+        whole = cls.__new__(cls)
+        torch.nn.Module.__init__(whole)
+        whole._block_scales = False
+        whole._hold(stacked([part._packed() for part in parts]), is_grouped=False)
+        return whole
 
-        step = round_up(ceil_div(_CPU_CHUNK if panels.is_cpu else _ACCELERATOR_CHUNK, max(k, 1)), PANEL_WIDTH)
-        for matrix, begin in itertools.product(range(shape[0]), range(0, n, step)):
-            part = read_rows(matrix * n + begin, matrix * n + min(begin + step, n))
-            chunk = matrix, slice(begin // PANEL_WIDTH, (begin + step) // PANEL_WIDTH)
-            words.store(panels[chunk], part.values)
-            if part.scales is None or scale_bits is None:
-                continue
-            bits, displaced = layout.encode_scales(part.scales.to(scale_dtype), part.zero_points)
-            scale_bits.mT[chunk] = layout.to_panels(bits)
-            if displaced is not None:
-                if displaced_bits is None:
-                    displaced_bits = torch.zeros_like(scale_bits, dtype=torch.int8)
-                displaced_bits.mT[chunk] = layout.to_panels(displaced)
-
-        self._layout, self._description = words, (int(first.format), n, k, first.group)
-        for name, buffer in (("_panels", panels), ("_scale_bits", scale_bits), ("_displaced_bits", displaced_bits)):
-            self.register_buffer(name, buffer if leading or buffer is None else buffer[0], persistent=False)
+    def _hold(self, packed: layout.Packed, is_grouped: bool) -> None:
+        self._layout, self._description = packed.layout, (int(packed.layout.format), packed.n, packed.k, packed.group)
+        for name in ("panels", "scale_bits", "displaced_bits"):
+            buffer = getattr(packed, name)
+            self.register_buffer(f"_{name}", buffer if is_grouped or buffer is None else buffer[0], persistent=False)
         native.gpu.settle_writes(self.device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "PackedWeight":
@@ -95,7 +77,7 @@ class PackedWeight(torch.nn.Module):
 
         super()._apply(keeping_dtype, recurse)
         if self._layout != layout.for_device(self._layout.format, self.device):
-            self._pack(self.shape[:-1], _slicer(self._unpacked()))
+            self._hold(filled(self.shape[:-1], _slicer(self._unpacked())), is_grouped=len(self.shape) > 2)
         return self
 
     @property
@@ -163,11 +145,14 @@ class PackedWeight(torch.nn.Module):
 
     def _unpacked(self, ids: Tensor | None = None, matrix: int | None = None) -> WeightRows:
         """All rows, or those with the given ids. `matrix` picks one of a grouped weight's."""
+        return self._packed(matrix).unpack(ids)
+
+    def _packed(self, matrix: int | None = None) -> layout.Packed:
         buffers: list[Any] = [self._panels, self._scale_bits, self._displaced_bits]
         panels, scale_bits, displaced_bits = (
             each if matrix is None or each is None else each[matrix] for each in buffers
         )
-        return layout.Packed(self._layout, panels, scale_bits, *self._description[1:], displaced_bits).unpack(ids)
+        return layout.Packed(self._layout, panels, scale_bits, *self._description[1:], displaced_bits)
 
     def _operands(self) -> tuple[Any, ...]:
         """The arguments that describe this weight to a GEMM op."""
@@ -303,10 +288,14 @@ def pack(
     check.that(values.element_size() > 1, "scale must be given for a weight of ", values.dtype, ", got None")
     check.dtype("weight", values.dtype, FLOAT_DTYPES)
     rows = values.flatten(0, -2)
-    return PackedWeight(values.shape[:-1], lambda i, j: quantize(rows[i:j], quant, int(group_size), check, "weight"))
+    return PackedWeight(
+        values.shape[:-1],
+        lambda i, j: float_rows(rows[i:j], quant, int(group_size), check, "weight"),
+        in_place=rows.stride(-1) == 1,
+    )
 
 
-def _slicer(whole: WeightRows) -> ReadRows:
+def _slicer(whole: WeightRows) -> Callable[[int, int], WeightRows]:
     """Reads the rows of a weight that is all in memory."""
     flat = whole.map(lambda tensor: tensor.flatten(0, -2))
     return lambda i, j: flat.map(lambda tensor: tensor[i:j])

@@ -1,4 +1,7 @@
-"""Chooses the low-bit values and scales that stand for a float weight."""
+"""Chooses the low-bit values and scales that stand for a float weight.
+
+csrc/cpu/packing/quantizers.h makes the same operations in the same order, and must change with this file.
+"""
 
 import functools
 import itertools
@@ -26,7 +29,8 @@ _TINY = torch.finfo(torch.float32).tiny
 def quantize(rows: Tensor, quant: str | None, group_size: int, check: Checker, name: str) -> WeightRows:
     if quant is None:
         return WeightRows(FLOAT_FORMATS[rows.dtype], rows)
-    rows, weight_format = rows.float(), QUANT_FORMATS[quant]
+    # The order in which a sum is added up would otherwise depend on the strides.
+    rows, weight_format = rows.contiguous().float(), QUANT_FORMATS[quant]
     check.that(
         rows.is_meta or _peaks(rows).isfinite().all(), name, " must be finite to be quantised, got NaN or infinity"
     )
@@ -77,7 +81,7 @@ def _symmetric(lowest: int, groups: Tensor) -> tuple[Tensor, Tensor, None]:
     Scales are rounded to bf16, which saves a tenth of the bytes.
     """
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
-    peak = torch.where(high > -low, high, low)
+    peak = torch.where(high > -low, high, low) + 0.0  # Among zeros, `amin` may pick either sign.
     relative = _divided(groups, peak)
     roundings = ((relative * (lowest + margin)).round_().clamp_(lowest, ~lowest) for margin in _PEAK_MARGINS)
     scales = (_best_scale(relative, roundings) * peak).bfloat16()

@@ -156,6 +156,13 @@ def test_the_libraries_hold_the_instructions():
     assert all(f"\t{name}\t" in arm for name in ("sdot", "smmla", "bfdot"))
 
 
+def test_packing_compiles_for_arm_without_fused_roundings():
+    """A fused multiply-add would give a weight other bits there than on x86-64."""
+    arm = disassembly("aarch64-linux-gnu-objdump", builds.compiled("arm", builds.KERNELS / "packing/packing.cpp"))
+    assert "\tfdiv\t" in arm
+    assert not re.search(r"\t(fml[as]|fn?madd|fn?msub)\t", arm)
+
+
 @pytest.mark.parametrize("instruction", [r"vfmadd\d+ps", "vdpbf16ps"])
 def test_the_arithmetic_probe_keeps_its_chains_in_registers(instruction):
     """With chains in memory it understates the peak, and the benchmarks report more than 100% of it."""

@@ -39,6 +39,7 @@ from fusedops.checkpoints.gguf.header import read_header
 from fusedops.checkpoints.gguf.tensors import View
 from fusedops.models.loader.config import read_config
 from fusedops.models.loader.opening import open_checkpoint
+from fusedops.weights.filling import converted
 
 WIDE = {
     "hidden_size": 256,
@@ -179,7 +180,8 @@ def test_a_ranks_share_of_the_inputs_keeps_its_values(tmp_path, kind, columns, g
     )
     assert matrix.group_in(columns) == group
     assert torch.equal(
-        matrix.weight_rows(range(3, 9), columns).real() if group else matrix.real(range(3, 9), columns), expected
+        converted(matrix.weight_rows(range(3, 9), columns)).real() if group else matrix.real(range(3, 9), columns),
+        expected,
     )
 
 

@@ -138,6 +138,9 @@ def test_bad_tensor(folder, name, changes, message):
         models.load(folder)
 
 
+HADAMARD = {"config_groups": {"u": {"type": "hadamard"}}}
+
+
 def in_group(**weights):
     return {"quant_method": "compressed-tensors", "config_groups": {"group_0": {"weights": weights}}}
 
@@ -153,7 +156,7 @@ def in_group(**weights):
         (in_group(num_bits=8, symmetric=False), "symmetric"),
         (in_group(num_bits=3), "num_bits 3"),
         ({"quant_method": "compressed-tensors", "sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
-        ({"quant_method": "compressed-tensors", "transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
+        ({"quant_method": "compressed-tensors", "transform_config": HADAMARD}, "transform_config"),
         ({"quant_method": "awq", "version": "gemv"}, "gemv"),
         ({"quant_method": "gptq", "bits": 3}, "bits 3"),
         ({"quant_method": "gptq", "bits": 4, "group_size": 16}, "group_size 16"),

@@ -199,6 +199,14 @@ def test_a_gpu_holds_the_very_bytes_of_aiter(dtype):
 
 
 @every_kind
+@pytest.mark.parametrize(("heights", "device_type"), [((32, 16, 5), "cpu"), ((20, 16), "cpu"), ((16, 40), "npu")])
+def test_stacking_keeps_every_value(kind, heights, device_type):
+    with backends.served_by(None, device_type):
+        parts = [make_weight(n, 300, kind, BF16) for n in heights]
+        assert same_bits(PackedWeight._stacked(parts).dequantize(), torch.cat([part.dequantize() for part in parts]))
+
+
+@every_kind
 @pytest.mark.parametrize("groups", [(), (3,)])
 @pytest.mark.parametrize("device_type", ["cuda", "npu"])
 def test_moving_to_another_type_of_device_and_back(kind, groups, device_type):

@@ -12,15 +12,17 @@ FUSEDOPS_INLINE void store(BFloat16* target, Vec v) {
 }
 
 // Rounds to nearest even, saturates, and keeps NaN.
-FUSEDOPS_INLINE void store(Float8* target, Vec v) {
+FUSEDOPS_INLINE Words float8_codes(Vec v) {
   const Vec magnitude = min(splat(kFloat8Max), abs(v));
   // Adding 2^20 times the value's own power of two makes the adder round it to 3 mantissa bits.
   const Words power = (Words)max((Vec)((Words)magnitude & 0x7f800000), splat(0x1p-6f));
   const Words shifter = power + (20 << 23);
   const Words code = (Words)(magnitude + (Vec)shifter) - shifter + (power >> 20) - (121 << 3);
   const Words nan_code = Words{} + 0x7f;  // Only a NaN comes out above it.
-  store_8_bits(target, (code < nan_code ? code : nan_code) | ((Words)v >> 24 & 0x80));
+  return (code < nan_code ? code : nan_code) | ((Words)v >> 24 & 0x80);
 }
+
+FUSEDOPS_INLINE void store(Float8* target, Vec v) { store_8_bits(target, float8_codes(v)); }
 
 // Reads only `lanes` elements; the other lanes are zero.
 template <typename T>

@@ -48,7 +48,7 @@ class Array(NamedTuple):
         with blaming(self.path), _mapped(self.path) as data:
             reader = _Reader(data, self.offset)
             if self.kind == _STRING:
-                return [reader.string() for _ in range(self.length)]
+                return reader.strings(self.length)
             return list(reader.numbers(f"{self.length}{_SCALARS[self.kind]}"))
 
     def __repr__(self) -> str:
@@ -101,11 +101,28 @@ class _Reader:
     def numbers(self, codes: str) -> tuple[Any, ...]:
         return struct.unpack_from(f"<{codes}", self._data, self._skip(struct.calcsize(f"<{codes}")))
 
-    def _skip_string(self) -> int:
-        return self._skip(_LENGTH.unpack_from(self._data, self._skip(8))[0])
+    def _size_of_strings(self, count: int) -> int:
+        """Every load passes over a vocabulary's many strings, so this loop leaves the check to `_skip`."""
+        data, end, unpack = self._data, self.position, _LENGTH.unpack_from
+        try:
+            for _ in range(count):
+                end += 8 + unpack(data, end)[0]
+        except (struct.error, OverflowError):  # A length lies past the end.
+            end += 8
+        return end - self.position
+
+    def strings(self, count: int) -> list[str]:
+        """For an array that `value` has passed over, and so checked."""
+        data, end, unpack, texts = self._data, self.position, _LENGTH.unpack_from, []
+        for _ in range(count):
+            start = end + 8
+            end = start + unpack(data, end)[0]
+            texts.append(data[start:end].decode("utf-8", "replace"))
+        return texts
 
     def string(self) -> str:
-        return self._data[self._skip_string() : self.position].decode(errors="replace")
+        start = self._skip(*self.numbers("Q"))
+        return self._data[start : self.position].decode(errors="replace")
 
     def value(self, path: Path) -> Any:
         (kind,) = self.numbers("I")
@@ -118,9 +135,7 @@ class _Reader:
         if self._items_left < 0:
             raise ValueError(f"it claims an array of {length} items; the limit for all together is {MAX_ARRAY_ITEMS}")
         array = Array(path, self.position, kind, length)
-        for _ in range(length if kind == _STRING else 0):
-            self._skip_string()
-        self._skip(0 if kind == _STRING else length * struct.calcsize(f"<{_code_of(kind)}"))
+        self._skip(self._size_of_strings(length) if kind == _STRING else length * struct.calcsize(f"<{_code_of(kind)}"))
         return array
 
     def tensor(self, name: str, path: Path) -> TensorInfo:

@@ -1,6 +1,8 @@
 """A GGUF's tensors, under the names and in the orders that transformers' checkpoints have."""
 
+import functools
 import math
+import mmap
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -9,16 +11,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fusedops.checker import Checker
 from fusedops.checkpoints.gguf.blocks import READERS, mxfp4_codes_and_exponents, values_of_low_bits
 from fusedops.checkpoints.gguf.header import TensorInfo
 from fusedops.checkpoints.stored.matrix import BlockMatrix, Codes, FloatMatrix, QuantizedMatrix, StoredMatrix
 from fusedops.checkpoints.tensors import DTYPES, FLOATS, Entry, Tensors
 from fusedops.dtypes import FP8
 from fusedops.weights.bit_fields import from_e8m0
+from fusedops.weights.filling import RawRows, Rows
 from fusedops.weights.formats import FORMATS, GGUF_FORMATS, WeightFormat, WeightRows
 from fusedops.weights.scale_lines import RUN
 
 _LOW_BITS = {"Q1_0": 1, "Q2_0": 2}
+
+
+def _mapped_bytes(path: Path, offset: int, count: int) -> Tensor:
+    """Each read has a mapping of its own, whose pages count as the process's memory only while the tensor lives."""
+    lead = offset % mmap.ALLOCATIONGRANULARITY
+    with path.open("rb", buffering=0) as file:
+        try:
+            region = mmap.mmap(file.fileno(), lead + count, access=mmap.ACCESS_COPY, offset=offset - lead)
+        except ValueError as error:
+            raise ValueError(f"{path} was cut off while it was being read") from error
+    return torch.frombuffer(region, dtype=torch.uint8, offset=lead)
 
 
 class View(NamedTuple):
@@ -41,12 +56,12 @@ class View(NamedTuple):
 
     def values(self) -> Tensor:
         """Reads all of a small tensor, in fp32."""
-        values = self.real(self.read()).float().view(self.stored.shape)
+        values = self.real(self.read().clone()).float().view(self.stored.shape)
         values = values if self.rows is None else values[self.rows]
         return (values if self.convert is None else self.convert(values)).view(self.shape)
 
     def read(self, rows: range | None = None) -> Tensor:
-        """Returns the bytes of those rows, or of all that are stored."""
+        """Returns the bytes of those rows, or of all that are stored. They may be a view of the file."""
         stored = self.stored
         if rows is None:
             first, count, order = 0, math.prod(stored.shape[:-1]), None
@@ -55,12 +70,8 @@ class View(NamedTuple):
         else:
             order = self.rows[rows.start : rows.stop]
             first, count = int(order.min()), int(order.max() - order.min()) + 1
-        data = np.fromfile(
-            stored.path, np.uint8, count * stored.row_bytes, offset=stored.offset + first * stored.row_bytes
-        )
-        if len(data) < count * stored.row_bytes:
-            raise ValueError(f"{stored.path} was cut off while it was being read")
-        table = torch.from_numpy(data).view(count, -1)
+        table = _mapped_bytes(stored.path, stored.offset + first * stored.row_bytes, count * stored.row_bytes)
+        table = table.view(count, -1)
         return table if order is None else table[order - first]
 
     def real(self, data: Tensor) -> Tensor:
@@ -100,7 +111,7 @@ class GgufTensors(Tensors):
         }
         self._unclaimed = dict.fromkeys(views)
 
-    def read(self, name: str, *index: int | range) -> Tensor:
+    def mapped(self, name: str, *index: int | range) -> Tensor:
         """Reads a whole vector, or some rows and columns of a matrix."""
         view = self.views[name]
         if index:
@@ -154,12 +165,15 @@ class _Blocks(BlockMatrix):
         super().__init__(tensors, name, shape)
         self._view, self._is_kept = view, view.stored.type in GGUF_FORMATS and view.scale == 1
         self.format = GGUF_FORMATS[view.stored.type] if self._is_kept else WeightFormat.Q8_0
+        self._block = max(FORMATS[self.format].groups)  # The inputs in a block.
         self._groups: dict[range, int | None] = {}
 
     def real(self, rows: range, columns: range, expert: tuple[int, ...] = ()) -> Tensor:
-        return self.tensors.read(self.name, rows, columns)
+        return self.tensors.mapped(self.name, rows, columns)
 
     def group_in(self, columns: range) -> int | None:
+        if self._has_whole_blocks(columns):
+            return self._block
         if columns not in self._groups:
             inputs = self._view.in_columns(torch.arange(self.shape[1])[None], columns)[0]
 
@@ -170,22 +184,40 @@ class _Blocks(BlockMatrix):
             self._groups[columns] = max(filter(fits, FORMATS[self.format].groups), default=None)
         return self._groups[columns]
 
-    def weight_rows(self, rows: range, columns: range) -> WeightRows:
-        view, row, group = self._view, FORMATS[self.format], self.group_in(columns)
-        assert group is not None
-        data, block = view.read(rows), max(row.groups)
+    def is_in_place(self, columns: range) -> bool:
+        return self._is_kept and self._has_whole_blocks(columns)
+
+    def weight_rows(self, rows: range, columns: range) -> Rows:
+        view, data = self._view, self._view.read(rows)
         if not self._is_kept:
             data = _as_q8_0(view.real(data))
-        codes, floats, multipliers = READERS[self.format](data.view(len(rows), self.shape[1] // block, -1))
+        blocks = data.view(len(rows), self.shape[1] // self._block, -1)
+        split = functools.partial(self._split, blocks, columns)
+        if self.group_in(columns) != self._block:
+            return split()
+        if view.columns is None:
+            own = blocks[:, columns.start // self._block : columns.stop // self._block]
+        else:
+            own = blocks[:, view.columns[columns.start : columns.stop : self._block] // self._block]
+        return RawRows(self.format, own.flatten(1), len(columns), self._block, split)
+
+    def _has_whole_blocks(self, columns: range) -> bool:
+        bounds = (columns.start, columns.stop, self.shape[1])
+        return self._view.columns is None and all(bound % self._block == 0 for bound in bounds)
+
+    def _split(self, blocks: Tensor, columns: range) -> WeightRows:
+        view, row, group = self._view, FORMATS[self.format], self.group_in(columns)
+        assert group is not None
+        codes, floats, multipliers = READERS[self.format](blocks)
         values = view.in_columns(codes.flatten(1).view(row.dtype) + row.lowest_value, columns)
 
         # Each group takes the floats of its block, and its own multipliers.
-        parts = [floats.repeat_interleave(block // group, 1)]
+        parts = [floats.repeat_interleave(self._block // group, 1)]
         if multipliers is not None:
-            parts.append(multipliers.reshape(len(rows), self.shape[1] // group, -1))
+            parts.append(multipliers.reshape(len(blocks), self.shape[1] // group, -1))
         firsts = view.in_columns(torch.arange(self.shape[1])[None], columns)[0, ::group]
         lines = torch.cat(parts, -1).index_select(1, firsts // group).view(torch.int16)
-        return WeightRows(self.format, values, lines.flatten(1), group)
+        return WeightRows(self.format, values, lines.flatten(1), group).checked(Checker("load"), self.name)
 
 
 def _as_q8_0(values: Tensor) -> Tensor:

@@ -11,7 +11,8 @@ from fusedops.checkpoints.settings import is_integer, require
 from fusedops.checkpoints.tensors import FLOATS, Tensors
 from fusedops.sizes import ceil_div
 from fusedops.weights.bit_fields import split_fields, split_nibbles
-from fusedops.weights.formats import FORMATS, WeightFormat, WeightRows
+from fusedops.weights.filling import Rows
+from fusedops.weights.formats import FORMATS, WeightFormat
 
 
 class Codes(NamedTuple):
@@ -30,8 +31,12 @@ class StoredMatrix:
         self.layer = name.removesuffix(".weight")
 
     def real(self, rows: range, columns: range, expert: tuple[int, ...] = ()) -> Tensor:
-        """Its values, unrounded, in some float dtype."""
+        """Its values, unrounded, in some float dtype. They may be a view of the file."""
         raise NotImplementedError
+
+    def dtype_in_place(self) -> torch.dtype | None:
+        """The dtype that `real` gives, if it gives views of the file."""
+        return None
 
 
 class FloatMatrix(StoredMatrix):
@@ -40,7 +45,10 @@ class FloatMatrix(StoredMatrix):
         tensors.claim(name, shape, FLOATS)
 
     def real(self, rows: range, columns: range, expert: tuple[int, ...] = ()) -> Tensor:
-        return self.tensors.read(self.name, *expert, rows, columns)
+        return self.tensors.mapped(self.name, *expert, rows, columns)
+
+    def dtype_in_place(self) -> torch.dtype | None:
+        return self.tensors.dtype(self.name)
 
 
 class TransposedMatrix(StoredMatrix):
@@ -63,7 +71,11 @@ class BlockMatrix(StoredMatrix):
         """The longest group in which those columns keep their codes. None if they cut through the shortest."""
         raise NotImplementedError
 
-    def weight_rows(self, rows: range, columns: range) -> WeightRows:
+    def is_in_place(self, columns: range) -> bool:
+        """Whether `weight_rows` gives those columns as the blocks that the file has."""
+        raise NotImplementedError
+
+    def weight_rows(self, rows: range, columns: range) -> Rows:
         raise NotImplementedError
 
 

@@ -48,7 +48,7 @@ class SharedWeight:
         parts = [packed_early.pop(weight) if weight in packed_early else storage.pack(weight) for weight in weights]
         self.storage, self.sizes = storage, [part.shape[-2] for part in parts]
         self.dtype = weights[0].dtype  # It follows casts, which a quantised weight does not.
-        self.packed = parts[0] if len(parts) == 1 else _stacked([part._unpacked() for part in parts])
+        self.packed = parts[0] if len(parts) == 1 else PackedWeight._stacked(parts)
 
     def shape(self, place: int) -> tuple[int, ...]:
         *experts, _, inputs = self.packed.shape
