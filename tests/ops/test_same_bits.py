@@ -52,6 +52,6 @@ def test_a_prompts_attention_in_any_chunks(isa, set_threads, dtype, window):
     set_threads(1)
     whole = attend(0, 150)
     set_threads(3)
-    chunks = itertools.starmap(attend, itertools.pairwise((0, 1, 3, 47, 48, 53, 149, 150)))
+    chunks = itertools.starmap(attend, itertools.pairwise((0, 1, 3, 47, 48, 53, 95, 96, 101, 149, 150)))
     for parts, expected in zip(zip(*chunks, strict=True), whole, strict=True):
         assert torch.equal(torch.cat(parts), expected)

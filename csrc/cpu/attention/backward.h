@@ -7,6 +7,7 @@
 // so take P and dS as plain matrices.
 
 constexpr int kGradPanels = 4, kGradQueries = kGradPanels * kPanelWidth;
+constexpr int64_t kGradKeys = kKeyBlock / 2;  // It has two sets of scores for each key.
 static_assert(kGradPanels % kWidePanels == 0 && 2 * kGradPanels <= kQueryPanels);
 
 struct AttentionGradScratch {
@@ -14,7 +15,7 @@ struct AttentionGradScratch {
 
   PrefillScratch prefill;  // Its first panels have the queries, and as many again have dO in their place.
   PanelRow lse[kGradPanels], deltas[kGradPanels];
-  alignas(kCacheLine) float probabilities[kKeyBlock * kScoreStride], score_grads[kKeyBlock * kScoreStride];
+  alignas(kCacheLine) float probabilities[kGradKeys * kScoreStride], score_grads[kGradKeys * kScoreStride];
   alignas(kCacheLine) float q_rows[kGradQueries * kWideHeadStride], grad_rows[kGradQueries * kWideHeadStride];
 };
 
@@ -34,8 +35,8 @@ struct AttentionGradients {
     const AttentionParams& p = b.forward;
     load_queries(first);
     const KeyRange keys = keys_of_any(panels(), kGradPanels);
-    for (int64_t key = keys.begin / kKeyBlock * kKeyBlock; key < keys.end; key += kKeyBlock) {
-      add_block_of_keys(key, std::min(kKeyBlock, keys.end - key), keys);
+    for (int64_t key = keys.begin / kGradKeys * kGradKeys; key < keys.end; key += kGradKeys) {
+      add_block_of_keys(key, std::min(kGradKeys, keys.end - key), keys);
     }
     for (int64_t i = 0; i < std::min<int64_t>(kGradQueries, chunk.count() - first); ++i) {
       float features[kMaxHeadDim];
@@ -123,7 +124,7 @@ inline void attention_backward(const AttentionBackwardParams& b) {
   const int64_t kv_heads = p.cache.kv_heads, group = p.heads / kv_heads, heads = p.batch * kv_heads;
   const int64_t queries = p.tokens / p.batch, blocks = ceil_div(queries * group, kGradQueries);
   const int64_t parts = clamped(ceil_div(thread_count(), heads), 1, std::max<int64_t>(blocks, 1));
-  const int64_t width = round_up(p.cache.head_dim, kPanelWidth), side_floats = round_up(p.capacity, kKeyBlock) * width;
+  const int64_t width = round_up(p.cache.head_dim, kPanelWidth), side_floats = round_up(p.capacity, kGradKeys) * width;
   Scratch shared;
   float* const shared_sums = shared.reserve(parts > 1 ? heads * parts * 2 * side_floats : 0);
 

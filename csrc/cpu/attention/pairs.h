@@ -13,6 +13,18 @@ inline void pair_queries(QueryPanel& panel, int64_t head_dim, int64_t depth) {
   }
 }
 
+// exp(x) for x <= 0, within 3e-6 of its value. That is enough for a bf16 probability, and for the log-sum-exp.
+FUSEDOPS_INLINE Vec coarse_exp(Vec x) {
+  const Vec power = max(splat(-127.0f), x * 1.44269504f), shifted = power + (kRoundingShifter + 127);
+  const Vec r = power - (shifted - (kRoundingShifter + 127));
+  Vec series = splat(0.00958286f);
+  FUSEDOPS_UNROLL
+  for (const float coefficient : {0.05590647f, 0.24024099f, 0.69312419f, 1.0f}) {
+    series = fma(series, r, splat(coefficient));
+  }
+  return series * (Vec)((Words)shifted << 23);
+}
+
 template <typename Unit>
 struct PairProducts {
   const AttentionParams& p;
@@ -49,16 +61,22 @@ struct PairProducts {
     multiply_keys<PairProducts, Panels>(s.keys, count, ceil_div(p.cache.head_dim, 2), score_scale(p), panels);
   }
 
+  // As `update_softmax`, but it leaves pairs of rounded probabilities in the first half of the scores' place.
+  static void softmax(int64_t count, QueryPanel& panel) {
+    for (int v = 0; v < kPanelVectors; ++v) {
+      const Vec peak = raised_peak(count, panel, v);
+      Vec total = {};
+      for (int64_t i = 0; i < count; i += 2) {
+        const Vec first = coarse_exp(panel.scores[i][v] - peak), second = coarse_exp(panel.scores[i + 1][v] - peak);
+        total += first + second;
+        panel.scores[i / 2][v] = (Vec)bf16_pairs((Vec)((Words)first + 0x8000), (Vec)((Words)second + 0x8000));
+      }
+      add_to_softmax(peak, total, panel, v);
+    }
+  }
+
   template <int Panels>
   void add_values(QueryPanel* panels, int64_t count) const {
-    for (int at = 0; at < Panels * kPanelVectors; ++at) {
-      PanelRow* const scores = panels[at / kPanelVectors].scores;
-      const int v = at % kPanelVectors;
-      for (int64_t i = 0; i < count; i += 2) {
-        const Vec second = i + 1 < count ? scores[i + 1][v] : Vec{};
-        scores[i / 2][v] = (Vec)bf16_pairs(rounded_to_bf16(scores[i][v]), rounded_to_bf16(second));
-      }
-    }
     multiply_values<PairProducts, Panels>(s.values, ceil_div(count, 2), p.cache.head_dim, panels);
   }
 };

@@ -3,8 +3,9 @@
 // Queries lie across the lanes, 16 to a panel. Both products then have the GEMM's shape, with K or V as the
 // broadcast operand, and the softmax needs no horizontal step.
 
-constexpr int64_t kQueryPanels = 8;  // Share each widened block of K and V.
-constexpr int64_t kKeyBlock = 48;
+// So many panels share each copied block of K and V. Processors with AVX-512 have 1 MB of L2 or more to hold them.
+constexpr int64_t kQueryPanels = kLanes == 16 ? 24 : 12;
+constexpr int64_t kKeyBlock = 96;
 static_assert(kKeyBlock % kTileRows == 0 && kKeyBlock % kWideRows == 0);
 
 using PanelRow = Vec[kPanelVectors];
@@ -93,6 +94,34 @@ struct QueryChunk {
   int64_t head_of(int64_t query) const { return kv_head * group + query % group; }
 };
 
+// The largest score so far, in four chains that hide the latency. It pads the scores with -inf to a multiple of four.
+FUSEDOPS_INLINE Vec raised_peak(int64_t count, QueryPanel& panel, int v) {
+  for (int64_t i = count; i % 4; ++i) panel.scores[i][v] = splat(-kInfinity);
+  Vec peaks[4] = {panel.peak[v], panel.peak[v], panel.peak[v], panel.peak[v]};
+  for (int64_t i = 0; i < count; i += 4) {
+    FUSEDOPS_UNROLL
+    for (int j = 0; j < 4; ++j) peaks[j] = max(peaks[j], panel.scores[i + j][v]);
+  }
+  return max(max(peaks[0], peaks[1]), max(peaks[2], peaks[3]));
+}
+
+// Takes a block's total, which is relative to `peak`, into the running one.
+FUSEDOPS_INLINE void add_to_softmax(Vec peak, Vec total, QueryPanel& panel, int v) {
+  panel.keep[v] = exp(panel.peak[v] - peak);
+  panel.total[v] = fma(panel.total[v], panel.keep[v], total);
+  panel.peak[v] = peak;
+}
+
+// Takes the scores of `count` keys into the panel's running softmax, and leaves probabilities in their place.
+inline void update_softmax(int64_t count, QueryPanel& panel) {
+  for (int v = 0; v < kPanelVectors; ++v) {
+    const Vec peak = raised_peak(count, panel, v);
+    Vec total = {};
+    for (int64_t i = 0; i < count; ++i) total += panel.scores[i][v] = exp(panel.scores[i][v] - peak);
+    add_to_softmax(peak, total, panel, v);
+  }
+}
+
 // The two products with a block of keys and values, on the vector unit.
 struct FmaProducts {
   const AttentionParams& p;
@@ -101,6 +130,7 @@ struct FmaProducts {
   static constexpr int kMostPanels = kWidePanels;
 
   static FUSEDOPS_INLINE Vec add(Vec sums, Vec a, Vec b) { return fma(a, b, sums); }
+  static void softmax(int64_t count, QueryPanel& panel) { update_softmax(count, panel); }
   void prepare_queries(QueryPanel&) const {}
 
   // slot_of(cache, i) is key or value `i` of the block. It may be asked for more than `count`, to fill a tile.
@@ -137,15 +167,22 @@ inline KeyRange keys_of_any(const QueryPanel* panels, int64_t count) {
   return keys;
 }
 
+// A token's heads lie far from the next token's, so the processor does not fetch them ahead by itself.
+FUSEDOPS_INLINE void prefetch_head(const View& heads, const QueryChunk& chunk, int64_t query, int64_t head_dim) {
+  if (query >= chunk.count()) return;
+  prefetch_bytes(heads.at(chunk.token_of(query), chunk.head_of(query)).data, head_dim * size_of(heads.dtype));
+}
+
 inline void start_panel(const AttentionParams& p, const QueryChunk& chunk, int64_t first, QueryPanel& panel) {
   const int64_t head_dim = p.cache.head_dim, last = std::min(first + kPanelWidth, chunk.count()) - 1;
   KeyRange keys[kPanelWidth];
+  alignas(kCacheLine) float features[kPanelWidth][kMaxHeadDim];
   panel.first_query = first, panel.last_query = last, panel.any = {}, panel.all = {0, INT64_MAX};
   for (int64_t i = 0; i < kPanelWidth; ++i) {
     const int64_t query = std::min(first + i, last);
-    float features[kMaxHeadDim];
-    load_row(features, p.q.at(chunk.token_of(query), chunk.head_of(query)), head_dim);
-    for (int64_t d = 0; d < head_dim; ++d) panel.query[d][i / kLanes][i % kLanes] = features[d];
+    prefetch_head(p.q, chunk, query + kPanelWidth, head_dim);
+    store(features[i] + (head_dim - 1) / kLanes * kLanes, Vec{});
+    load_row(features[i], p.q.at(chunk.token_of(query), chunk.head_of(query)), head_dim);
     keys[i] = chunk.keys_of(p, query);
     panel.any = spanning(panel.any, keys[i]);
     panel.all = {std::max(panel.all.begin, keys[i].begin), std::min(panel.all.end, keys[i].end)};
@@ -155,6 +192,10 @@ inline void start_panel(const AttentionParams& p, const QueryChunk& chunk, int64
     panel.end[i / kLanes][i % kLanes] = keys[i].end - panel.any.begin;
   }
   for (int v = 0; v < kPanelVectors; ++v) {
+    for (int64_t d = 0; d < head_dim; d += kLanes) {
+      transpose_square(reinterpret_cast<float*>(&panel.query[d][v]), kPanelWidth, &features[v * kLanes][d],
+                       kMaxHeadDim);
+    }
     panel.peak[v] = splat(std::numeric_limits<float>::lowest());
     panel.total[v] = Vec{};
   }
@@ -181,23 +222,17 @@ inline void hide_keys(const AttentionParams& p, const QueryChunk& chunk, int64_t
   }
 }
 
-// Takes the scores of `count` keys into the panel's running softmax, and leaves probabilities in their place.
-inline void update_softmax(int64_t count, QueryPanel& panel) {
-  for (int v = 0; v < kPanelVectors; ++v) {
-    Vec peak = panel.peak[v], total = {};
-    for (int64_t i = 0; i < count; ++i) peak = max(peak, panel.scores[i][v]);
-    for (int64_t i = 0; i < count; ++i) total += panel.scores[i][v] = exp(panel.scores[i][v] - peak);
-    panel.keep[v] = exp(panel.peak[v] - peak);
-    panel.total[v] = fma(panel.total[v], panel.keep[v], total);
-    panel.peak[v] = peak;
-  }
-}
-
 inline void finish_panel(const AttentionParams& p, const QueryChunk& chunk, int64_t first, const QueryPanel& panel) {
+  alignas(kCacheLine) float features[kPanelWidth][kMaxHeadDim];
+  for (int v = 0; v < kPanelVectors; ++v) {
+    for (int64_t d = 0; d < p.cache.head_dim; d += kLanes) {
+      const auto* const square = reinterpret_cast<const float*>(&panel.output[d][v]);
+      transpose_square(&features[v * kLanes][d], kMaxHeadDim, square, kPanelWidth);
+    }
+  }
   for (int64_t i = 0; i < std::min(kPanelWidth, chunk.count() - first); ++i) {
-    float features[kMaxHeadDim];
-    for (int64_t d = 0; d < p.cache.head_dim; ++d) features[d] = panel.output[d][i / kLanes][i % kLanes];
-    finish_head(p, chunk.token_of(first + i), chunk.head_of(first + i), features, panel.peak[i / kLanes][i % kLanes],
+    prefetch_head(p.out, chunk, first + i + kPanelWidth, p.cache.head_dim);
+    finish_head(p, chunk.token_of(first + i), chunk.head_of(first + i), features[i], panel.peak[i / kLanes][i % kLanes],
                 panel.total[i / kLanes][i % kLanes]);
   }
 }
@@ -220,14 +255,25 @@ void attend_panels(const AttentionParams& p, const QueryChunk& chunk, int64_t fi
       const auto [page, offset] = p.slot_of(chunk.row, std::clamp(key + i, first_key, end_key - 1));
       return cache.at(page, chunk.kv_head, offset);
     });
+    // Each panel fetches its share of the next block, so that memory is busy for the whole of this one.
+    int64_t fetched = key + kKeyBlock;
+    const auto prefetch_share = [&, last = std::min(key + 2 * kKeyBlock, end_key)] {
+      for (const int64_t end = std::min(fetched + ceil_div(kKeyBlock, panels), last); fetched < end; ++fetched) {
+        const auto [page, offset] = p.slot_of(chunk.row, fetched);
+        for (const View* cache : {&p.cache.k, &p.cache.v}) {
+          prefetch_bytes(cache->at(page, chunk.kv_head, offset).data, p.cache.head_dim * size_of(cache->dtype));
+        }
+      }
+    };
     const auto attend = [&]<int Panels>(QueryPanel* adjacent) {
       const KeyRange seen = keys_of_any(adjacent, Panels);
       const int64_t count = std::min(kKeyBlock, seen.end - key);
       if (count <= 0 || key + kKeyBlock <= seen.begin) return;
       products.template find_scores<Panels>(adjacent, count);
       for (int i = 0; i < Panels; ++i) {
+        prefetch_share();
         hide_keys(p, chunk, key, count, adjacent[i]);
-        update_softmax(count, adjacent[i]);
+        Products::softmax(count, adjacent[i]);
       }
       products.template add_values<Panels>(adjacent, count);
     };
@@ -245,7 +291,9 @@ inline void attend_chunks(const AttentionParams& p, const std::vector<QueryChunk
   const auto attend = extended ? extended : attend_panels<FmaProducts>;
   std::vector<int64_t> first_panel(chunks.size() + 1);
   for (size_t i = 0; i < chunks.size(); ++i) first_panel[i + 1] = first_panel[i] + chunks[i].panels();
-  const int64_t grain = first_panel.back() >= 2 * kQueryPanels * thread_count() ? kQueryPanels / 2 : 1;
+  // Each range copies all its keys again, so ranges are as long as they can be while every thread gets four.
+  const int64_t share = first_panel.back() / (4 * thread_count());
+  const int64_t grain = share < kWidePanels ? 1 : std::min(share / kWidePanels * kWidePanels, kQueryPanels);
   parallel_for(first_panel.back(), grain, [&](int64_t begin, int64_t end) {
     while (begin < end) {
       const int64_t i = std::upper_bound(first_panel.begin(), first_panel.end(), begin) - first_panel.begin() - 1;

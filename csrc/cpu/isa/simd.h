@@ -19,6 +19,47 @@ FUSEDOPS_INLINE auto max_lanes(Vector v) {
   return largest;
 }
 
+// Integers can be compared in any order, so each round takes the larger of two halves.
+template <int... Lane>
+FUSEDOPS_INLINE int32_t max_integer_lanes(Ints v, std::integer_sequence<int, Lane...>) {
+  const auto fold = [&]<int Distance>() FUSEDOPS_INLINE_LAMBDA {
+    const Ints other = __builtin_shufflevector(v, v, (Lane ^ Distance) % kLanes...);
+    if constexpr (Distance < kLanes) v = v > other ? v : other;
+  };
+  fold.template operator()<8>(), fold.template operator()<4>();
+  fold.template operator()<2>(), fold.template operator()<1>();
+  return v[0];
+}
+
+FUSEDOPS_INLINE int32_t max_lanes(Ints v) { return max_integer_lanes(v, std::make_integer_sequence<int, kLanes>()); }
+
+// Each round interleaves the first half of the rows with the second.
+template <int... Lane>
+FUSEDOPS_INLINE void transpose_lanes(Vec (&rows)[kLanes], std::integer_sequence<int, Lane...>) {
+  FUSEDOPS_UNROLL
+  for (int round = 1; round < kLanes; round *= 2) {
+    Vec zipped[kLanes];
+    FUSEDOPS_UNROLL
+    for (int i = 0; i < kLanes / 2; ++i) {
+      const Vec a = rows[i], b = rows[i + kLanes / 2];
+      zipped[2 * i] = __builtin_shufflevector(a, b, (Lane % 2 * kLanes + Lane / 2)...);
+      zipped[2 * i + 1] = __builtin_shufflevector(a, b, (Lane % 2 * kLanes + Lane / 2 + kLanes / 2)...);
+    }
+    FUSEDOPS_UNROLL
+    for (int i = 0; i < kLanes; ++i) rows[i] = zipped[i];
+  }
+}
+
+// Writes the transpose of a square of kLanes rows. Strides count floats.
+inline void transpose_square(float* target, int64_t target_stride, const float* source, int64_t source_stride) {
+  Vec rows[kLanes];
+  FUSEDOPS_UNROLL
+  for (int i = 0; i < kLanes; ++i) rows[i] = load_bits<Vec>(source + i * source_stride);
+  transpose_lanes(rows, std::make_integer_sequence<int, kLanes>());
+  FUSEDOPS_UNROLL
+  for (int i = 0; i < kLanes; ++i) store_bits(target + i * target_stride, rows[i]);
+}
+
 // The largest |value| seen, or NaN if any was NaN: as integers, NaNs order above infinity.
 struct PeakMagnitude {
   Ints bits = {};
@@ -107,4 +148,11 @@ FUSEDOPS_INLINE void prefetch(const void* address) { __builtin_prefetch(address,
 
 FUSEDOPS_INLINE void prefetch_bytes(const void* start, int64_t bytes) {
   for (int64_t i = 0; i < bytes; i += kCacheLine) prefetch(static_cast<const std::byte*>(start) + i);
+}
+
+// For data that is already in L2.
+template <int Bytes>
+FUSEDOPS_INLINE void prefetch_to_l1(const void* start) {
+#pragma GCC unroll 32
+  for (int i = 0; i < Bytes; i += kCacheLine) __builtin_prefetch(static_cast<const std::byte*>(start) + i);
 }
