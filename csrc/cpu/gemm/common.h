@@ -37,3 +37,12 @@ inline void finish_outputs(const GemmParams& p, int64_t row, int64_t column, flo
   if (p.residual) add_row(sums, p.residual.at(row) + column, count);
   store_row(p.out.at(row) + column, sums, count);
 }
+
+// The epilogue touches a few lines of each row, too few for the processor to see a stream in them.
+constexpr int64_t kRowsAhead = 4;
+
+inline void prefetch_outputs(const GemmParams& p, int64_t row, int64_t column, int64_t count) {
+  for (const View* rows : {&p.out, &p.residual}) {
+    if (*rows) prefetch_bytes((rows->at(row) + column).data, count * size_of(rows->dtype));
+  }
+}

@@ -141,9 +141,16 @@ void multiply_integer_tile(const Tile& tile) {
   const int group_shift = t.group_shift();
   const std::byte *step = t.weights, *upcoming = t.upcoming;
 
+  // With many rows, the next tile's sums and inputs are in L2, and each run would begin and end by waiting for them.
+  constexpr bool kHasNextRows = kWidePanels > 1 && Rows == kWideRows && Panels == kWidePanels;
+  FUSEDOPS_UNROLL
+  for (int r = Rows; r < 2 * Rows && kHasNextRows; ++r) {
+    prefetch_to_l1<Panels * kPanelWidth * sizeof(float)>(t.sums + r * t.sums_stride);
+  }
   for (uint64_t k = t.k_begin; k < static_cast<uint64_t>(t.k_end); k += t.run) {
     const InputGroup<Unit>* const groups = &input_group<Unit>(t, 0, k);
     const uint64_t run = k % kInputGroup / kShortestRun<Unit>;
+    if (kHasNextRows && run == 0) prefetch_to_l1<Rows * sizeof *groups>(groups + Rows);
     RunProducts<Format, Unit, Rows, Panels> products;
     FUSEDOPS_UNROLL
     for (int r = 0; r < Rows; ++r) {

@@ -155,3 +155,41 @@ void add_kept_inputs(const Tile& tile, int64_t panels) {
     }
   });
 }
+
+// The same sums, right after a wide tile, while its sums and its unpacked weights are in L1. Each of those weights is
+// an unsigned byte that holds its code plus Offset.
+template <bool HasZeroPoints, int Offset, bool IsCrossed, typename Unit>
+void add_kept_inputs_to_wide_tile(const Tile& tile) {
+  constexpr int kGroups = kIntegerSegmentDepth / kInputGroup;
+  constexpr uint32_t kTwoToThe23 = 0x4b000000;  // With a byte in its low bits, this float is 2^23 plus that byte.
+  const Tile t = tile;
+  const int group_shift = t.group_shift();
+  visit_scales(t.scales, [&]<typename Scale>(const Scale* first_scales) FUSEDOPS_INLINE_LAMBDA {
+    for (int64_t r = 0; r < t.rows; ++r) {
+      float* const row = t.sums + r * t.sums_stride;
+      Vec sums[kWidePanels];
+      FUSEDOPS_UNROLL
+      for (int p = 0; p < kWidePanels; ++p) sums[p] = load(row + p * kPanelWidth);
+      FUSEDOPS_UNROLL
+      for (int g = 0; g < kGroups; ++g) {
+        const bool exists = t.k_begin + g * kInputGroup < t.k_end;
+        const uint64_t first = exists * g * kInputGroup;
+        const InputGroup<Unit>& group = input_group<Unit>(t, r, t.k_begin + first);
+        const uint64_t input = first + group.kept_index;
+        const Vec kept = splat(exists ? group.kept : 0);
+        const Words shift = Words{} + (IsCrossed ? IntegerFormat::crossed_shift(input % 4) : int(input % 4) * 8);
+        const Scale* const scales = first_scales + ((t.k_begin + input) >> group_shift) * kPanelWidth;
+        FUSEDOPS_UNROLL
+        for (int p = 0; p < kWidePanels; ++p) {
+          const Words line = IntegerFormat::line(t.weights + p * t.panel_bytes, input / 4);
+          const Vec stored = load(advanced(scales, p * t.scale_panel_bytes));
+          const Words zero = (HasZeroPoints ? (Words)stored & kZeroPointMask : Words{} + Offset) | kTwoToThe23;
+          const Vec code = (Vec)((line >> shift & 0xff) | kTwoToThe23) - (Vec)zero;
+          sums[p] = fma(code, scale_from<Unpacked<HasZeroPoints>>(stored) * kept, sums[p]);
+        }
+      }
+      FUSEDOPS_UNROLL
+      for (int p = 0; p < kWidePanels; ++p) store(row + p * kPanelWidth, sums[p]);
+    }
+  });
+}

@@ -22,6 +22,7 @@ struct PackedKernel {
   int64_t input_group_words;
   int64_t (*run_depth)(const GemmParams&);
   void (*add_kept_inputs)(const Tile&, int64_t panels);
+  TileFunction add_kept_inputs_to_wide_tile;  // Set where that tile is wide enough to repay finding a row's inputs.
   void (*add_offsets)(const Tile&, const SegmentScales*, int64_t panels);
 
   // Set by a matrix unit, which takes the place of `multiply_panels_by_tiles` or prepares for it.
@@ -60,6 +61,14 @@ constexpr PackedKernel kFloatKernel = kStepKernel<FmaStep<T>>;
 constexpr int kUnpackingAccumulators = kRegisters == 16 ? 8 : 24;
 constexpr int kUnpackingRows = std::min(kTileRows, kUnpackingAccumulators / kPanelVectors);
 
+template <typename Format, typename Unit>
+constexpr TileFunction kept_inputs_of_wide_tile() {
+  if constexpr (kWidePanels > 1 && Unit::kDepth == 4) {
+    return add_kept_inputs_to_wide_tile<Format::kHasZeroPoints, Format::kOffset, Format::kIsCrossed, Unit>;
+  }
+  return nullptr;
+}
+
 template <typename Format, typename Unit, int... I, int... W>
 constexpr PackedKernel integer_kernel(std::integer_sequence<int, I...>, std::integer_sequence<int, W...>) {
   return {.prepare_inputs = quantize_inputs<Format, Unit>,
@@ -75,6 +84,7 @@ constexpr PackedKernel integer_kernel(std::integer_sequence<int, I...>, std::int
           .input_group_words = sizeof(InputGroup<Unit>) / 4,
           .run_depth = run_depth<Unit>,
           .add_kept_inputs = add_kept_inputs<Format, Unit>,
+          .add_kept_inputs_to_wide_tile = kept_inputs_of_wide_tile<Format, Unit>(),
           .add_offsets = add_offsets<Unit>};
 }
 

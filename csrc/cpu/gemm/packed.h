@@ -38,7 +38,6 @@ FUSEDOPS_INLINE void around_tiles(const GemmParams& p, const PackedKernel& kerne
   const int64_t stored_panel_bytes = tile.scale_panel_bytes;
   if (p.scale_lines.fp16) widen_scales(p, tile, panels, segments);
   multiply(tile);
-  if (kernel.add_kept_inputs) kernel.add_kept_inputs(tile, panels);
   if (p.scale_lines.offsets) kernel.add_offsets(tile, segments, panels);
   if (p.scale_lines.fp16) tile.scales = stored, tile.scale_panel_bytes = stored_panel_bytes;
 }
@@ -67,7 +66,10 @@ inline void stream_panels(const GemmParams& p, const PackedKernel& kernel, const
     for (; tile.k_begin < depth; tile.k_begin = tile.k_end, tile.weights += segment_bytes) {
       tile.k_end = std::min(depth, tile.k_begin + kernel.segment_depth);
       tile.upcoming = tile.weights + kBytesInFlight / panels;
-      around_tiles(p, kernel, tile, panels, segments, function);
+      around_tiles(p, kernel, tile, panels, segments, [&](const Tile& segment) FUSEDOPS_INLINE_LAMBDA {
+        function(segment);
+        if (kernel.add_kept_inputs) kernel.add_kept_inputs(segment, panels);
+      });
     }
     const Vec* sum = sums;
     for (int64_t r = 0; r < x.count; ++r) {
@@ -104,6 +106,9 @@ inline void multiply_segment(const GemmParams& p, const PackedKernel& kernel, Ti
   for (int64_t i = 0; i < tiles; ++i) {
     tile.rows = rows / tiles + (i < rows % tiles);
     (is_wide ? kernel.wide : kernel.one_panel[tile.rows - 1])(tile);
+    if (kernel.add_kept_inputs_to_wide_tile) {
+      is_wide ? kernel.add_kept_inputs_to_wide_tile(tile) : kernel.add_kept_inputs(tile, 1);
+    }
     tile.x += tile.rows * tile.x_stride, tile.sums += tile.rows * tile.sums_stride;
     tile.upcoming += lines * tile.upcoming_step;
   }
@@ -119,7 +124,8 @@ inline void multiply_block(const GemmParams& p, const PackedKernel& kernel, cons
   std::fill_n(sums, x.count * sums_stride, 0.0f);
   SegmentScales segments[kBlockPanels];
 
-  const auto multiply = [&](Tile tile) {
+  const auto multiply = [&](const Tile& segment) {
+    Tile tile = segment;
     for (int64_t panel = first_panel, width; panel < last_panel; panel += width) {
       width = last_panel - panel >= kWidePanels ? kWidePanels : 1;
       const std::byte* next = panel + width < last_panel ? tile.weights + width * tile.panel_bytes
@@ -129,6 +135,7 @@ inline void multiply_block(const GemmParams& p, const PackedKernel& kernel, cons
       tile.weights += width * tile.panel_bytes, tile.sums += width * kPanelWidth;
       if (tile.scales.data) tile.scales.data += width * tile.scale_panel_bytes;
     }
+    if (kernel.add_kept_inputs && !kernel.add_kept_inputs_to_wide_tile) kernel.add_kept_inputs(segment, panels);
   };
   for (int64_t k = 0; k < depth; k += kernel.segment_depth) {
     Tile tile = tile_at(p, kernel, x, first_panel, k);
@@ -136,6 +143,9 @@ inline void multiply_block(const GemmParams& p, const PackedKernel& kernel, cons
     around_tiles(p, kernel, tile, panels, segments, multiply);
   }
   for (int64_t r = 0; r < x.count; ++r) {
+    if (r + kRowsAhead < x.count) {
+      prefetch_outputs(p, x.first + r + kRowsAhead, first_panel * kPanelWidth, panels * kPanelWidth);
+    }
     finish_outputs(p, x.first + r, first_panel * kPanelWidth, sums + r * sums_stride, panels * kPanelWidth);
   }
 }

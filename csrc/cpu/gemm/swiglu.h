@@ -36,6 +36,7 @@ inline void multiply_with_swiglu(const GemmParams& p, const WideRows& x, int64_t
     const View gates = multiply_into_scratch(p, x, begin, end, sums, stride);
     const View ups = multiply_into_scratch(p, x, width + begin, width + end, sums + x.count * stride, stride);
     for (int64_t r = 0; r < x.count; ++r) {
+      if (r + kRowsAhead < x.count) prefetch_outputs(p, x.first + r + kRowsAhead, begin, end - begin);
       for (int64_t i = 0; i < end - begin; i += kChunk) {
         alignas(kCacheLine) float y[kChunk];
         const int64_t count = std::min(kChunk, end - begin - i);

@@ -9,8 +9,9 @@ constexpr int kTileRows = std::min(8, kAccumulators / kPanelVectors);
 constexpr int kWidePanels = kPanelVectors == 1 ? 4 : 1;
 constexpr int kWideRows = kAccumulators / (kWidePanels * kPanelVectors);
 
-// With few rows, the spare accumulators go to more panels: each is a stream for the memory system.
-constexpr int kMaxStreams = 4;
+// With few rows, the spare accumulators go to more panels: each is a stream for the memory system. Zen 3 needs
+// four to fill the bus, and Zen 5 reads quantised weights a tenth faster from two.
+constexpr int kMaxStreams = kLanes == 16 ? 2 : 4;
 constexpr int streams_for(int rows, int accumulators) {
   return std::min(kMaxStreams, accumulators / (rows * kPanelVectors));
 }
