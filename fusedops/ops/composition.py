@@ -11,6 +11,7 @@ from fusedops import native
 from fusedops.gpu import Table
 from fusedops.ops.autocast import without_autocast
 from fusedops.ops.registry import OPS
+from fusedops.weights import layout
 
 _library = torch.library.Library("fusedops_composed", "DEF")
 COMPOSED_OPS: list[Any] = []
@@ -45,7 +46,7 @@ def define_with_table(schema: str, table: Table) -> Any:
 
 def takes_cpu_route(tensor: Tensor) -> bool:
     """Compositions choose between the CPU's way and an accelerator's here, and nowhere else."""
-    return tensor.is_cpu
+    return tensor.is_cpu and layout.target_of(tensor.device) is layout.Target.CPU
 
 
 @functools.cache

@@ -163,8 +163,12 @@ class Layout(NamedTuple):
         return values
 
 
+def target_of(device: torch.device) -> Target:
+    return TARGETS.get(device.type, Target.CPU)
+
+
 def for_device(weight_format: int, device: torch.device) -> Layout:
-    return Layout(WeightFormat(weight_format), TARGETS.get(device.type, Target.CPU))
+    return Layout(WeightFormat(weight_format), target_of(device))
 
 
 def _by_row(panels: Tensor) -> Tensor:

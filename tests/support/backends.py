@@ -12,7 +12,6 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from fusedops import native
 from fusedops.models import devices
-from fusedops.ops import composition
 from fusedops.ops.registry import CPU_OPS, OPS
 from fusedops.weights import layout
 from support.oracles import bounds
@@ -76,7 +75,6 @@ def served_by(run, device_type="cpu"):
     traits = devices.TRAITS["cpu"]._replace(buckets=()) if device_type == "cpu" else devices.Traits()
     with (
         mock.patch.object(layout, "TARGETS", targets),
-        mock.patch.object(composition, "takes_cpu_route", lambda tensor: tensor.is_cpu and device_type == "cpu"),
         mock.patch.dict(devices.TRAITS, cpu=traits),
         _Serve(run),
     ):
