@@ -30,7 +30,7 @@ from fusedops.ops.swiglu_backward import swiglu_backward, swiglu_fp8_quant_backw
 from fusedops.ops.varlen_attention import flash_varlen_attention
 from fusedops.weights.packed_weight import PackedWeight, preshuffle
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "LLM",
