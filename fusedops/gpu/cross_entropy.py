@@ -18,7 +18,7 @@ _TILE_ROWS = 128
 
 
 def accepts(x: Tensor, args: Any, *_: Any) -> bool:
-    can_accumulate = vendor.ADDS_TO_FP32 or x.dtype == torch.float32
+    can_accumulate = vendor.ADDS_TO_FP32 or x.dtype == torch.float32 or not args.wants_weight
     return x.numel() > 0 and args.vocab > 0 and can_accumulate and triton.is_available()
 
 
@@ -32,13 +32,8 @@ def _multiply(out: Tensor, left: Tensor, right: Tensor, *, accumulates: bool = F
     """`out` is fp32, or has the dtype of the operands."""
     if left.dtype == torch.float32:
         out.addmm_(left, right, beta=int(accumulates))
-        return
-    wider = {} if out.dtype == left.dtype else {"out_dtype": out.dtype}
-    with vendor.summing_in_fp32():
-        if accumulates:
-            torch.addmm(out, left, right, **wider, out=out)
-        else:
-            torch.mm(left, right, **wider, out=out)
+    else:
+        vendor.product(out, left, right.T, out if accumulates else None)
 
 
 def compute(x: Tensor, args: Any, results: Any, loss_grad: Tensor | None) -> Tensor:

@@ -22,10 +22,15 @@ def _is_long(tokens: int, sequences: int) -> bool:
     return tokens >= max(_LEAST_TOKENS, _LEAST_MEAN_LENGTH * sequences)
 
 
+def has_chunks(dtype: torch.dtype, key_dim: int) -> bool:
+    """A compiler can trace this."""
+    return dtype in _DTYPES and key_dim <= _MOST_KEY_DIM and triton.IS_INSTALLED
+
+
 def _accepts_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, *args: Any) -> bool:
     cu_seqlens = args[1]
     has_tokens = q.numel() > 0 and (cu_seqlens is None or len(cu_seqlens) > 1)
-    fits = q.dtype == k.dtype == v.dtype and v.dtype in _DTYPES and q.shape[3] <= _MOST_KEY_DIM
+    fits = q.dtype == k.dtype == v.dtype and has_chunks(v.dtype, q.shape[3])
     return has_tokens and fits and triton.is_available()
 
 
@@ -37,7 +42,7 @@ def _rule_pays(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, *args: 
 def _accepts_net(state: Tensor, qkv: Tensor, *args: Any) -> bool:
     *_, q_starts, reads, _, _, out_dtype = args
     has_tokens = q_starts is not None and len(qkv) > 0 and len(reads) > 0
-    fits = out_dtype in _DTYPES and state.is_contiguous() and state.shape[2] <= _MOST_KEY_DIM
+    fits = state.is_contiguous() and has_chunks(out_dtype, state.shape[2])
     return has_tokens and fits and triton.is_available()
 
 

@@ -133,8 +133,9 @@ def _cudnn_attention(q, k, v, bias, compute_log_sumexp, dropout_p, is_causal, re
     return out, *[None] * 8
 
 
-# PyTorch's own modules look this up when they are imported.
+# PyTorch's own modules look these up when they are imported.
 _cudnn_attention.default = torch.ops.aten._scaled_dot_product_cudnn_attention.default
+_cudnn_attention.overloads = _flash_attention.overloads = list
 
 
 @contextlib.contextmanager

@@ -100,12 +100,13 @@ def test_the_loss_is_three_gemms_and_a_kernel_that_moves_at_most_ten_bytes_a_log
 
 
 @pytest.mark.parametrize("bias", [False, True])
-def test_experts_take_the_vendors_grouped_gemm_and_keep_no_fp32_rows(training_gpu, backend, launches, bias):
+def test_experts_are_six_of_the_vendors_grouped_gemms_and_keep_no_fp32_rows(training_gpu, backend, launches, bias):
     tokens, top_k, hidden = 128, 4, 256
     before = tables.launches.copy()
     with emulator.without_running(backend):
         peaks = train(case("fused_experts", tokens, 4, top_k, hidden, 16, "plain", BF16, bias=bias), training_gpu)
-    assert calls()["_grouped_mm"] >= 4
+    assert calls()["_grouped_mm"] == 6
+    assert not [launch for launch in launches() if "Gemm" in launch.family or "Wgrad" in launch.family]
     assert (tables.launches - before)["grouped_gemm_wgrad", "vendor"] == 2
     # Three bf16 rows for each route are alive at once, and one more in fp32 would make that 10 bytes.
     assert max(peaks) < 8 * tokens * top_k * hidden

@@ -11,12 +11,16 @@ import torch
 from torch import Tensor
 
 from fusedops.dtypes import FLOAT_DTYPES
+from fusedops.gpu import delta_rule, grouped_wgrad, packed_attention
+from fusedops.ops import autocast
 from fusedops.ops.composition import torch_lacks_a_fast_gemm
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # Up to here a GEMM is bound by memory, which our kernel reads faster than a BLAS does.
 _FEW_ROWS = 16
 _FEW_ROWS_FOR_AN_EXPERT = 32
+# On shorter rows a GPU's attention takes less time than the host needs to read the mask.
+_LONG_ROW = 1024
 
 
 def are_plain(*tensors: Any) -> bool:
@@ -42,17 +46,40 @@ def beats_blas(x: Tensor, weight: Tensor) -> bool:
 
 def beats_grouped_mm(x: Tensor, weight: Tensor, rows_for_an_expert: float) -> bool:
     """For plain experts. With a 16-bit unit, PyTorch's GEMM leads in training and on many rows."""
-    if torch.compiler.is_compiling() or not x.is_cpu:
+    if torch.compiler.is_compiling() or not (x.is_cpu or x.is_cuda):
         return False
-    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
+    dtype = autocast.dtype_for(x) or x.dtype
+    if x.is_cuda:  # Both then make the same calls to the vendor, and ours makes fewer passes between them.
+        has_many_rows = rows_for_an_expert >= grouped_wgrad.LEAST_GROUP_ROWS
+        return has_many_rows and grouped_wgrad.has_library(x.device, dtype, weight.shape[0], weight.shape[1:])
     if dtype == torch.float32 or torch_lacks_a_fast_gemm(dtype):
         return True
     return not records_gradients(x, weight) and rows_for_an_expert <= _FEW_ROWS_FOR_AN_EXPERT
 
 
+def has_flash_kernel(like: Tensor, *, has_sinks: bool) -> bool:
+    return packed_attention.can_serve(like, 1, 1, has_sinks, 1.0)
+
+
+def beats_masked_attention(q: Tensor, window: int | None, *, is_packed: bool, has_sinks: bool) -> bool:
+    """On a GPU, where the flash kernel skips most keys, or where transformers would store all the scores."""
+    if torch.compiler.is_compiling() or q.shape[2] < _LONG_ROW or not has_flash_kernel(q, has_sinks=has_sinks):
+        return False
+    return is_packed or has_sinks or (window is not None and 2 * window <= q.shape[2])
+
+
+def has_flash_linear_attention(q: Tensor) -> bool:
+    return q.is_cuda and _HAS_FLASH_LINEAR_ATTENTION
+
+
 def beats_stock_delta_rule(q: Tensor) -> bool:
-    """transformers has the rule in plain PyTorch, and on a GPU takes flash-linear-attention's if it can."""
-    return q.is_cpu or (q.is_cuda and not _HAS_FLASH_LINEAR_ATTENTION)
+    """transformers has the rule in plain PyTorch, and on a GPU takes flash-linear-attention's if it can.
+
+    A GPU's backward pass is fast only in the chunked kernels.
+    """
+    if not q.is_cuda or has_flash_linear_attention(q):
+        return q.is_cpu
+    return not records_gradients(q) or delta_rule.has_chunks(q.dtype, q.shape[-1])
 
 
 _HAS_FLASH_LINEAR_ATTENTION = importlib.util.find_spec("fla") is not None

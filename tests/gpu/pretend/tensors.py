@@ -83,6 +83,9 @@ class DeviceTensor(torch.Tensor):
     def tolist(self):
         return self.cpu().tolist()
 
+    def untyped_storage(self):
+        return self.on_host.untyped_storage()
+
     @classmethod
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
         return _dispatch(op, args, kwargs or {})

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from fusedops.integrations.patching import speed
 from fusedops.integrations.patching.layers import rope
-from fusedops.integrations.patching.layers.packed_samples import is_continuous_batch, samples_in
+from fusedops.integrations.patching.layers.mask_structure import structure_of
+from fusedops.integrations.patching.layers.packed_samples import Samples, is_continuous_batch, samples_in
 from fusedops.integrations.patching.overriding import Override, globals_named_by, override, stock_class, with_globals
 from fusedops.integrations.patching.probing import Finding
 from fusedops.ops import autocast
@@ -66,18 +67,44 @@ def _attend(
 ) -> _Result:  # fmt: skip
     mask, is_causal = attention_mask, _is_causal(module, options)
     samples = samples_in(options, len(query), query.shape[-2])
+    may_be_ours = not more and (is_sdpa or _has_sinks_only(module, options))
+    if may_be_ours and is_causal and query.is_cuda and (is_sdpa or mask is not None):
+        q, k, v = _autocast(query, key, value)
+        if (result := _attend_by_structure(q, k, v, mask, samples, options)) is not None:
+            return result, None
     if samples is not None and (is_causal or query.shape[2] == key.shape[2]):
         if mask is None:  # A static cache's later keys are still empty.
             key, value = key[:, :, : query.shape[2]], value[:, :, : query.shape[2]]
         mask = samples.narrow(mask, is_causal and is_sdpa).to(query.device)
         mask = mask if is_sdpa or mask.dtype != torch.bool else _additive(mask, query.dtype)
-    if not more and (is_sdpa or _has_sinks_only(module, options)):
+    if may_be_ours:
         q, k, v = _autocast(query, key, value)
         if _is_plain(q, k, v, options):
             serve = _attend_to_requests if is_continuous_batch(options) else _attend_with_kernels
             if (result := serve(q, k, v, mask, is_sdpa, is_causal, options)) is not None:
                 return result, None
     return stock(module, query, key, value, mask, *more, **options)
+
+
+def _attend_by_structure(
+    q: Tensor, k: Tensor, v: Tensor, mask: Any, samples: Samples | None, options: dict[str, Any]
+) -> Tensor | None:
+    """For causal attention on a GPU. Gives None where PyTorch's attention must serve, or is as fast."""
+    sinks, window, tokens = options.get("s_aux"), options.get("sliding_window"), q.shape[2]
+    if not _is_plain(q, k, v, options) or k.shape[2] != tokens or is_continuous_batch(options):
+        return None
+    if mask is None:
+        is_known = samples is not None
+    else:
+        is_known = isinstance(mask, Tensor) and mask.shape[1:] == (1, tokens, tokens) and mask.device == q.device
+    if not is_known or (samples is not None and samples.is_first.device != q.device):
+        return None
+    if not speed.beats_masked_attention(q, window, is_packed=samples is not None, has_sinks=sinks is not None):
+        return None
+    structure = structure_of(mask, samples, window)
+    if structure is None or (structure.mask is not None and q.shape[3] == MAX_HEAD_DIM):
+        return None
+    return structure.attend(q, k, v, scale=options.get("scaling"), sinks=sinks)
 
 
 def _attend_with_kernels(
@@ -178,9 +205,13 @@ def _why_left(module: Any) -> str | None:
     if getattr(module, "v_head_dim", None) != getattr(module, "qk_head_dim", getattr(module, "v_head_dim", None)):
         return "its keys and values differ in width"
     if name == "eager" and "s_aux" in keywords:
-        return speed.why_slower(lambda like: like.is_cpu, module)
+        return speed.why_slower(lambda like: like.is_cpu or speed.has_flash_kernel(like, has_sinks=True), module)
     if name != "sdpa":
         return f"it is set to {name!r}, and only 'sdpa' is replaced"
     if module.training and any(getattr(module, each, 0) for each in ("attention_dropout", "attn_pdrop")):
         return "it has dropout"
-    return speed.why_slower(lambda like: beats_sdpa(like, _is_causal(module, {}), module.training), module)
+    is_causal = _is_causal(module, {})
+    reason = speed.why_slower(lambda like: beats_sdpa(like, is_causal, module.training), module)
+    if reason and is_causal and speed.has_flash_kernel(speed.example_input(module), has_sinks=False):
+        return "SDPA is as fast on a GPU; ours takes only long rows that have packed samples or a sliding window"
+    return reason

@@ -55,7 +55,7 @@ def _delta_rule(
     """With packed samples, a cache keeps the last one's state, as it does the last one's inputs to the convolution."""
     fits = speed.are_plain(q, k, v, g, beta) and g.dim() == 3 and max(q.shape[3], v.shape[3]) <= MAX_DELTA_DIM
     # transformers' own rule ignores the samples' bounds.
-    needs_ours = options.get("cu_seqlens") is not None and not q.is_cuda
+    needs_ours = options.get("cu_seqlens") is not None and not speed.has_flash_linear_attention(q)
     if not fits or not (needs_ours or speed.beats_stock_delta_rule(q)):
         return stock(q, k, v, g=g, beta=beta, **options)
     names = ("initial_state", "output_final_state", "use_qk_l2norm_in_kernel", "cu_seqlens")

@@ -74,7 +74,8 @@ def _loss_of(head: Any, hidden: Tensor, target: Tensor, transform: Transform, se
     def of_operands(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
         if isinstance(weight, Tensor) and not speed.are_plain(x, weight):
             return cross_entropy(transform(torch.nn.functional.linear(x, weight, bias).float()), target, **settings)
-        return linear_cross_entropy(x, weight, target.to(x.device), bias=bias, **transform.as_options(), **settings)
+        options = transform.as_options() | settings  # The stock head rounds its logits too.
+        return linear_cross_entropy(x, weight, target.to(x.device), bias=bias, round_logits=True, **options)
 
     return head(hidden, loss_of=of_operands)
 
