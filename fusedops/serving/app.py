@@ -22,6 +22,8 @@ from fusedops.serving.request_log import Record
 from fusedops.serving.routes import ROUTES, Route
 from fusedops.serving.worker import Ticket, Worker
 
+_PART_BYTES = 256 << 10
+
 
 class Intake:
     """Takes a request from its first byte to a ticket, within the limits on all the open ones."""
@@ -31,6 +33,7 @@ class Intake:
         self._bytes = Quota("bytes of large bodies", limits.MAX_OPEN_BODY_BYTES)
         self._sequences = Quota("open sequences", limits.MAX_OPEN_SEQUENCES)
         self._tokens = Quota("tokens of open prompts", limits.MAX_OPEN_PROMPT_TOKENS)
+        self._unsent = Quota("bytes of unsent responses", limits.MAX_OPEN_RESPONSE_BYTES)
 
     @contextlib.asynccontextmanager
     async def ticket(self, route: Route, request: Request) -> AsyncIterator[Ticket]:
@@ -43,12 +46,27 @@ class Intake:
                 held.callback((leaving := asyncio.create_task(_disconnection(request))).cancel)
                 call = await self._start(route, data, leaving)
                 del data
-            held.enter_context(self._sequences.hold(len(call.requests)))
-            held.enter_context(self._tokens.hold(sum(each.prompt_length for each in call.requests)))
+            tokens = sum(each.prompt_length for each in call.requests)
+            held.enter_context(self._sequences.hold(max(len(call.requests) - limits.FREE_SEQUENCES, 0)))
+            held.enter_context(self._tokens.hold(max(tokens - limits.FREE_PROMPT_TOKENS, 0)))
+            request.scope["held"] = held
             ticket = record.ticket = self.worker.submit(call, record.began)
             held.callback(ticket.close)
             leaving.add_done_callback(lambda _: ticket.close())
             yield ticket
+
+    def response(self, request: Request, text: str) -> Response:
+        """A large one goes out in parts, so that it counts as open until its client has read it."""
+        if len(text) <= _PART_BYTES:
+            return Response(text, media_type="application/json")
+        request.scope["held"].enter_context(self._unsent.hold(len(text)))
+
+        async def parts() -> AsyncIterator[str]:
+            for start in range(0, len(text), _PART_BYTES):
+                yield text[start : start + _PART_BYTES]
+
+        # The JSON is ASCII, so each character is one byte.
+        return StreamingResponse(parts(), headers={"content-length": str(len(text))}, media_type="application/json")
 
     async def _start(self, route: Route, data: bytes, leaving: "asyncio.Task[None]") -> Call:
         starting = asyncio.create_task(self.lanes.start(route, data))
@@ -108,7 +126,7 @@ def make_app(intake: Intake, served_metrics: metrics.Metrics, model: str, access
                 return StreamingResponse(events, media_type="text/event-stream")
             await ticket.wait()
             (response,) = await intake.lanes.news(ticket.call)
-            return Response(response, media_type="application/json")
+            return intake.response(request, response)
 
     app = FastAPI(openapi_url=None, dependencies=[Depends(check_host)])
     for path, route in ROUTES.items():

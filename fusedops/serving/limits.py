@@ -16,6 +16,9 @@ MAX_PROMPT_TOKENS = 1 << 22  # Of all those sequences.
 MAX_LOGPROBS_HELD = 1 << 19  # The log-probabilities of one body that have not been sent.
 
 MAX_OPEN_BODY_BYTES = 16 * MAX_BODY_BYTES  # Of large bodies that are arriving, or waiting to be read.
+MAX_OPEN_RESPONSE_BYTES = 1 << 30  # Of large responses that their clients are still reading.
+# So many of each body count towards neither of the next two limits, so that a few large bodies shut no small one out.
+FREE_SEQUENCES, FREE_PROMPT_TOKENS = 8, 1 << 15
 MAX_OPEN_SEQUENCES = 2 * MAX_SEQUENCES
 MAX_OPEN_PROMPT_TOKENS = 4 * MAX_PROMPT_TOKENS
 MAX_OPEN_LOGPROBS = 4 * MAX_LOGPROBS_HELD

@@ -103,6 +103,15 @@ def test_only_log_probabilities_that_are_held_count_towards_their_limit(client, 
     assert sum(len(chunk.choices[0].logprobs.tokens) for chunk in chunks) == 1000
 
 
+def test_a_large_response_counts_towards_a_limit_until_it_has_been_read(client, client_of, babbler, monkeypatch):
+    body = {"prompt": "a" * 99, "n": 8, "max_tokens": 0, "echo": True, "logprobs": 20}
+    status, response = exchange(client, "/v1/completions", body)
+    assert (status, len(response["choices"])) == (200, 8)
+    monkeypatch.setattr(limits, "MAX_OPEN_RESPONSE_BYTES", 1000)
+    limited = client_of(babbler)
+    assert [exchange(limited, "/v1/completions", each)[0] for each in (body, SHORT)] == [429, 200]
+
+
 def test_the_most_and_longest_stop_strings(client):
     stops = [f"{index}{'ab' * 2000}" for index in range(255)]
     body = {"prompt": "a", "n": 128, "stop": [*stops, "c"], "logit_bias": {"66": 100}}

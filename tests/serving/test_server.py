@@ -97,9 +97,9 @@ def test_a_full_queue_and_clients_that_leave(client_of, tireless, stream):
 def test_the_limit_on_open_sequences(client_of, tireless, monkeypatch):
     monkeypatch.setattr(limits, "MAX_OPEN_SEQUENCES", 4)
     client = client_of(tireless)
-    with waiting(client, ENDLESS | {"n": 3}):
+    with waiting(client, ENDLESS | {"n": limits.FREE_SEQUENCES + 4}):
         wait_until(client, lambda health: health["pages"])
-        assert [exchange(client, "/v1/completions", SHORT | {"n": n})[0] for n in (2, 1)] == [429, 200]
+        assert [exchange(client, "/v1/completions", SHORT | {"n": n})[0] for n in (9, 8)] == [429, 200]
 
 
 def test_a_client_that_stops_reading_frees_its_request(client_of, tireless, monkeypatch):

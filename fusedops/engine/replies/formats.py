@@ -83,7 +83,8 @@ class ReplyFormat:
         return Thinking.POSSIBLE
 
     def _channel_after(self, prompt: Sequence[int], vocabulary: Vocabulary) -> Thinking:
-        specials = (index for index in reversed(range(len(prompt))) if prompt[index] in vocabulary.special)
+        known = vocabulary.special.keys() | vocabulary.marks.keys()  # A GGUF may not call the marks special.
+        specials = (index for index in reversed(range(len(prompt))) if prompt[index] in known)
         last, before = next(specials, None), next(specials, 0)
         if last is None or prompt[last] not in (self.marks["<|start|>"], self.marks["<|message|>"]):
             return Thinking.OVER
