@@ -59,7 +59,10 @@ def _fetch_gguf(repository: str, tag: str, revision: str | None) -> Path:
 
 
 def resolve_adapter(source: Source) -> Path:
-    return local_folder(source) or download(str(source), _ADAPTER_FILES, None)
+    folder = local_folder(source) or download(str(source), _ADAPTER_FILES, None)
+    if is_gguf(folder):
+        raise ValueError(f"adapter {source} is a GGUF file; give the folder that PEFT saved")
+    return folder
 
 
 def local_folder(source: Source, revision: str | None = None) -> Path | None:

@@ -102,6 +102,12 @@ def test_settings_that_are_refused(tmp_path, settings, without, cause):
         models.load(written(tmp_path, make_model(**MOE), settings, without))
 
 
+def test_an_adapter_in_gguf_is_refused(tmp_path):
+    path = write_gguf(make_model(), tmp_path / "model.gguf")
+    with pytest.raises(ValueError, match="give the folder that PEFT saved"):
+        models.load(path, adapter=path)
+
+
 def test_a_big_endian_file_says_so(tmp_path):
     with pytest.raises(ValueError, match="big-endian"):
         models.load(write_gguf(make_model(), tmp_path / "model.gguf", endianess=gguf.GGUFEndian.BIG))
