@@ -98,7 +98,8 @@ def test_fp8_in_blocks_and_in_rows(calls, launches, monkeypatch, vendor, case, s
     arguments = case.make()
     verify(case.op, arguments)
     is_packed, has_blocks = isinstance(arguments["weight"], fusedops.PackedWeight), arguments["x_scale"].shape[1] > 1
-    expected = {"_scaled_mm"} if vendor == "cuda" or not has_blocks else {"mm"} if is_packed else set()
+    in_16_bits = {"copy and addmm" if "residual" in arguments else "mm"} if is_packed else set()
+    expected = {"_scaled_mm"} if vendor == "cuda" or not has_blocks else in_16_bits
     assert set(calls()) == expected
     assert ("ExpandWeights" in [launch.family for launch in launches()]) == is_packed
 

@@ -21,6 +21,8 @@ ATTENTIONS = {"LeanAttention", "MatrixAttention", "FmaAttention", "_flash_attent
 def intended(fields, work, quant):
     """The kernels of the projections and of attention."""
     is_mixture = "num_experts" in fields
+    if work.is_prefill and work.context <= 256:  # It is one graph, whose padded rows are too short for flash attention.
+        return {"mm", "MatrixAttention", "LeanGemm"}
     if work.is_prefill:  # The last token goes on alone from the last layer's attention.
         return {"mm", "_flash_attention_forward", "LeanGemm"} | ({"_grouped_mm"} if is_mixture else set())
     gemms = {"LeanGemm"} if work.batch <= 16 else {"TiledGemm"} if quant else {"mm"}
@@ -49,6 +51,8 @@ def test_each_row_of_gpu_peers(gpu, backend, launches, tmp_path, size):
             with emulator.without_running(backend):
                 if not work.is_prefill:
                     engine.start_decoding()
+                elif work.context <= 256:
+                    engine.prefill()  # This captures the graph.
                 launches(), stand_ins.calls.clear()
                 engine.prefill() if work.is_prefill else engine.decode()
             reached = {launch.family for launch in launches()} | {call.name for call in stand_ins.calls}
