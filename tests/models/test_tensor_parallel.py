@@ -67,7 +67,7 @@ def join(rank, folder):
 
 
 def layer_bytes_read(load):
-    read, total = Tensors.read, [0]
+    read, total = Tensors.mapped, [0]
 
     def counting(checkpoint, name, *index):
         values = read(checkpoint, name, *index)
@@ -75,7 +75,7 @@ def layer_bytes_read(load):
         return values
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Tensors, "read", counting)
+        patch.setattr(Tensors, "mapped", counting)
         return load(), total[0]
 
 
