@@ -89,7 +89,7 @@ def _sentencepiece_merges(vocabulary: Vocabulary, ids: dict[str, int]) -> _Merge
     if (stored := vocabulary.setting("merges", Array, None)) is not None and stored.length:
         return _stored_merges(vocabulary, ids)
     # Runs of spaces have early ids in Llama's and Mistral's vocabularies, but are merged last.
-    order = {token: -index - len(ids) * (not token.strip(_SPACE)) for token, index in pieces.items()}
+    order = {token: float(-index - len(ids) * (not token.strip(_SPACE))) for token, index in pieces.items()}
     return generate_merges(pieces, order)
 
 
@@ -112,7 +112,9 @@ def _set_text_steps(backend: Any, vocabulary: Vocabulary, splitting: Splitting) 
         for name, step in optional.items()
         if vocabulary.setting(f"normalizer.{name}", bool, is_qwen and name == "nfc")
     ]
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    splits: list[pre_tokenizers.PreTokenizer] = [
+        pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns
+    ]
     if splitting.is_byte_level:
         splits.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
         backend.decoder = decoders.ByteLevel()
