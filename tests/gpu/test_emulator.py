@@ -86,6 +86,8 @@ def test_under_address_and_undefined_behaviour_sanitizers(vendor):
     emulator.library(vendor, sanitized=True)
     preload = [toolchains.run("c++", f"-print-file-name={name}").strip() for name in ("libasan.so", "libstdc++.so")]
     environment = os.environ | toolchains.SANITIZER_OPTIONS | {"LD_PRELOAD": " ".join(preload), "EXAMPLES": "12"}
+    # The emulator links two libraries into one, and each has its own `zeros`.
+    environment["ASAN_OPTIONS"] += ":detect_odr_violation=0"
     files = [HERE.parent / "ops" / f"test_{name}.py" for name in ("cases", "properties", "accelerators")]
     files += [HERE / "test_lean.py", HERE / "test_vendor.py", HERE / "test_hopper.py"]
     chosen = "not 70000 and not 9728 and not 1061 and not 1100 and not qwen3 and not model_size and not wait"
