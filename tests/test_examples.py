@@ -55,7 +55,7 @@ def test_compile_example(run_example, tiny):
 @pytest.mark.parametrize(
     ("page", "blocks", "expected"),
     [
-        ("README.md", (0, 1), r"The capital of France is Paris\..*\n"),
+        ("README.md", (1, 2), r"The capital of France is Paris\..*\n"),
         ("docs/generating.md", (0, 2), r".+\[-[\d.]+, -[\d.]+\]\n\{'city': '.+'\}\nParis\n"),
     ],
 )

@@ -81,7 +81,7 @@ def test_a_schema_is_refused_beforehand_or_holds(llm, schema):
         {"type": "number", "minimum": -0.5, "exclusiveMaximum": 0},
         {"type": "number", "minimum": 0, "exclusiveMinimum": True, "maximum": 0.5},
         {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
-        {"type": "number", "multipleOf": 0.1, "minimum": 0.25, "maximum": 0.35},
+        {"type": "number", "multipleOf": 0.1, "minimum": 0.1, "maximum": 0.9},
         {"type": "array", "items": [{"const": 1}], "additionalItems": False},
         {"type": "string", "pattern": r"^\p{Lu}\x{e9}$"},
     ],

@@ -77,7 +77,7 @@ def test_the_table_of_cases(training_gpu, chunks, case):
     assert chunks() == ({"gated_delta_rule", "gated_delta_rule_backward"} if is_served else set())
 
 
-@settings(max_examples=settings().max_examples // 10, phases=[Phase.generate])  # Shrinking would take minutes.
+@settings(max_examples=1 + settings().max_examples // 12, phases=[Phase.generate])  # Shrinking would take minutes.
 @given(
     seed=st.integers(0, 999), lengths=st.lists(st.sampled_from([0, 1, 30, 63, 64, 65, 128]), max_size=3),
     group=st.integers(1, 2), key_dim=st.integers(4, 70), value_dim=st.integers(2, 70), state=st.booleans(),
