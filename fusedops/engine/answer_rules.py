@@ -42,7 +42,7 @@ class AnswerRules:
         self._settings = params._settings(defaults.settings)
 
     def sampler(self, tokens: "array[int]", index: int, mask: GrammarMask | None) -> Sampler:
-        """For the answer with that index among those of its prompt."""
+        """Makes the sampler for a prompt's answer number `index`, which is added to the seed."""
         params = self.params
         is_drawn = params.seed is None and self._settings.temperature
         return Sampler(
@@ -87,7 +87,7 @@ class AnswerRules:
 
     @functools.cached_property
     def _stops_by_place(self) -> tuple[TextStops | None, StopStrings | None]:
-        """Those for the whole text, which name a mark such as `</think>`, and those for the content alone."""
+        """Splits the stop strings: one that names a mark applies everywhere, and the others only to the content."""
         assert self._tokenizer is not None
         vocabulary = self._tokenizer.vocabulary
         naming = {stop for stop in self._stops if vocabulary.named_in([stop])}

@@ -68,7 +68,7 @@ class RequestBuilder:
         return AnswerRules(params, self.defaults, self.tokenizer, self.eos_ids, self.vocab, is_chat, tools)
 
     def answers(self, ids: Sequence[int], rules: AnswerRules, *, continues_text: bool, count: int = 1) -> list[Request]:
-        """So many requests, with successive seeds. An answer that continues a text keeps its leading space."""
+        """Makes `count` requests with successive seeds. An answer that continues a text keeps its leading space."""
         prompt, params = self.checked(ids), rules.params
         if len(prompt) >= self.context:
             raise TooLongError(f"the prompt has {len(prompt)} tokens; the model takes 1 to {self.context - 1}")

@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect
 from fusedops.serving import limits, metrics
 from fusedops.serving.access import Access
 from fusedops.serving.calls import Call, Json
-from fusedops.serving.errors import ApiError
+from fusedops.serving.errors import CLIENT_LEFT, ApiError, client_has_left
 from fusedops.serving.lanes import Lanes, unknown_model
 from fusedops.serving.limits import Quota
 from fusedops.serving.request_log import Record
@@ -72,7 +72,7 @@ class Intake:
         starting = asyncio.create_task(self.lanes.start(route, data))
         await asyncio.wait([starting, leaving], return_when=asyncio.FIRST_COMPLETED)
         if starting.cancel():
-            raise ApiError(499, "the client has left", code="client_closed_request")
+            raise client_has_left()
         return starting.result()
 
     async def _read_body(self, request: Request, held: contextlib.ExitStack) -> bytes:
@@ -171,7 +171,7 @@ async def _disconnection(request: Request) -> None:
 
 async def _events(ticket: Ticket, lanes: Lanes, record: Record) -> AsyncIterator[str]:
     """Chunks are made only when the client has taken the last ones, so a slow one gets fewer and longer chunks."""
-    is_last, record.code = False, "client_closed_request"  # That is what it means if the stream is never finished.
+    is_last, record.code = False, CLIENT_LEFT  # The log keeps this code if the stream is never finished.
     while not is_last:
         try:
             await ticket.wait()

@@ -9,6 +9,8 @@ _USUAL_CODES = {
     500: "server_error",
 }  # fmt: skip
 
+CLIENT_LEFT = "client_closed_request"
+
 
 class ApiError(Exception):
     def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
@@ -18,3 +20,8 @@ class ApiError(Exception):
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         return {"error": {"message": str(self), "type": kind, "param": self._param, "code": self.code}}
+
+
+def client_has_left() -> ApiError:
+    """No one reads this error. It ends the request's task, and gives the log its status."""
+    return ApiError(499, "the client has left", code=CLIENT_LEFT)

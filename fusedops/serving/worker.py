@@ -12,7 +12,7 @@ from fusedops.engine.engine import Engine
 from fusedops.engine.request import Request
 from fusedops.serving import limits
 from fusedops.serving.calls import Call, error_of
-from fusedops.serving.errors import ApiError
+from fusedops.serving.errors import ApiError, client_has_left
 from fusedops.serving.metrics import Metrics
 
 _log = logging.getLogger("fusedops.serving")
@@ -36,7 +36,7 @@ class Ticket:
             raise self.error
 
     def close(self) -> None:
-        self.error = self.error or ApiError(499, "the client has left", code="client_closed_request")
+        self.error = self.error or client_has_left()
         self.has_news.set()
 
 

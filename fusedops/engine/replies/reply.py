@@ -11,7 +11,7 @@ from fusedops.engine.replies.tools import ToolCall, Tools
 from fusedops.engine.stops import StopFilter, StopStrings
 from fusedops.engine.text import TextStream, Vocabulary
 
-_MOST_PREFIX_TOKENS = 4096  # Of a prompt, that are searched for the start of the reply.
+_MOST_PREFIX_TOKENS = 4096  # Only so many of a prompt's last tokens are searched for the reply's start.
 
 
 def syntax_after(
@@ -60,9 +60,8 @@ class Reply:
         self._is_finished = self._has_ended_early = self.is_changing = False
         self._eos, self.token_count = "", 0
         self.parts: list[Part] = []
-        # Of the whole text. Unless this may end it early, it need not wait for the reader.
+        # The whole text in pieces. They wait for the reader only if reading can cut the text short.
         self.pieces: list[str] = [] if rules.may_end_it else text.pieces
-        self._keeps_pieces = rules.may_end_it
         self.calls: list[ToolCall] = []
 
     @property
@@ -165,6 +164,6 @@ class Reply:
         if part.kind in (Kind.CONTENT, Kind.CALL) or (self._answer and part.text.isspace()):
             self._answer.append(part.text)
         self.calls += part.calls
-        if self._keeps_pieces:
+        if self._rules.may_end_it:
             self.pieces.append(part.text)
         self.parts.append(part)
