@@ -28,19 +28,16 @@ def kernel(function: Callable[..., None]) -> Any:
 
 def launch(kernel: Any, unit: Unit, tasks: int, *args: Any, **constants: Any) -> None:
     """Runs `kernel(tasks, *args, **constants)`, whose programs take the tasks in turn."""
-    if tasks:
-        execute(kernel, unit, tasks, [tasks, *map(as_bytes, args)], constants)
-
-
-def execute(kernel: Any, unit: Unit, tasks: int, args: list[Any], constants: dict[str, Any]) -> None:
-    """Launches one program for each core. More would only queue, and a grid is limited to 65,535."""
+    if not tasks:
+        return
     index = next(argument for argument in args if isinstance(argument, Tensor)).device.index
     with torch.npu.device(index):  # type: ignore[attr-defined]
-        kernel[(min(tasks, _core_count(index, unit)),)](*args, **constants)
+        # There is one program for each core. More would only queue, and a grid is limited to 65,535.
+        kernel[(min(tasks, core_count(index, unit)),)](tasks, *map(as_bytes, args), **constants)
 
 
 @functools.cache
-def _core_count(index: int, unit: Unit) -> int:
+def core_count(index: int, unit: Unit) -> int:
     return triton.runtime.driver.active.utils.get_device_properties(index)[unit.value]
 
 

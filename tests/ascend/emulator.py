@@ -2,19 +2,17 @@
 
 import ctypes
 import struct
-from unittest import mock
 
 import torch
 
 import kernels_ascend
-from kernels_ascend import device
 
-from . import host
+from . import host, pretend_npu
 from .guard_bands import GuardedBuffers, OverrunError
 from .toolchain import specialise
 
 # Few, so that small inputs give each program several tasks. Odd, so that they share them unevenly.
-PROGRAMS = 3
+CORES = 3
 
 _entry_points = {}
 
@@ -29,13 +27,12 @@ def _slots(argument, buffers):
     return struct.unpack("i", struct.pack("f", argument)) if isinstance(argument, float) else [argument]
 
 
-def execute(kernel, unit, tasks, args, constants):
-    """Stands in for `device.execute`."""
+def execute(launch):
+    kernel, programs, args, constants = launch
     source, arguments = specialise(kernel, args, constants)
     if source.hash() not in _entry_points:
         _entry_points[source.hash()] = host.load_kernel(source)
     buffers = GuardedBuffers([argument for argument in arguments if isinstance(argument, torch.Tensor)])
-    programs = min(tasks, PROGRAMS)
     # A lock and a workspace, which only the NPU's compiler uses, come first. The grid and the program ids come last.
     values = [*_memref(0) * 2, *(slot for a in arguments for slot in _slots(a, buffers)), programs, 1, 1, 0, 0, 0]
     slots = (ctypes.c_int64 * len(values))(*values)
@@ -43,6 +40,11 @@ def execute(kernel, unit, tasks, args, constants):
     if host.runtime().run_programs(_entry_points[source.hash()], slots, program_id, programs):
         raise OverrunError(f"{source.name} reached outside a buffer")
     buffers.write_back()
+
+
+def npu():
+    """Inside, a kernel that is launched runs here."""
+    return pretend_npu.installed(execute, CORES, CORES)
 
 
 def _poison(results):
@@ -58,5 +60,5 @@ def run(op, args):
         _poison(results)
         kernels_ascend.LAUNCHERS[op.name](results, *args)
 
-    with mock.patch.object(device, "execute", execute):
+    with npu():
         return op.run_launcher(launcher, *args)

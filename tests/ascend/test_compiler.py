@@ -4,7 +4,6 @@ import functools
 import math
 import re
 from typing import NamedTuple
-from unittest import mock
 
 import pytest
 import torch
@@ -15,8 +14,9 @@ import fusedops
 import kernels_ascend
 from fusedops.weights import layout
 from fusedops.weights.formats import FORMATS, WeightFormat
-from kernels_ascend import device, tiling
+from kernels_ascend import tiling
 
+from . import pretend_npu
 from .toolchain import CompileError, compile_for_npu, specialise, to_linalg
 
 ops = torch.ops.fusedops
@@ -62,12 +62,13 @@ def compiled():
     """While a test runs, each launch is compiled instead, and its code added to this list."""
     codes = []
 
-    def execute(kernel, unit, tasks, args, constants):
+    def execute(launch):
+        kernel, programs, args, constants = launch
         source = specialise(kernel, args, constants).source
         if source.hash() not in _codes:
             _codes[source.hash()] = compile_for_npu(to_linalg(source))
         code = _codes[source.hash()]
-        assert ("mma_tile" in code) == (unit is device.Unit.CUBE)
+        assert ("mma_tile" in code) == (programs == 0)
         # The compiler's way with what it cannot vectorise is a loop over single elements.
         assert all(math.prod(map(int, shape.split("x"))) <= 32 for shape in _scalar_buffers(code))
         codes.append(code)
@@ -75,7 +76,8 @@ def compiled():
     def run(op, args):
         return op.run_launcher(kernels_ascend.LAUNCHERS[op.name], *args)
 
-    with backends.served_by(run, "npu"), mock.patch.object(device, "execute", execute):
+    # This NPU has no cube cores, so the size of a grid tells which unit a launch has asked for.
+    with backends.served_by(run, "npu"), pretend_npu.installed(execute, cube_cores=0, vector_cores=1):
         yield codes
 
 

@@ -25,7 +25,8 @@ def _shifted_copy(tasks: i64, target, target_shift: i64, source, source_shift: i
 
 def shifted_copy(target_shift, source_shift):
     target, source = torch.zeros(10), torch.arange(10.0)
-    emulator.execute(_shifted_copy, device.Unit.VECTOR, 1, [1, target, target_shift, source, source_shift, 10], {})
+    with emulator.npu():
+        device.launch(_shifted_copy, device.Unit.VECTOR, 1, target, target_shift, source, source_shift, 10)
     return target
 
 

@@ -27,9 +27,9 @@ from .guard_bands import forbid_access
 
 @pytest.fixture
 def launches(backend):
-    """The calls of `execute`."""
-    with mock.patch.object(emulator, "execute", wraps=emulator.execute) as execute:
-        yield execute.call_args_list
+    seen, execute = [], emulator.execute
+    with mock.patch.object(emulator, "execute", lambda launch: (seen.append(launch), execute(launch))):
+        yield seen
 
 
 def test_every_op_has_a_launcher():
@@ -57,7 +57,7 @@ def test_the_first_npu_tensor_registers_the_launchers():
         assert not op.has_kernel_for_dispatch_key(key)
         assert op(empty((0, 2)), None, None, 0.0, None).device.type == "npu"
         arguments = (torch.full((2,), 3.0), None, None, 0.0, None)
-        with mock.patch("fusedops.kernels_ascend.device.execute", wraps=emulator.execute) as execute:
+        with mock.patch.object(emulator, "execute", wraps=emulator.execute) as execute, emulator.npu():
             assert op.redispatch(torch._C.DispatchKeySet(key), *arguments).tolist() == [1, 1]
         assert execute.call_count == 1
     """
@@ -88,7 +88,7 @@ def test_each_op_is_one_kernel(launches, case):
 def test_a_packed_weight_is_read_where_it_lies(launches, kind):
     arguments = inputs.gemm((3,), 40, 600, kind)
     verify("preshuffle_gemm", arguments)
-    given = [argument.data_ptr() for argument in launches[0].args[3] if isinstance(argument, torch.Tensor)]
+    given = [argument.data_ptr() for argument in launches[0].args if isinstance(argument, torch.Tensor)]
     assert arguments["weight"]._panels.data_ptr() in given
 
 
@@ -104,7 +104,7 @@ def test_the_layout_gives_back_what_was_packed(backend, quant):
 def test_the_widest_tiles_in_chunks_that_do_not_divide(launches, rows, widest):
     n = (3 * tiling.GEMM_CHUNK_BLOCKS + 2) * widest + 5
     verify("down_proj_writeback", inputs.gemm((rows,), n, 270, bias=FP32, residual=FP32, out=BF16))
-    assert launches[0].args[4]["COLUMNS"] == widest
+    assert launches[0].constants["COLUMNS"] == widest
 
 
 @cases.parametrize(
@@ -130,7 +130,7 @@ def test_sizes_past_one_tile_and_the_integer_product(backend, case):
 )
 def test_long_rows_are_split_and_merged(launches, case):
     verify(case.op, case.make())
-    assert [launch.args[0].__name__ for launch in launches] == ["_flash_decode", "_merge_splits"]
+    assert [launch.kernel.__name__ for launch in launches] == ["_flash_decode", "_merge_splits"]
 
 
 def test_routing_up_to_the_most_experts_and_the_fallback_past_them(backend, monkeypatch):
