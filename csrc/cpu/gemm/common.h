@@ -42,7 +42,6 @@ inline void finish_outputs(const GemmParams& p, int64_t row, int64_t column, flo
 constexpr int64_t kRowsAhead = 4;
 
 inline void prefetch_outputs(const GemmParams& p, int64_t row, int64_t column, int64_t count) {
-  for (const View* rows : {&p.out, &p.residual}) {
-    if (*rows) prefetch_bytes((rows->at(row) + column).data, count * size_of(rows->dtype));
-  }
+  prefetch_to_write((p.out.at(row) + column).data, count * size_of(p.out.dtype));
+  if (p.residual) prefetch_bytes((p.residual.at(row) + column).data, count * size_of(p.residual.dtype));
 }

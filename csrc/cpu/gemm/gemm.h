@@ -88,10 +88,14 @@ inline void gemm(const GemmParams& p) {
   const int64_t first = runs.front().begin, served = runs.back().end - first, batches = ceil_div(served, max_rows);
   for (int64_t i = 0; i < batches; ++i) {
     const Share rows(served, batches, i);
-    float* const scratch = call_scratch(rows.size * row_words + kSpareRows * group_words);
-    const WideRows x = {scratch, stride, first + rows.begin, rows.size, rows.size * stride};
+    const int64_t odd_rows = rows.size | 1;  // For the same reason, a row's groups lie an odd number of groups apart.
+    float* const scratch = call_scratch(odd_rows * row_words + kSpareRows * group_words);
+    const WideRows x = {scratch, stride, first + rows.begin, rows.size, odd_rows * stride};
     parallel_for(x.count, grain_for(p.k), [&](int64_t begin, int64_t end) {
-      for (int64_t r = begin; r < end; ++r) prepare_input(p, x, r);
+      for (int64_t r = begin; r < end; ++r) {
+        if (r + 1 < end) prefetch_bytes(p.x.at(x.first + r + 1).data, p.k * size_of(p.x.dtype));
+        prepare_input(p, x, r);
+      }
     });
     multiply_served_rows(p, x, runs);
   }

@@ -50,23 +50,33 @@ inline int32_t index_of_largest(const float* values, int64_t count) {
   return max_lanes(largest) % kInputGroup;
 }
 
+struct KeptInput {
+  float value = 0;
+  int32_t index = 0;
+};
+
 // Takes the kept input out of `values`, and returns the step of the rest.
-template <typename Unit>
-float keep_largest(float* values, int64_t count, InputGroup<Unit>& group) {
-  group.kept_index = index_of_largest(values, count);
-  group.kept = values[group.kept_index];
+FUSEDOPS_INLINE float keep_largest(float* values, int64_t count, KeptInput& kept) {
+  kept.index = index_of_largest(values, count);
+  kept.value = values[kept.index];
   PeakMagnitude peak;
   Ints index = lane_numbers();
   for (int64_t k = 0; k < count; k += kLanes, index += kLanes) {
-    const Vec rest = index == group.kept_index ? Vec{} : load(values + k);
+    const Vec rest = index == kept.index ? Vec{} : load(values + k);
     store(values + k, rest);
     peak.add(rest);
   }
   return std::max(peak.value() / kLargestCode, 0x1p-118f);
 }
 
+// Puts each four lanes in the order 0, 2, 1, 3.
+template <int... Lane>
+FUSEDOPS_INLINE Words crossed_lanes(Words v, std::integer_sequence<int, Lane...>) {
+  return __builtin_shufflevector(v, v, (Lane / 4 * 4 + Lane % 2 * 2 + Lane / 2 % 2)...);
+}
+
 // Fills the InputGroups of row `i`. If x is int8, `wide` holds its codes, not yet scaled, and they are taken as they
-// are.
+// are. Other cores have read those lines for the last GEMM, so reading one back here would wait for them.
 template <typename Format, typename Unit>
 void quantize_inputs(const GemmParams& p, float* wide, const WideRows& x, int64_t i) {
   const bool has_codes = p.x.dtype == Dtype::kInt8;
@@ -75,15 +85,18 @@ void quantize_inputs(const GemmParams& p, float* wide, const WideRows& x, int64_
     float* const values = wide + first;
     const int64_t count = std::min<int64_t>(kInputGroup, depth - first);
     auto& group = *reinterpret_cast<InputGroup<Unit>*>(x.row(i) + first / kInputGroup * x.group_stride);
-    group.kept = 0, group.kept_index = 0;
-    const float step = has_codes ? 1 : keep_largest(values, count, group), inverse = 1 / step;
+    prefetch_to_write(&group + 1, sizeof group);
+    KeptInput kept;
+    const float step = has_codes ? 1 : keep_largest(values, count, kept), inverse = 1 / step;
 
     for (int64_t begin = 0; begin < count; begin += run) {
       Vec total = {};
       for (int64_t k = begin; k < std::min(count, begin + run); k += kLanes) {
         // The bound turns a NaN into a number. The scale carries it to the result.
         const Vec shifted = min(load(values + k) * inverse, splat(kLargestCode)) + kRoundingShifter;
-        if (Unit::kDepth == 4) store_8_bits(group.words + k / 4, (Words)shifted & 0xff);
+        const Words crossed = crossed_lanes((Words)shifted, std::make_integer_sequence<int, kLanes>());
+        if (Unit::kDepth == 4)
+          store_8_bits(group.words + k / 4, (Format::kIsCrossed ? crossed : (Words)shifted) & 0xff);
         if (Unit::kDepth == 2) store_16_bits(group.words + k / 2, (Words)shifted & 0xffff);
         total += shifted - kRoundingShifter;
       }
@@ -97,14 +110,11 @@ void quantize_inputs(const GemmParams& p, float* wide, const WideRows& x, int64_
       if constexpr (Format::kHasZeroPoints) {
         own.less_sum = -low - high;
       } else {
-        own.sum = scale * (low + high) +
-                  (static_cast<uint64_t>(group.kept_index - begin) < static_cast<uint64_t>(run) ? group.kept : 0);
+        const bool has_kept = static_cast<uint64_t>(kept.index - begin) < static_cast<uint64_t>(run);
+        own.sum = scale * (low + high) + (has_kept ? kept.value : 0);
       }
     }
-    group.kept *= Format::kUnit;
-    if constexpr (Format::kIsCrossed && Unit::kDepth == 4) {
-      for (uint32_t& word : group.words) word = (word & 0xff0000ff) | (word >> 8 & 0xff00) | (word << 8 & 0xff0000);
-    }
+    group.kept = kept.value * Format::kUnit, group.kept_index = kept.index;
   }
 }
 

@@ -156,3 +156,15 @@ FUSEDOPS_INLINE void prefetch_to_l1(const void* start) {
 #pragma GCC unroll 32
   for (int i = 0; i < Bytes; i += kCacheLine) __builtin_prefetch(static_cast<const std::byte*>(start) + i);
 }
+
+// Before a line is written it must be taken from the other cores that have read it, which a plain prefetch does not do.
+FUSEDOPS_INLINE void prefetch_to_write(const void* start, int64_t bytes) {
+  for (int64_t i = 0; i < bytes; i += kCacheLine) {
+#ifdef __x86_64__
+    // The builtin would need a compiler target for this. Processors that lack the instruction take it as a no-op.
+    asm volatile("prefetchw (%0)" : : "r"(advanced(start, i)));
+#else
+    __builtin_prefetch(advanced(start, i), 1);
+#endif
+  }
+}
