@@ -49,3 +49,12 @@ def test_deterministic_algorithms_commit_none_of_the_cache():
     finally:
         torch.use_deterministic_algorithms(False)
     assert held[0][0].nbytes == GIB > 4 * (psutil.Process().memory_info().rss - before)
+
+
+@pytest.mark.parametrize(("written", "most"), [(64 << 10, 64 << 10), (5 << 20, 6 << 20)])
+def test_the_cache_commits_little_more_than_is_written(written, most):
+    layers = state.allocate([[state.PerToken(1, 1, torch.int8)]] * 32, state.Capacity(1 << 20, 32), torch.device("cpu"))
+    before = psutil.Process().memory_info().rss
+    for (tensor,) in layers:
+        tensor.view(-1)[:written] = 1
+    assert psutil.Process().memory_info().rss - before <= len(layers) * most + (8 << 20)

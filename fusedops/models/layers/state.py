@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fusedops.models.layers.page_groups import PageGroups
+from fusedops.weights.huge_pages import reserve_bytes
 
 LayerState = tuple[Tensor, ...]
 State = list[LayerState]
@@ -89,17 +90,15 @@ def allocate(declarations: Declarations, capacity: Capacity, device: torch.devic
             owner: tuple(_untouched(tensor.shape(capacity), tensor.dtype, device) for tensor in declarations[owner])
             for owner in dict.fromkeys(owners)
         }
-    except (RuntimeError, TypeError, ValueError) as error:  # The last two are for a size past 64 bits.
+    except (OSError, RuntimeError, OverflowError, TypeError, ValueError) as error:  # The last three: past 64 bits.
         raise MemoryError from error
     return [owned[owner] for owner in owners]
 
 
 def _untouched(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Under `torch.use_deterministic_algorithms`, `torch.empty` fills its result, and so commits all of its memory."""
     if device.type != "cpu":  # There all of it is committed anyway.
         return torch.empty(shape, dtype=dtype, device=device)
-    storage = torch.UntypedStorage(math.prod(shape) * dtype.itemsize)
-    return torch.empty(0, dtype=torch.uint8, device=device).set_(storage).view(dtype).view(shape)
+    return reserve_bytes(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
 
 
 def matches(state: State, declarations: Declarations, capacity: Capacity, device: torch.device) -> bool:
