@@ -55,12 +55,14 @@ def assemble(decoder: Decoder, max_batch: int, cache_tokens: int | None, specula
     if decoder.device.type == "cpu" and cache_tokens is None:
         idle_limit = _CPU_IDLE_TOKENS // page_size * len(windows)
         passed_limit = _CPU_PASSED_TOKENS // page_size * (len(windows) - windows.count(None))
-    step_tokens = max(decoder.chunk_tokens, min(2 * max_batch, MAX_BATCH))
+    least_tokens, step_logits = min(2 * max_batch, MAX_BATCH), max(max_batch, _LEAST_STEP_LOGITS)
+    step_tokens = max(decoder.chunk_tokens, least_tokens)
+    shared_step_tokens = max(traits_of(decoder.device).shared_step_tokens or step_tokens, least_tokens)
 
     def make_scheduler() -> Scheduler:
         pool = PagePool(pages, page_size, idle_limit, passed_limit)
         states = StatePool(slots, _SPARE_SLOTS // 2 if decoder.device.type == "cpu" else None) if slots else None
-        return Scheduler(pool, max_batch, step_tokens, max(max_batch, _LEAST_STEP_LOGITS), states, windows)
+        return Scheduler(pool, max_batch, step_tokens, step_logits, states, windows, shared_step_tokens)
 
     limits = {"max_rows": max_batch, "max_keys": make_scheduler().tables.longest}
     try:

@@ -20,10 +20,14 @@ _new_span = functools.partial(tuple.__new__, Span)  # It takes all the fields, a
 class Scheduler:
     def __init__(
         self, pool: PagePool, max_batch: int, step_tokens: int, step_logits: int, states: StatePool | None = None,
-        windows: tuple[int | None, ...] = (None,),
+        windows: tuple[int | None, ...] = (None,), shared_step_tokens: int | None = None,
     ) -> None:  # fmt: skip
-        """`step_tokens` and `step_logits` limit a step, and are at least `max_batch`. `windows` are of `PageGroups`."""
+        """`step_tokens` and `step_logits` limit a step, and are at least `max_batch`. `windows` are of `PageGroups`.
+
+        `shared_step_tokens` is a lower limit for a step that decoding rows or the server's other calls wait for.
+        """
         self.pool, self._max_batch, self._step_tokens, self._step_logits = pool, max_batch, step_tokens, step_logits
+        self._shared_step_tokens = min(shared_step_tokens or step_tokens, step_tokens)
         self.states, self.tables = states, PageTables(pool, windows, step_tokens)
         # For each row of a step's choices, the tokens of a span that follows it. New lists for all would wake the
         # garbage collector in every step.
@@ -55,6 +59,8 @@ class Scheduler:
         self._shares.step += 1
         step_tokens = self._share_between_calls() if self._shares.is_contested else self._step_tokens
         spans = self._take_decoding_spans()
+        if spans or self._shares.is_contested:
+            step_tokens = min(step_tokens, self._shared_step_tokens)
         tokens = logits = index = len(spans)
         preempted = False
         while tokens < step_tokens and logits < self._step_logits:
@@ -174,7 +180,7 @@ class Scheduler:
         short = max((each.uncomputed for each in prefills), default=0) // 2
         tokens = sum(each.uncomputed for each in self.running if 1 < each.uncomputed <= short)
         for sequence in self._shares.newcomers():
-            if tokens >= self._step_tokens or sequence.uncomputed > short or not self._take_a_row(sequence):
+            if tokens >= self._shared_step_tokens or sequence.uncomputed > short or not self._take_a_row(sequence):
                 break
             tokens += sequence.uncomputed
         if not tokens:

@@ -14,6 +14,8 @@ class Traits(NamedTuple):
     is_gpu: bool = False
     # The least and the most tokens of a prefill chunk; memory decides between them.
     chunk_tokens: tuple[int, int] = (2048, 2048)
+    # The most tokens of a step for which decoding rows or other clients wait, if that is less than a chunk.
+    shared_step_tokens: int | None = None
     page_size: int = 128  # On Ascend a tile of keys never spans two pages.
     max_batch: int = 64
     cheap_tokens: int = 16  # Up to here, more tokens add little to the time of a step.
@@ -25,8 +27,15 @@ class Traits(NamedTuple):
 
 TRAITS = {
     # Padding would cost a CPU real arithmetic, so each size is a bucket. Past 16 tokens Python's share of a step is
-    # small, and past 192 the GEMMs run no faster.
-    "cpu": Traits(tuple(range(1, 17)), chunk_tokens=(192, 192), page_size=32, cheap_tokens=8, repeats_exactly=True),
+    # small. Past 192 the GEMMs run no faster, but longer chunks still spare the threads some waits.
+    "cpu": Traits(
+        buckets=tuple(range(1, 17)),
+        chunk_tokens=(512, 512),
+        shared_step_tokens=192,
+        page_size=32,
+        cheap_tokens=8,
+        repeats_exactly=True,
+    ),
     "cuda": Traits(
         buckets=(1, 2, 4, 8, 16, 24, 32, 48, *range(64, 257, 32)),
         is_gpu=True,

@@ -8,8 +8,8 @@ from fusedops import LLM, SamplingParams, models
 
 PARAMS = SamplingParams(temperature=0.9, seed=1, max_tokens=6, logprobs=5)
 FAMILIES = {"dense": {"head_dim": 32}, "experts": MOE, "recurrent": HYBRID}
-# A step has 192 tokens and a page 32. So these leave one token after a step, one after the cached pages, and a few.
-PROMPTS = [random_prompt(length, seed=length) for length in (193, 65, 35, 1)]
+# A step has 512 tokens and a page 32. So these leave one token after a step, one after the cached pages, and a few.
+PROMPTS = [random_prompt(length, seed=length) for length in (513, 65, 35, 1)]
 
 
 @pytest.fixture(scope="module")
@@ -41,17 +41,17 @@ def test_log_probabilities_repeat(isa, folders, set_threads, family, dtype, quan
     alone = [answers(llm, [prompt])[0] for prompt in PROMPTS]
     set_threads(3)
     repeated = llm.generate(PROMPTS, PARAMS)
-    assert repeated[0].cached_tokens >= 160
+    assert repeated[0].cached_tokens >= 480
     assert [completion.logprobs for completion in repeated] == alone
     assert answers(fresh(), PROMPTS) == alone
     # The first prompt leaves room in its step for one token of the next.
-    assert answers(fresh(), [random_prompt(191), *PROMPTS[::-1]])[:0:-1] == alone
+    assert answers(fresh(), [random_prompt(511), *PROMPTS[::-1]])[:0:-1] == alone
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_models_logits_do_not_depend_on_the_other_rows(folders, family):
     model = models.load(folders[family])
-    alone, _ = model.prefill([PROMPTS[1]], 200)
-    # Two even chunks of 129 tokens cut the second prompt after all but one of its tokens.
-    together, _ = model.prefill([random_prompt(65), PROMPTS[1], random_prompt(128)], 200)
+    alone, _ = model.prefill([PROMPTS[1]], 300)
+    # Two even chunks of 289 tokens cut the second prompt after all but one of its tokens.
+    together, _ = model.prefill([random_prompt(225), PROMPTS[1], random_prompt(288)], 300)
     assert torch.equal(together[1], alone[0])

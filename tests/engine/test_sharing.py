@@ -15,8 +15,8 @@ ROWS, STEP_TOKENS = 8, 64
 
 
 class Steps:
-    def __init__(self, pages=10_000):
-        self.scheduler = Scheduler(PagePool(pages, 16), ROWS, STEP_TOKENS, STEP_TOKENS)
+    def __init__(self, pages=10_000, **limits):
+        self.scheduler = Scheduler(PagePool(pages, 16), ROWS, STEP_TOKENS, STEP_TOKENS, **limits)
         self._tokens = itertools.count()  # No two prompts share a prefix.
 
     def add(self, call, prompt=4, new=5000, count=1):
@@ -46,6 +46,16 @@ def test_a_new_call_is_answered_in_its_first_step_beside_one_that_fills_the_batc
     steps.add("many", new=200, count=128)
     steps.run(50)
     assert steps.until_answered(steps.add("one", prompt=40, new=1)) == 1
+
+
+def test_a_step_is_long_only_if_no_one_else_waits_for_it():
+    steps = Steps(shared_step_tokens=16)
+    steps.add("first", prompt=2 * STEP_TOKENS, new=2)
+    steps.add("first", prompt=1000)
+    # In the third step, the first prompt decodes its last token.
+    assert [steps.run() for _ in range(4)] == [STEP_TOKENS, STEP_TOKENS, 16, STEP_TOKENS]
+    steps.add("second", prompt=1000)
+    assert steps.run() == 16
 
 
 def test_calls_come_to_have_equal_rows():

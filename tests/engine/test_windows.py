@@ -109,9 +109,9 @@ def test_a_gpu_gives_the_cpus_tokens(gpu, folders):
     assert ours == cpus
 
 
-@pytest.mark.parametrize(("name", "longest"), [(MIXED, 12 * 3 * 32 - 2 * 9 * 32), ("every layer slides", 1024)])
+@pytest.mark.parametrize(("name", "longest"), [(MIXED, 22 * 3 * 32 - 2 * 19 * 32), ("every layer slides", 1024)])
 def test_a_request_may_be_longer_than_cache_tokens(folders, name, longest):
-    llm, prompt = LLM(folders[name][0], cache_tokens=12 * 32), random_prompt(longest - 40)
+    llm, prompt = LLM(folders[name][0], cache_tokens=22 * 32), random_prompt(longest - 40)
     (completion,) = llm.generate(prompt, SamplingParams(max_tokens=100))
     assert [completion.token_ids] == models.load(folders[name][0]).generate([prompt], 41)
     assert completion.finish_reason == ("error" if name == MIXED else "length")
@@ -121,7 +121,7 @@ def test_a_long_request_writes_little_more_than_its_full_layers_need(folders):
     llm = LLM(folders[MIXED][0])
     llm.generate(random_prompt(6000), SamplingParams(max_tokens=100))
     pool = llm._engine.loop.scheduler.pool
-    window, chunk, passed, before_the_prompts_end = 64, 192 + 32, 1024, 128
+    window, chunk, passed, before_the_prompts_end = 64, 512 + 32, 1024, 128
     assert pool._written * 32 <= 6144 + 2 * (window + chunk + passed + before_the_prompts_end)
 
 
