@@ -31,12 +31,14 @@ class Work(NamedTuple):
     prefill_rounds: int = 0
     model: str = "Qwen3"
     is_gguf: bool = False  # `quant` is then a type of llama.cpp's, and both read the same file.
+    group_size: int = 32  # Ours. OpenVINO's 4-bit weights have groups of 128.
 
 
 WORKS = {
     "bf16": Work(None, 1, 512, 5),
     "int8": Work("int8", 1, 512, 5),
     "int4": Work("int4", 1, 512, 5),
+    "int4-groups-of-128": Work("int4", 1, 512, 5, group_size=128),
     "bf16-batch": Work(None, 16, 16),
     "int8-batch": Work("int8", 16, 16),
     "bf16-long": Work(None, 1, 4096),
@@ -68,7 +70,8 @@ class Fused:
             import llama_cpp_engine
 
             folder = llama_cpp_engine.gguf_file(folder, str(work.quant))
-        self.llm = fusedops.LLM(folder, quant=None if work.is_gguf else work.quant, max_batch=16, cache_tokens=8192)
+        quant = None if work.is_gguf else work.quant
+        self.llm = fusedops.LLM(folder, quant=quant, group_size=work.group_size, max_batch=16, cache_tokens=8192)
         self._ids: list[int] = []
 
     def prefill(self, prompts: list[list[int]]) -> list[int]:
@@ -168,6 +171,7 @@ def run(work: Work, folder: Path, machine: Machine, openvino: Path | None) -> No
         engine.prefill(fresh_prompts(work.batch, work.context))
 
     precision = work.quant or ("16-bit" if work.model == "Qwen3" else work.model)
+    precision += f" in groups of {work.group_size}" if work.quant == "int4" else ""
     if work.prefill_rounds:
         turns = {name: functools.partial(prefill, engine) for name, engine in prefilling.items()}
         timings, operations = (
