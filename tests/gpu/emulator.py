@@ -6,6 +6,7 @@ import functools
 import hashlib
 import importlib.util
 import os
+import shlex
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -23,6 +24,8 @@ from fusedops.weights import layout
 from . import pretend, stand_ins, toolchains, training_stand_ins
 from .toolchains import HOST
 
+# The emulator has one library, which for NVIDIA also holds the kernels that are really a library of Hopper's own.
+_BACKENDS = {"cuda": ("cuda", "sm90"), "hip": ("hip",)}
 _GPU_KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
 _on_the_host = torch.library.Library("fusedops_gpu", "IMPL")
 
@@ -59,8 +62,7 @@ def _bindings():
 
 @functools.cache
 def library(vendor, sanitized=False):
-    """For NVIDIA, it also holds the kernels that are really a library of Hopper's own."""
-    backends = ("cuda", "sm90") if vendor == "cuda" else (vendor,)
+    backends = _BACKENDS[vendor]
     flags = toolchains.SANITIZERS if sanitized else ()
     command = toolchains.host_command(vendor, *flags)
     tracing = toolchains.TRACING if vendor == "cuda" and not sanitized else ()
@@ -169,16 +171,41 @@ def run(op, args, vendor):
     return _launch(getattr(torch.ops.fusedops, op.name).default, args)
 
 
+@functools.cache
+def _toolkit(vendor):
+    """The home of a pretend compiler, which can only give its version. That is the path of the emulator's library."""
+    version = f"#!/bin/sh\necho {shlex.quote(device(vendor)._name)}\n"
+
+    def make(home):
+        (home / "bin").mkdir(parents=True, exist_ok=True)
+        for name in ("nvcc", "hipcc"):
+            (home / "bin" / name).write_text(version)
+            (home / "bin" / name).chmod(0o755)
+
+    return str(_cached("toolkit", [version], make))
+
+
+@functools.cache
+def _fill_build_cache(vendor):
+    """Links the emulator's library into the cache, as if the pretend compiler had built it there."""
+    for backend in _BACKENDS[vendor]:
+        target = build.cached_library(recipe.Recipe(backend))
+        with build.exclusive(target.with_suffix(".lock")):
+            if not target.with_suffix(".size").exists():
+                target.symlink_to(device(vendor)._name)
+                target.with_suffix(".size").write_text(str(target.stat().st_size))
+
+
 @contextlib.contextmanager
 def machine(vendor):
-    """Inside, PyTorch reports that vendor's GPU, and has its libraries."""
+    """Inside, PyTorch reports that vendor's GPU, and has its libraries and its compiler."""
     native.load("cpu")
-    # The emulator's library is loaded already, in place of those that the vendor's compiler would build.
     with (
-        mock.patch.object(build, "load_cached", return_value=Path(device(vendor)._name)),
+        mock.patch.multiple(cpp_extension, CUDA_HOME=_toolkit(vendor), ROCM_HOME=_toolkit(vendor)),
         pretend.machine({"cuda": "H100", "hip": "MI355X"}[vendor]),
         stand_ins.installed(),
     ):
+        _fill_build_cache(vendor)
         yield
 
 
