@@ -89,7 +89,6 @@ inline bool fits_lean_cache_write(const CacheWriteParams& p) {
 template <typename In, typename T, typename Cache>
 void launch_lean_cache_write(const CacheWriteParams& p, const Queue& queue) {
   const KvCache& cache = p.cache;
-  const auto table_rows = [](const View& table) { return View{table.data, table.dtype, {table.byte_strides[1]}}; };
   const LeanCacheWrite<In, T, Cache> kernel = {
       .q = p.q,
       .k = p.k,

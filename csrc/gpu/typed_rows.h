@@ -49,6 +49,9 @@ inline bool has_lean_rows(const View& view, std::initializer_list<int64_t> sizes
   return width % kOctet == 0 && reinterpret_cast<uintptr_t>(view.data) % alignment == 0 && octets <= INT_MAX;
 }
 
+// RoPE's table of cosines or sines for a batch of one, as a matrix with a row for each token.
+inline View table_rows(const View& table) { return {table.data, table.dtype, {table.byte_strides[1]}}; }
+
 template <typename T>
 struct TypedRows {
   Stored<T>* data;

@@ -46,9 +46,8 @@ def libraries_of(device: torch.device) -> set[Library]:
     if properties.major == 9 and tuple(map(int, str(torch.version.cuda).split("."))) >= (12, 9):
         available.add(Library.BLOCK_FP8_PRODUCT)
     if properties.major in (9, 10):
-        available.add(
-            Library.GROUPED_PRODUCT
-        )  # Elsewhere PyTorch reads the sizes on the host, which no graph can hold.
+        # On other GPUs PyTorch reads the groups' sizes on the host, which no CUDA graph can hold.
+        available.add(Library.GROUPED_PRODUCT)
         if torch.backends.cudnn.is_available() and torch.backends.cuda.cudnn_sdp_enabled():
             available.add(Library.CUDNN_ATTENTION)
     return available

@@ -64,23 +64,10 @@ def _gemm_of(pool: Tensor, weight_format: int, group: int, m: int, n: int, k: in
     x = pool[-rows * k :].view(rows, k).to(torch.bfloat16) + 32
     weight = pool[: math.prod(shape)].view(shape)
     return Gemm(
-        x.new_empty(rows, n),
-        None,
-        None,
-        None,
-        sizes,
-        0,
-        x,
-        None,
-        None,
-        weight,
-        scales,
-        weight_format,
-        n,
-        k,
-        group,
-        True,
-    )
+        out=x.new_empty(rows, n), residual=None, activation=None, clamp=None, group_sizes=sizes, group_offset=0, x=x,
+        x_scale=None, bias=None, weight=weight, weight_scale=scales, format=weight_format, n=n, k=k, group=group,
+        frozen=True,
+    )  # fmt: skip
 
 
 def _rank_gemm(verdict: Verdict, table: gpu.Table, call: Gemm, timer: _Timer) -> None:

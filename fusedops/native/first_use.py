@@ -42,9 +42,7 @@ class Verdict:
     passed: list[str] = dataclasses.field(default_factory=list)
     unused: list[str] = dataclasses.field(default_factory=list)  # This GPU cannot run them, which is no fault.
     faults: dict[str, str] = dataclasses.field(default_factory=dict)
-    rankings: dict[str, list[str]] = dataclasses.field(
-        default_factory=dict
-    )  # By contest, with the fastest entry first.
+    rankings: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # By contest, the fastest entry first.
     shapes: dict[str, list[int]] = dataclasses.field(default_factory=dict)  # The Hopper GEMM's best, by contest.
     running: str | None = None
     is_complete: bool = False

@@ -50,7 +50,6 @@ void launch_lean_attention(const AttentionStepParams& step, const Queue& queue) 
   const int64_t heads = p.batch * p.heads;
   const int splits = larger(smaller(p.most_keys() / kLeanSplitKeys, 2 * multiprocessors(queue) / heads), 1);
   const int64_t part_bytes = heads * splits * Kernel::kPartFloats * sizeof(float);
-  const auto table_rows = [](const View& table) { return View{table.data, table.dtype, {table.byte_strides[1]}}; };
   const Kernel kernel = {
       .q = write.q,
       .k = write.k,
