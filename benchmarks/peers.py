@@ -35,10 +35,10 @@ class Work(NamedTuple):
 
 
 WORKS = {
-    "bf16": Work(None, 1, 512, 5),
-    "int8": Work("int8", 1, 512, 5),
-    "int4": Work("int4", 1, 512, 5),
-    "int4-groups-of-128": Work("int4", 1, 512, 5, group_size=128),
+    "bf16": Work(None, 1, 512, 21),
+    "int8": Work("int8", 1, 512, 21),
+    "int4": Work("int4", 1, 512, 21),
+    "int4-groups-of-128": Work("int4", 1, 512, 21, group_size=128),
     "bf16-batch": Work(None, 16, 16),
     "int8-batch": Work("int8", 16, 16),
     "bf16-long": Work(None, 1, 4096),
