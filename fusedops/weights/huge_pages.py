@@ -18,13 +18,13 @@ def allocate_bytes(size: int, device: torch.device) -> Tensor:
     return _mapped(size, small_bytes=0)
 
 
-def reserve_bytes(size: int) -> Tensor:
-    """CPU memory that is filled from its start, and is committed only as it is written.
+def reserve_bytes(size: int, *, fills_in_order: bool) -> Tensor:
+    """CPU memory that is committed only as it is written.
 
-    A fault for each small page takes a tenth of a prefill's time. Only the start has small pages, so that a short
-    request commits no more than it writes.
+    A fault for each small page would take up to a tenth of a prefill's time, so memory that fills from its start gets
+    huge pages. The start itself keeps small ones, so that a short request commits no more than it writes.
     """
-    if size < 2 * _HUGE_PAGE or not _HAS_HUGE_PAGES:
+    if not fills_in_order or size < 2 * _HUGE_PAGE or not _HAS_HUGE_PAGES:
         # Under `torch.use_deterministic_algorithms`, `torch.empty` fills its result, and so commits all of it.
         return torch.empty(0, dtype=torch.int8, device="cpu").set_(torch.UntypedStorage(size))
     return _mapped(size, small_bytes=_HUGE_PAGE)

@@ -58,3 +58,11 @@ def test_the_cache_commits_little_more_than_is_written(written, most):
     for (tensor,) in layers:
         tensor.view(-1)[:written] = 1
     assert psutil.Process().memory_info().rss - before <= len(layers) * most + (8 << 20)
+
+
+def test_a_short_row_commits_little_of_a_long_page():
+    layers = state.allocate([[state.PerToken(8, 128, torch.int8)]] * 8, state.Capacity(1, 1 << 15), torch.device("cpu"))
+    before = psutil.Process().memory_info().rss
+    for (tensor,) in layers:
+        tensor[:, :, :10] = 1
+    assert psutil.Process().memory_info().rss - before <= 8 << 20

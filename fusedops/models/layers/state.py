@@ -14,6 +14,8 @@ from fusedops.weights.huge_pages import reserve_bytes
 LayerState = tuple[Tensor, ...]
 State = list[LayerState]
 
+_LONGEST_POOL_PAGE = 32  # In tokens, on a CPU.
+
 
 class Capacity(NamedTuple):
     """How much a state holds."""
@@ -87,7 +89,7 @@ def allocate(declarations: Declarations, capacity: Capacity, device: torch.devic
     try:
         # An allocation each: torch.compile mishandles writes to views of a shared one.
         owned = {
-            owner: tuple(_untouched(tensor.shape(capacity), tensor.dtype, device) for tensor in declarations[owner])
+            owner: tuple(_untouched(tensor, capacity, device) for tensor in declarations[owner])
             for owner in dict.fromkeys(owners)
         }
     except (OSError, RuntimeError, OverflowError, TypeError, ValueError) as error:  # The last three: past 64 bits.
@@ -95,10 +97,13 @@ def allocate(declarations: Declarations, capacity: Capacity, device: torch.devic
     return [owned[owner] for owner in owners]
 
 
-def _untouched(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+def _untouched(tensor: PerToken | PerSequence, capacity: Capacity, device: torch.device) -> Tensor:
+    shape, dtype = tensor.shape(capacity), tensor.dtype
     if device.type != "cpu":  # There all of it is committed anyway.
         return torch.empty(shape, dtype=dtype, device=device)
-    return reserve_bytes(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
+    # A pool hands out its short pages in order. In a long page, each head is written from a start of its own.
+    is_pool = isinstance(tensor, PerToken) and capacity.page_size <= _LONGEST_POOL_PAGE
+    return reserve_bytes(math.prod(shape) * dtype.itemsize, fills_in_order=is_pool).view(dtype).view(shape)
 
 
 def matches(state: State, declarations: Declarations, capacity: Capacity, device: torch.device) -> bool:
