@@ -21,8 +21,8 @@ def allocate_bytes(size: int, device: torch.device) -> Tensor:
 def reserve_bytes(size: int, *, fills_in_order: bool) -> Tensor:
     """CPU memory that is committed only as it is written.
 
-    A fault for each small page would take up to a tenth of a prefill's time, so memory that fills from its start gets
-    huge pages. The start itself keeps small ones, so that a short request commits no more than it writes.
+    Memory that fills from its start gets huge pages, which spare a prefill a fault for every 4 KiB. The start itself
+    keeps small ones, so that a short request commits no more than it writes.
     """
     if not fills_in_order or size < 2 * _HUGE_PAGE or not _HAS_HUGE_PAGES:
         # Under `torch.use_deterministic_algorithms`, `torch.empty` fills its result, and so commits all of it.
