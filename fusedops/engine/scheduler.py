@@ -24,7 +24,7 @@ class Scheduler:
     ) -> None:  # fmt: skip
         """`step_tokens` and `step_logits` limit a step, and are at least `max_batch`. `windows` are of `PageGroups`.
 
-        `shared_step_tokens` is a lower limit for a step that decoding rows or the server's other calls wait for.
+        `shared_step_tokens` is a smaller limit, for a step that decoding rows or the server's other calls wait for.
         """
         self.pool, self._max_batch, self._step_tokens, self._step_logits = pool, max_batch, step_tokens, step_logits
         self._shared_step_tokens = min(shared_step_tokens or step_tokens, step_tokens)

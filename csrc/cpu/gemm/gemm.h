@@ -88,7 +88,8 @@ inline void gemm(const GemmParams& p) {
   const int64_t first = runs.front().begin, served = runs.back().end - first, batches = ceil_div(served, max_rows);
   for (int64_t i = 0; i < batches; ++i) {
     const Share rows(served, batches, i);
-    const int64_t odd_rows = rows.size | 1;  // For the same reason, a row's groups lie an odd number of groups apart.
+    // With an odd number of rows between them, the InputGroups of one row fall in different cache sets.
+    const int64_t odd_rows = rows.size | 1;
     float* const scratch = call_scratch(odd_rows * row_words + kSpareRows * group_words);
     const WideRows x = {scratch, stride, first + rows.begin, rows.size, odd_rows * stride};
     parallel_for(x.count, grain_for(p.k), [&](int64_t begin, int64_t end) {

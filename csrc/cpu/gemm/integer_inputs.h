@@ -95,8 +95,8 @@ void quantize_inputs(const GemmParams& p, float* wide, const WideRows& x, int64_
         // The bound turns a NaN into a number. The scale carries it to the result.
         const Vec shifted = min(load(values + k) * inverse, splat(kLargestCode)) + kRoundingShifter;
         const Words crossed = crossed_lanes((Words)shifted, std::make_integer_sequence<int, kLanes>());
-        if (Unit::kDepth == 4)
-          store_8_bits(group.words + k / 4, (Format::kIsCrossed ? crossed : (Words)shifted) & 0xff);
+        const Words bytes = (Format::kIsCrossed ? crossed : (Words)shifted) & 0xff;
+        if (Unit::kDepth == 4) store_8_bits(group.words + k / 4, bytes);
         if (Unit::kDepth == 2) store_16_bits(group.words + k / 2, (Words)shifted & 0xffff);
         total += shifted - kRoundingShifter;
       }

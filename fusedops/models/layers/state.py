@@ -92,8 +92,8 @@ def allocate(declarations: Declarations, capacity: Capacity, device: torch.devic
             owner: tuple(_untouched(tensor, capacity, device) for tensor in declarations[owner])
             for owner in dict.fromkeys(owners)
         }
-    except (OSError, RuntimeError, OverflowError, TypeError, ValueError) as error:  # The last three: past 64 bits.
-        raise MemoryError from error
+    except (OSError, RuntimeError, OverflowError, TypeError, ValueError) as error:
+        raise MemoryError from error  # The last three come from a size that does not fit in 64 bits.
     return [owned[owner] for owner in owners]
 
 
