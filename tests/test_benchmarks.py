@@ -50,4 +50,5 @@ def test_serving(babbler):
 
 def test_sliding_cache():
     out = run_benchmark("sliding_cache.py", "--tiny", "--tokens=2048", "--layers=6")
-    assert re.search(r"^pages held: .*, 0\.4\dx\n.*^decode: ", out, re.MULTILINE | re.DOTALL)
+    # Five of the six layers hold a window of 512 and a step of 512, which is half of the tokens.
+    assert re.search(r"^pages held: .*, 0\.5\dx\n.*^decode: ", out, re.MULTILINE | re.DOTALL)
