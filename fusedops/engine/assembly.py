@@ -65,11 +65,11 @@ def assemble(decoder: Decoder, max_batch: int, cache_tokens: int | None, specula
         return Scheduler(pool, max_batch, step_tokens, step_logits, states, windows, shared_step_tokens)
 
     limits = {"max_rows": max_batch, "max_keys": make_scheduler().tables.longest}
+    runners = []
     try:
-        runners = [
-            Runner(each, state.allocate(each.declarations(), own, each.device), own, records_prefill=True, **limits)
-            for each, own in zip(decoders, capacities, strict=True)
-        ]
+        for each, own in zip(decoders, capacities, strict=True):
+            cache = state.allocate(each.declarations(), own, each.device, is_pool=True)
+            runners.append(Runner(each, cache, own, records_prefill=True, **limits))
     except MemoryError as error:
         tokens = pages // len(windows) * page_size
         raise ValueError(f"a cache of {tokens} tokens does not fit in memory; lower cache_tokens") from error

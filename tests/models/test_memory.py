@@ -41,11 +41,13 @@ def test_a_limit_on_a_control_group(tmp_path, monkeypatch, files):
     assert devices.free_bytes(torch.device("cpu")) == GIB
 
 
-def test_deterministic_algorithms_commit_none_of_the_cache():
+@pytest.mark.parametrize("is_pool", [False, True])
+def test_deterministic_algorithms_commit_none_of_the_cache(is_pool):
+    declarations, capacity = [[state.PerToken(8, 128, torch.float32)]], state.Capacity(8192, 32)
     before = psutil.Process().memory_info().rss
     torch.use_deterministic_algorithms(True)
     try:
-        held = state.allocate([[state.PerToken(8, 128, torch.float32)]], state.Capacity(8192, 32), torch.device("cpu"))
+        held = state.allocate(declarations, capacity, torch.device("cpu"), is_pool=is_pool)
     finally:
         torch.use_deterministic_algorithms(False)
     assert held[0][0].nbytes == GIB > 4 * (psutil.Process().memory_info().rss - before)
@@ -53,7 +55,8 @@ def test_deterministic_algorithms_commit_none_of_the_cache():
 
 @pytest.mark.parametrize(("written", "most"), [(64 << 10, 64 << 10), (5 << 20, 6 << 20)])
 def test_the_cache_commits_little_more_than_is_written(written, most):
-    layers = state.allocate([[state.PerToken(1, 1, torch.int8)]] * 32, state.Capacity(1 << 20, 32), torch.device("cpu"))
+    declarations, capacity = [[state.PerToken(1, 1, torch.int8)]] * 32, state.Capacity(1 << 20, 32)
+    layers = state.allocate(declarations, capacity, torch.device("cpu"), is_pool=True)
     before = psutil.Process().memory_info().rss
     for (tensor,) in layers:
         tensor.view(-1)[:written] = 1

@@ -14,8 +14,6 @@ from fusedops.weights.huge_pages import reserve_bytes
 LayerState = tuple[Tensor, ...]
 State = list[LayerState]
 
-_LONGEST_POOL_PAGE = 32  # In tokens, on a CPU.
-
 
 class Capacity(NamedTuple):
     """How much a state holds."""
@@ -83,13 +81,16 @@ def sequence_bytes(declarations: Declarations) -> int:
     )
 
 
-def allocate(declarations: Declarations, capacity: Capacity, device: torch.device) -> State:
-    """Uninitialised, so on the CPU a page takes memory only once it is written. Raises MemoryError."""
+def allocate(declarations: Declarations, capacity: Capacity, device: torch.device, *, is_pool: bool = False) -> State:
+    """Uninitialised, so on the CPU a page takes memory only once it is written. Raises MemoryError.
+
+    A pool hands out short pages in order. Any other cache has a long page for each row, which is written sparsely.
+    """
     owners = _owners(declarations, capacity.groups)
     try:
         # An allocation each: torch.compile mishandles writes to views of a shared one.
         owned = {
-            owner: tuple(_untouched(tensor, capacity, device) for tensor in declarations[owner])
+            owner: tuple(_untouched(tensor, capacity, device, is_pool) for tensor in declarations[owner])
             for owner in dict.fromkeys(owners)
         }
     except (OSError, RuntimeError, OverflowError, TypeError, ValueError) as error:
@@ -97,13 +98,12 @@ def allocate(declarations: Declarations, capacity: Capacity, device: torch.devic
     return [owned[owner] for owner in owners]
 
 
-def _untouched(tensor: PerToken | PerSequence, capacity: Capacity, device: torch.device) -> Tensor:
+def _untouched(tensor: PerToken | PerSequence, capacity: Capacity, device: torch.device, is_pool: bool) -> Tensor:
     shape, dtype = tensor.shape(capacity), tensor.dtype
     if device.type != "cpu":  # There all of it is committed anyway.
         return torch.empty(shape, dtype=dtype, device=device)
-    # A pool hands out its short pages in order. In a long page, each head is written from a start of its own.
-    is_pool = isinstance(tensor, PerToken) and capacity.page_size <= _LONGEST_POOL_PAGE
-    return reserve_bytes(math.prod(shape) * dtype.itemsize, fills_in_order=is_pool).view(dtype).view(shape)
+    fills_in_order = is_pool and isinstance(tensor, PerToken)
+    return reserve_bytes(math.prod(shape) * dtype.itemsize, fills_in_order=fills_in_order).view(dtype).view(shape)
 
 
 def matches(state: State, declarations: Declarations, capacity: Capacity, device: torch.device) -> bool:
