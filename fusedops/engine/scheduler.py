@@ -59,7 +59,7 @@ class Scheduler:
         self._shares.step += 1
         step_tokens = self._share_between_calls() if self._shares.is_contested else self._step_tokens
         spans = self._take_decoding_spans()
-        if spans or self._shares.is_contested:
+        if spans:
             step_tokens = min(step_tokens, self._shared_step_tokens)
         tokens = logits = index = len(spans)
         preempted = False
@@ -171,7 +171,7 @@ class Scheduler:
             self.running.sort(key=lambda each: (each.uncomputed > 1, each.since))
         elif self.waiting and not self._admit_next():
             self._take_a_row(self._shares.next_to_take_a_row())
-        return self._step_tokens
+        return self._shared_step_tokens
 
     def _let_short_prompts_overtake(self) -> int:
         """Returns the tokens of a step that holds only them and the decoding rows, or 0 if there are none."""
@@ -186,7 +186,7 @@ class Scheduler:
         if not tokens:
             return 0
         self.running.sort(key=lambda each: each.uncomputed)
-        return min(sum(each.uncomputed for each in self.running if each.uncomputed <= short), self._step_tokens)
+        return min(sum(each.uncomputed for each in self.running if each.uncomputed <= short), self._shared_step_tokens)
 
     def _take_a_row(self, sequence: Sequence) -> bool:
         while not self._admit(sequence):
