@@ -40,7 +40,7 @@ def compute(x: Tensor, args: Any, results: Any, loss_grad: Tensor | None) -> Ten
     """Fills the gradients in `results`, and returns each token's loss."""
     from fusedops.gpu.triton import cross_entropy as kernel
 
-    (tokens, _), vocab, weight = x.shape, args.vocab, args.operands[3:]
+    (tokens, _), vocab, weight = x.shape, args.vocab, args.operands.of_weight
     # Products that have the dtype of x are overwritten with their gradient.
     products_dtype = x.dtype if args.round_logits else torch.float32
     has_own_grads = args.wants_gradients and products_dtype != x.dtype

@@ -107,7 +107,8 @@ def out_proj_residual(out: Tensor, residual: Tensor, _: Any, *operands: Any) -> 
 def down_proj_writeback(_: None, out: Tensor, residual: Tensor | None, *operands: Any) -> None:
     """A kernel may overwrite the very residual element that it has just read, but no other input."""
     has_rows = out.is_contiguous() or (out.dim() == 2 and out.stride(1) == 1 and out.stride(0) >= out.shape[1])
-    inputs = (residual, *operands[1:3])
+    x_scale, bias = operands[1:3]
+    inputs = (residual, x_scale, bias)
     memory = out.untyped_storage().data_ptr()
     is_apart = not any(each is not None and each.untyped_storage().data_ptr() == memory for each in inputs)
     target = out if has_rows and is_apart else out.new_empty(out.shape)

@@ -52,7 +52,9 @@ class Attention(NamedTuple):
         return self.window is not None and self.window < self.capacity
 
     def gathered(self, most_keys: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        return kernels.gather_keys(*self[:9], self.max_keys, most_keys)
+        cache = self.k_cache, self.v_cache, self.k_scale, self.v_scale
+        sequences = self.q_starts, self.seq_lens, self.block_table
+        return kernels.gather_keys(self.q, *cache, *sequences, self.window, self.max_keys, most_keys)
 
 
 def _can_gather(call: Attention, library: Library) -> bool:

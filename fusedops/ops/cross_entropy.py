@@ -160,7 +160,7 @@ def _compose(x: Tensor, args: Arguments, results: Results, loss_grad: Tensor | N
         if args.wants_x or args.wants_weight:
             logits_grad = logits.to(composition.fastest_dtype(x, x.dtype))
             if args.wants_x:
-                x_grad[chunk] = input_grad(logits_grad, args.operands[3:])
+                x_grad[chunk] = input_grad(logits_grad, args.operands.of_weight)
             if args.wants_weight:
                 down_proj_writeback(logits_grad.T, _as_weight(rows.T.to(logits_grad.dtype)), weight_grad)
 
@@ -204,7 +204,7 @@ def _logits(rows: Tensor, operands: Operands) -> Tensor:
     its weight. The logits then lie transposed, which is also how the weight's gradient takes them.
     """
     if operands.format:
-        return torch.ops.fusedops.preshuffle_gemm(torch.float32, rows, *operands[1:])
+        return torch.ops.fusedops.preshuffle_gemm(torch.float32, rows, None, operands.bias, *operands.of_weight)
     logits = preshuffle_gemm(operands.weight, _as_weight(rows), out_dtype=torch.float32).T
     return logits if operands.bias is None else logits.add_(operands.bias)
 

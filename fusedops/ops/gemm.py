@@ -208,7 +208,7 @@ def _operand_gradients(operands: Operands, ctx: Any, grad: Tensor) -> tuple[Tens
     bias_grad = grad_rows.sum(0, dtype=torch.float32) if wants_bias else None
     x_grad, weight_grad, grad_rows = None, None, grad_rows.to(dtype)
     if wants_x:
-        x_grad = input_grad(grad_rows, operands[3:]) if operands.format else grad_rows @ operands.weight.to(dtype)
+        x_grad = input_grad(grad_rows, operands.of_weight) if operands.format else grad_rows @ operands.weight.to(dtype)
         x_grad = x_grad.view(*grad.shape[:-1], x_grad.shape[1])
     if wants_weight:
         x = operands.x if operands.x_scale is None else operands.real_x()

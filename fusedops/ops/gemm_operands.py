@@ -42,6 +42,11 @@ class Operands(NamedTuple):
     frozen: bool  # Nothing writes the weight any more.
 
     @property
+    def of_weight(self) -> tuple[Any, ...]:
+        """The operands that `WEIGHT_OPERANDS` names."""
+        return self.weight, self.weight_scale, self.format, self.n, self.k, self.group, self.frozen
+
+    @property
     def default_out_dtype(self) -> torch.dtype:
         return self.x.dtype if self.x.dtype.itemsize > 1 else torch.bfloat16
 

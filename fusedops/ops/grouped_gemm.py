@@ -152,7 +152,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x_grad = bias_grad = weight_grad = None
     loops = composition.takes_cpu_route(grad) and not torch.is_grad_enabled() and not is_under_torch_func()
     if ctx.needs_input_grad[3] and (operands.format or loops):
-        x_grad = input_grad(grad, operands[3:], group_sizes, first)
+        x_grad = input_grad(grad, operands.of_weight, group_sizes, first)
     elif ctx.needs_input_grad[3]:
         x_grad = grouped_gemm(grad, operands.weight.mT, group_sizes, group_offset=first)
     served = group_sizes[first : first + operands.weight.shape[0]]
