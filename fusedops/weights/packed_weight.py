@@ -60,6 +60,21 @@ class PackedWeight(torch.nn.Module):
         whole._hold(stacked([part._packed() for part in parts]), is_grouped=False)
         return whole
 
+    def _flattened(self) -> tuple[list[str], Any]:
+        """The names of the buffers that it has, and how they are packed."""
+        names = [name for name, buffer in self._buffers.items() if buffer is not None]
+        return names, (self._layout, self._description, self._block_scales)
+
+    @classmethod
+    def _unflattened(cls, buffers: dict[str, Tensor], packing: Any) -> "PackedWeight":
+        """The same weight around other buffers, such as the fake ones of a trace."""
+        weight = cls.__new__(cls)
+        torch.nn.Module.__init__(weight)
+        weight._layout, weight._description, weight._block_scales = packing
+        for name in ("_panels", "_scale_bits", "_displaced_bits"):
+            weight.register_buffer(name, buffers.get(name), persistent=False)
+        return weight
+
     def _hold(self, packed: layout.Packed, is_grouped: bool) -> None:
         self._layout, self._description = packed.layout, (int(packed.layout.format), packed.n, packed.k, packed.group)
         for name in ("panels", "scale_bits", "displaced_bits"):

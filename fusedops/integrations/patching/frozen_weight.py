@@ -6,13 +6,15 @@ becomes a plain `Parameter`, so that ties and an optimizer's references hold. On
 
 import copy
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import UnsupportedFakeTensorException, is_fake
 from torch.utils._pytree import tree_leaves, tree_map_only
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.utils.weak import WeakIdKeyDictionary, WeakIdRef
 
 from fusedops.dtypes import FLOAT_DTYPES
 from fusedops.integrations.patching.shared_weight import SharedWeight
@@ -92,6 +94,10 @@ class FrozenWeight(Tensor):
         if not func.is_view:
             args, kwargs = tree_map_only(FrozenWeight, FrozenWeight._values, (args, kwargs))
             return func(*args, **kwargs)
+        if is_fake(
+            first
+        ):  # A graph could not refuse a write through the view, so this makes Dynamo run the op eagerly.
+            raise UnsupportedFakeTensorException("a view of a packed weight")
         with torch.inference_mode(False):  # Autograd requires that of a parameter's view.
             if func is aten.slice.Tensor and given.get("dim", 0) == 0:  # Trainers read a large head in slices.
                 span = slice(given.get("start"), given.get("end"), given.get("step"))
@@ -113,6 +119,22 @@ class FrozenWeight(Tensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"FrozenWeight(shape={list(self.shape)}, dtype={self.dtype}, quant={self.quant!r})"
+
+    # Compiling. With PyTorch's protocol for wrapper subclasses, Dynamo traces the weight as a tensor. It requires that
+    # of any parameter that it meets in two modules, as it does a tied one.
+
+    _panels = property(lambda self: self.matrix.packed._panels)
+    _scale_bits = property(lambda self: self.matrix.packed._scale_bits)
+    _displaced_bits = property(lambda self: self.matrix.packed._displaced_bits)
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[int, Any]]:
+        names, description = self.matrix.flattened()
+        return names, (self.place, description)
+
+    @staticmethod
+    def __tensor_unflatten__(buffers: dict[str, Tensor], context: tuple[int, Any], *_: Any) -> "FrozenWeight":
+        place, description = context
+        return FrozenWeight(SharedWeight.unflattened(buffers, description), place)
 
     # Moving, copying and saving.
 
@@ -218,6 +240,7 @@ class FrozenWeight(Tensor):
 
     def _become(self, other: Tensor) -> None:
         vars(other).update(self._attributes())
+        _evict_from_caches(self)
         try:
             torch.utils.swap_tensors(self, other)
         except RuntimeError as error:
@@ -225,6 +248,16 @@ class FrozenWeight(Tensor):
                 "a packed weight cannot be unpacked, moved or cast while a compiled graph or a backward pass holds it. "
                 "Do that first, or patch the model with frozen=False"
             ) from error
+
+
+def _evict_from_caches(weight: Tensor) -> None:
+    """A trace remembers its tensors by weak references, and `swap_tensors` refuses a tensor that has any.
+
+    PyTorch's weak dictionaries are told that the weight is gone, as they would be if it had been replaced.
+    """
+    for reference in weakref.getweakrefs(weight):
+        if isinstance(reference, WeakIdRef) and reference.__callback__ is not None:
+            reference.__callback__(reference)
 
 
 def _unpickle(matrix: SharedWeight, place: int, attributes: dict[str, Any]) -> FrozenWeight:

@@ -1,7 +1,7 @@
 """The packed data behind one frozen weight, or behind several that one GEMM reads."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -49,6 +49,18 @@ class SharedWeight:
         self.storage, self.sizes = storage, [part.shape[-2] for part in parts]
         self.dtype = weights[0].dtype  # It follows casts, which a quantised weight does not.
         self.packed = parts[0] if len(parts) == 1 else PackedWeight._stacked(parts)
+
+    def flattened(self) -> tuple[list[str], Any]:
+        """The names of the packed buffers, and all else that `unflattened` needs, which holds no tensor."""
+        names, packing = self.packed._flattened()
+        return names, (self.storage, tuple(self.sizes), self.dtype, packing)
+
+    @classmethod
+    def unflattened(cls, buffers: dict[str, Tensor], description: Any) -> "SharedWeight":
+        matrix = cls.__new__(cls)
+        matrix.storage, sizes, matrix.dtype, packing = description
+        matrix.sizes, matrix.packed = list(sizes), PackedWeight._unflattened(buffers, packing)
+        return matrix
 
     def shape(self, place: int) -> tuple[int, ...]:
         *experts, _, inputs = self.packed.shape
