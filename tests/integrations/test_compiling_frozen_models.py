@@ -27,7 +27,8 @@ def tied_model(quant=None):
 @torch.no_grad()
 def test_tied_weights_compile_into_one_graph(model_type):
     """BERT's head and T5's decoder hold the tied weight some modules further down."""
-    model, inputs = fusedops.patch(build(model_type), frozen=True), inputs_of(model_type, padded=True)
+    model = fusedops.patch(build(model_type, use_cache=False), frozen=True)
+    inputs = inputs_of(model_type, padded=True)
     compiled = torch.compile(model, backend=without_inductor, fullgraph=True)
     compiled(**inputs)
     logits, ops = ops_run_by(lambda: compiled(**inputs).logits)

@@ -5,6 +5,7 @@ becomes a plain `Parameter`, so that ties and an optimizer's references hold. On
 """
 
 import copy
+import operator
 import warnings
 import weakref
 from collections.abc import Callable
@@ -123,9 +124,10 @@ class FrozenWeight(Tensor):
     # Compiling. With PyTorch's protocol for wrapper subclasses, Dynamo traces the weight as a tensor. It requires that
     # of any parameter that it meets in two modules, as it does a tied one.
 
-    _panels = property(lambda self: self.matrix.packed._panels)
-    _scale_bits = property(lambda self: self.matrix.packed._scale_bits)
-    _displaced_bits = property(lambda self: self.matrix.packed._displaced_bits)
+    # These getters are not Python functions, since torch 2.10 would try to compile those, and recurse without end.
+    _panels = property(operator.attrgetter("matrix.packed._panels"))
+    _scale_bits = property(operator.attrgetter("matrix.packed._scale_bits"))
+    _displaced_bits = property(operator.attrgetter("matrix.packed._displaced_bits"))
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[int, Any]]:
         names, description = self.matrix.flattened()
