@@ -95,9 +95,8 @@ class FrozenWeight(Tensor):
         if not func.is_view:
             args, kwargs = tree_map_only(FrozenWeight, FrozenWeight._values, (args, kwargs))
             return func(*args, **kwargs)
-        if is_fake(
-            first
-        ):  # A graph could not refuse a write through the view, so this makes Dynamo run the op eagerly.
+        if is_fake(first):
+            # A graph could not refuse a write through the view, so this makes Dynamo run the op eagerly.
             raise UnsupportedFakeTensorException("a view of a packed weight")
         with torch.inference_mode(False):  # Autograd requires that of a parameter's view.
             if func is aten.slice.Tensor and given.get("dim", 0) == 0:  # Trainers read a large head in slices.
